@@ -1,0 +1,30 @@
+PYTHON ?= $(shell python3 -c 'import sys; assert sys.version_info >= (3, 11)' 2>/dev/null && echo python3 || echo python3.11)
+VIDEOS ?=
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.has-run
+	$(BIN)/raypipe demo
+
+test: .venv/.has-dev
+	$(BIN)/python -m pytest
+
+lint: .venv/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.has-bench
+	$(BIN)/python benchmarks/clip_job.py $(VIDEOS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.has-run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e '.[$*]'
+	touch $@ .venv/.has-run

@@ -1,0 +1,56 @@
+"""From a pile of videos to training batches.
+
+The names below load on first use, so that `import raypipe` loads neither torch nor Ray.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raypipe.config import ClipSpec, Job
+    from raypipe.decode.reader import VideoReader
+    from raypipe.distributed.batch import run
+    from raypipe.errors import ConfigError, DecodeError, GpuError, JobError, StorageError
+    from raypipe.loader import ClipLoader
+    from raypipe.manifest import read_manifest
+    from raypipe.shards.read import read_shards
+
+__all__ = [
+    "ClipLoader",
+    "ClipSpec",
+    "ConfigError",
+    "DecodeError",
+    "GpuError",
+    "Job",
+    "JobError",
+    "StorageError",
+    "VideoReader",
+    "read_manifest",
+    "read_shards",
+    "run",
+]
+
+_HOMES = {
+    "ClipLoader": "loader",
+    "ClipSpec": "config",
+    "ConfigError": "errors",
+    "DecodeError": "errors",
+    "GpuError": "errors",
+    "Job": "config",
+    "JobError": "errors",
+    "StorageError": "errors",
+    "VideoReader": "decode.reader",
+    "read_manifest": "manifest",
+    "read_shards": "shards.read",
+    "run": "distributed.batch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raypipe' has no attribute {name!r}")
+    return getattr(import_module(f"raypipe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

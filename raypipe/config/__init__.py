@@ -1,0 +1,7 @@
+"""Settings. All are frozen, and unknown keys are refused."""
+
+from raypipe.config.audio import KaldiFbank, MelSpectrogram, Waveform
+from raypipe.config.clip import ClipSpec
+from raypipe.config.job import Job, ManifestOptions
+
+__all__ = ["ClipSpec", "Job", "KaldiFbank", "ManifestOptions", "MelSpectrogram", "Waveform"]

@@ -1,0 +1,71 @@
+"""What all settings share: the base model, small value types and one-line error messages."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+DecoderChoice = Literal["auto", "nvdec", "cpu"]
+Fit = Literal["crop", "stretch"]
+Size = int | tuple[int, int] | None
+MAX_SIDE_PIXELS = 16384
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, or all of them."""
+    names = list(known)
+    close = difflib.get_close_matches(word.lower(), names, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                hint = suggestion(str(key), cls.model_fields)
+                raise ValueError(f"unknown setting {key!r}; {hint}")
+        return values
+
+
+def one_line(error: ValidationError) -> str:
+    """The first problem, as `setting: cause`."""
+    first = error.errors()[0]
+    if first["type"] == "value_error":
+        cause = first["msg"].removeprefix("Value error, ")
+    elif first["type"] == "missing":
+        cause = "is required"
+    else:
+        cause = f"{first['msg'].removeprefix('Input ')}, not {first['input']!r}"
+    setting = ".".join(map(str, first["loc"]))
+    return f"{setting}: {cause}" if setting else cause
+
+
+def parse_size(size: Any) -> Size:
+    """N, (height, width) or None, from those or from "224", "180x320" or "native"."""
+    if size is None or (isinstance(size, str) and size.strip().lower() in ("native", "none")):
+        return None
+    parts = re.split("[x\u00d7]", size.lower()) if isinstance(size, str) else size
+    texts = [str(part).strip() for part in (parts if isinstance(parts, list | tuple) else [parts])]
+    sides = [int(text) if text.isdecimal() else 0 for text in texts]
+    if len(sides) not in (1, 2) or not all(0 < side <= MAX_SIDE_PIXELS for side in sides):
+        raise ValueError(
+            f"should be N, HxW or native, with sides from 1 to {MAX_SIDE_PIXELS}, not {size!r}"
+        )
+    return sides[0] if len(sides) == 1 else (sides[0], sides[1])
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {value}")
+    return value
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
+PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]

@@ -1,0 +1,64 @@
+"""Error types. A bad file is a `DecodeError`; a bad setting or a bad machine never is."""
+
+import mmap
+from typing import Literal
+
+FailureKind = Literal[
+    "missing",
+    "empty",
+    "unreadable",
+    "no-video",
+    "truncated",
+    "unsupported",
+    "too-large",
+    "out-of-range",
+    "timeout",
+    "crashed",
+]
+
+
+class DecodeError(Exception):
+    """One file cannot give what was asked of it. A job records this and goes on."""
+
+    def __init__(self, kind: FailureKind, path: str, cause: str) -> None:
+        super().__init__(kind, path, cause)  # all three, so that it survives pickling
+        self.kind, self.path, self.cause = kind, path, cause
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}"
+
+
+class OutOfRangeError(DecodeError, IndexError):
+    """Kind `out-of-range`. Also an `IndexError`, as Python expects of a sequence."""
+
+    @classmethod
+    def of(cls, path: str, cause: str) -> "OutOfRangeError":
+        return cls("out-of-range", path, cause)
+
+
+class ConfigError(ValueError):
+    """A setting, job file, manifest or output folder cannot be used. The message is one line."""
+
+
+class GpuError(RuntimeError):
+    """The GPU or its driver is absent or faulty. This says nothing about the file in hand."""
+
+
+class StorageError(OSError):
+    """A server or disk failed, after retries. This says nothing about the file in hand."""
+
+
+class JobError(RuntimeError):
+    """A job stopped, or its output is damaged. The shards written so far are kept."""
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Raise FFmpeg's error again if the machine is to blame for it, and not the file.
+
+    FFmpeg also reports "out of memory" for an absurd size in a damaged file.
+    """
+    if isinstance(error, MemoryError):
+        try:
+            mmap.mmap(-1, 1 << 30).close()
+        except OSError:
+            raise error from None
