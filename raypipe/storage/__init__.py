@@ -1,0 +1,1 @@
+"""Local disks, `s3://` and `gs://` through `pyarrow.fs`, and reading over `http(s)://`."""

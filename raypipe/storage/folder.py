@@ -1,0 +1,167 @@
+"""A folder whose files appear whole or not at all, on a disk or in an object store."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from raypipe.errors import ConfigError
+from raypipe.storage import locations, remote
+from raypipe.storage.retry import with_retries
+
+SCRATCH = "_scratch"
+
+
+class FileFacts(NamedTuple):
+    size_bytes: int
+    modified_ns: int
+
+
+class Folder(ABC):
+    """Names are relative, with "/" between parts."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def __str__(self) -> str:
+        return locations.split_options(self.location)[0]
+
+    @abstractmethod
+    def list(self, subfolder: str = "", recursive: bool = False) -> dict[str, FileFacts]:
+        """The files, by name within `subfolder`. Empty if it does not exist."""
+
+    @abstractmethod
+    def open(self, name: str) -> IO[bytes]:
+        """For reading. Raises `FileNotFoundError`."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Does nothing if there is no such file."""
+
+    @abstractmethod
+    def draft(self) -> "Draft":
+        """A local file to fill, and then to `publish` or `discard`."""
+
+    @abstractmethod
+    def publish(self, draft: "Draft", name: str) -> None:
+        """Make a draft appear under `name`, in one step, replacing what was there."""
+
+    def clear_drafts(self) -> None:  # noqa: B027
+        """Remove what killed writers left behind."""
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def write(self, name: str, data: bytes) -> None:
+        with self.drafting() as draft:
+            draft.write(data)
+            self.publish(draft, name)
+
+    @contextmanager
+    def drafting(self) -> Iterator["Draft"]:
+        draft = self.draft()
+        try:
+            yield draft
+        finally:
+            with suppress(OSError):  # on a full disk, closing fails as the write did
+                draft.close()
+            if isinstance(draft.name, str):
+                Path(draft.name).unlink(missing_ok=True)
+
+
+Draft = IO[bytes]
+
+
+class LocalFolder(Folder):
+    def list(self, subfolder: str = "", recursive: bool = False) -> dict[str, FileFacts]:
+        top = Path(self.location, subfolder)
+        found = {}
+        for path in top.rglob("*") if recursive else top.glob("*"):
+            with suppress(FileNotFoundError):  # replaced or removed by a running job
+                if path.is_file():
+                    facts = path.stat()
+                    found[path.relative_to(top).as_posix()] = FileFacts(
+                        facts.st_size, facts.st_mtime_ns
+                    )
+        return found
+
+    def open(self, name: str) -> IO[bytes]:
+        return Path(self.location, name).open("rb")
+
+    def remove(self, name: str) -> None:
+        Path(self.location, name).unlink(missing_ok=True)
+
+    def draft(self) -> Draft:
+        scratch = Path(self.location, SCRATCH)  # on the same file system, so that renaming works
+        scratch.mkdir(exist_ok=True)
+        return open(os.path.join(scratch, uuid.uuid4().hex), "w+b")
+
+    def publish(self, draft: Draft, name: str) -> None:
+        draft.flush()
+        os.fsync(draft.fileno())  # or a power cut could leave the new name on empty contents
+        target = Path(self.location, name)
+        target.parent.mkdir(exist_ok=True)
+        os.replace(draft.name, target)
+
+    def clear_drafts(self) -> None:
+        shutil.rmtree(Path(self.location, SCRATCH), ignore_errors=True)
+
+
+class ObjectFolder(Folder):
+    def list(self, subfolder: str = "", recursive: bool = False) -> dict[str, FileFacts]:
+        import pyarrow.fs
+
+        url = locations.join(self.location, subfolder or ".")
+        filesystem, top = remote.object_filesystem(url)
+        selector = pyarrow.fs.FileSelector(top, allow_not_found=True, recursive=recursive)
+        return {
+            each.path[len(top) + 1 :]: FileFacts(each.size, each.mtime_ns or 0)
+            for each in with_retries(url, lambda: filesystem.get_file_info(selector))
+            if each.is_file
+        }
+
+    def open(self, name: str) -> IO[bytes]:
+        return remote.open_remote(locations.join(self.location, name))
+
+    def remove(self, name: str) -> None:
+        url = locations.join(self.location, name)
+        filesystem, path = remote.object_filesystem(url)
+        with suppress(FileNotFoundError):
+            with_retries(url, lambda: filesystem.delete_file(path))
+
+    def draft(self) -> Draft:
+        return tempfile.TemporaryFile()  # nameless, so that a killed writer leaves nothing
+
+    def publish(self, draft: Draft, name: str) -> None:
+        import mmap
+
+        import pyarrow
+
+        draft.flush()
+        size_bytes = os.fstat(draft.fileno()).st_size
+        data = mmap.mmap(draft.fileno(), 0, access=mmap.ACCESS_READ) if size_bytes else b""
+        url = locations.join(self.location, name)
+        filesystem, path = remote.object_filesystem(url)
+
+        def upload() -> None:
+            # Closing a stream publishes whatever it holds, so all goes in with a single write.
+            with filesystem.open_output_stream(path, compression=None) as stream:
+                stream.write(pyarrow.py_buffer(data))
+            if (stored := filesystem.get_file_info(path).size) != size_bytes:
+                raise OSError(f"{stored} of {size_bytes} bytes were stored")
+
+        with_retries(url, upload)
+
+
+def open_folder(location: str | os.PathLike[str]) -> Folder:
+    location = locations.absolute(os.fspath(location))
+    scheme = locations.scheme_of(location)
+    if scheme and scheme not in locations.OBJECT_SCHEMES:
+        raise ConfigError(f"{location}: a folder must be local, or begin with s3:// or gs://")
+    return ObjectFolder(location) if scheme else LocalFolder(location)

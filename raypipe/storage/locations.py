@@ -1,0 +1,60 @@
+"""Paths and URLs, handled alike.
+
+Object-store URLs are literal, as in the `aws` and `gcloud` commands: nothing is percent-decoded.
+They may end in pyarrow's options, such as `?endpoint_override=host:9000&scheme=http`.
+"""
+
+import os
+import posixpath
+import re
+from urllib.parse import unquote, urlsplit
+
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+_OPTIONS = re.compile(r"\?(?:endpoint_override|region|scheme|project_id|allow_\w+|tls_\w+)=.*$")
+HTTP_SCHEMES = ("http", "https")
+OBJECT_SCHEMES = ("s3", "gs", "gcs")
+
+
+def scheme_of(location: str) -> str:
+    """In lower case, or "" for a path."""
+    found = _SCHEME.match(location)
+    return found[1].lower() if found else ""
+
+
+def local_path(location: str) -> str | None:
+    """The path on this machine, or None for a remote URL."""
+    scheme = scheme_of(location)
+    if scheme == "file":
+        return unquote(urlsplit(location).path)
+    return None if scheme else location
+
+
+def split_options(url: str) -> tuple[str, str]:
+    """A URL without its query or pyarrow options, and those."""
+    found = re.search(r"\?.*$", url) if scheme_of(url) in HTTP_SCHEMES else _OPTIONS.search(url)
+    return (url[: found.start()], found[0]) if found else (url, "")
+
+
+def absolute(location: str) -> str:
+    path = local_path(location)
+    return location if path is None else os.path.abspath(os.path.expanduser(path))
+
+
+def join(folder: str, name: str) -> str:
+    """`name` inside an absolute `folder`, unless it is absolute itself."""
+    if scheme_of(name) or name.startswith(("/", "~/")):
+        return absolute(name)
+    if not scheme_of(folder):
+        # Collapsing ".." would be wrong behind a symbolic link.
+        joined = os.path.join(folder, name)
+        return joined if ".." in name.split("/") else os.path.normpath(joined)
+    bare, options = split_options(folder)
+    scheme, _, rest = bare.partition("://")
+    return f"{scheme}://{posixpath.normpath(posixpath.join(rest, name))}{options}"
+
+
+def parent(location: str) -> str:
+    if not scheme_of(location):
+        return os.path.dirname(location)
+    bare, options = split_options(location)
+    return bare.rstrip("/").rpartition("/")[0] + options * (scheme_of(bare) in OBJECT_SCHEMES)

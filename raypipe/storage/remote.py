@@ -1,0 +1,178 @@
+"""A remote file as a seekable file object: fetched whole if small, by ranges if large."""
+
+import errno
+import functools
+import io
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from typing import IO, TYPE_CHECKING, Any
+
+from raypipe import pulse
+from raypipe.errors import StorageError
+from raypipe.storage import locations
+from raypipe.storage.retry import with_retries
+
+if TYPE_CHECKING:
+    import requests
+
+WHOLE_FILE_BYTES = 32 << 20
+_BLOCK_BYTES = 8 << 20
+_KEPT_BLOCKS = 4
+_HTTP_TIMEOUT_SECONDS = 30
+
+
+def object_filesystem(url: str) -> tuple[Any, str]:
+    """The `pyarrow.fs` file system for an object-store URL, and the path within it."""
+    bare, options = locations.split_options(url)
+    scheme, _, rest = bare.partition("://")
+    if scheme.lower() not in locations.OBJECT_SCHEMES:
+        raise ValueError(f"{scheme}:// is not supported")
+    authority, _, key = rest.partition("/")
+    filesystem = _connect(f"{scheme.lower()}://{authority}{options}", os.getpid())
+    return filesystem, f"{authority.rpartition('@')[2]}/{key}".rstrip("/")
+
+
+@functools.cache
+def _connect(bucket_url: str, process_id: int) -> Any:
+    import pyarrow.fs
+
+    return with_retries(bucket_url, lambda: pyarrow.fs.FileSystem.from_uri(bucket_url)[0])
+
+
+def open_remote(url: str) -> IO[bytes]:
+    """Raises `FileNotFoundError` or `PermissionError` about the file, else `StorageError`."""
+    if locations.scheme_of(url) in locations.HTTP_SCHEMES:
+        return with_retries(url, lambda: _open_http(url))
+    filesystem, path = object_filesystem(url)
+    try:
+        file = with_retries(url, lambda: filesystem.open_input_file(path))
+    except FileNotFoundError:
+        raise FileNotFoundError(errno.ENOENT, "no such file", url) from None
+    ranged = _RangedFile(url, file.size(), lambda start, count: file.read_at(count, start))
+    return (
+        io.BytesIO(ranged.readall()) if ranged.size_bytes <= WHOLE_FILE_BYTES else _buffer(ranged)
+    )
+
+
+def exists(location: str) -> bool:
+    """Whether there is anything at a path or URL. Fetches no contents."""
+    if (path := locations.local_path(location)) is not None:
+        return os.path.exists(path)
+    try:
+        if locations.scheme_of(location) in locations.HTTP_SCHEMES:
+            with_retries(location, lambda: _get(location, 0, 1).close())
+            return True
+        filesystem, path = object_filesystem(location)
+        return (
+            with_retries(location, lambda: filesystem.get_file_info(path)).type.name != "NotFound"
+        )
+    except (FileNotFoundError, ValueError):
+        return False
+    except PermissionError:
+        return True
+
+
+def _buffer(ranged: "_RangedFile") -> IO[bytes]:
+    return io.BufferedReader(ranged)  # whose reads are never short
+
+
+class _RangedFile(io.RawIOBase):
+    def __init__(self, url: str, size_bytes: int, read_range: Callable[[int, int], bytes]) -> None:
+        self.size_bytes, self._offset = size_bytes, 0
+
+        @functools.lru_cache(_KEPT_BLOCKS)
+        def block(number: int) -> bytes:
+            start = number * _BLOCK_BYTES
+            count = min(_BLOCK_BYTES, size_bytes - start)
+
+            def request() -> bytes:
+                # A short answer taken at its word would pass for a truncated video.
+                if len(data := read_range(start, count)) != count:
+                    raise OSError(f"got {len(data)} of {count} bytes")
+                return data
+
+            pulse.beat()
+            try:
+                return with_retries(url, request)
+            except (FileNotFoundError, PermissionError) as error:
+                raise StorageError(f"{url}: it went away while it was being read") from error
+
+        self._block = block
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, self.size_bytes)[whence]
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        if self._offset >= self.size_bytes:
+            return 0
+        number, start = divmod(self._offset, _BLOCK_BYTES)
+        data = memoryview(self._block(number))[start : start + len(buffer)]
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(_BLOCK_BYTES), b""))
+
+
+@functools.cache
+def _session(process_id: int) -> "requests.Session":
+    import requests
+
+    return requests.Session()
+
+
+def _get(url: str, start: int, count: int) -> "requests.Response":
+    import requests
+
+    headers = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+    try:
+        response = _session(os.getpid()).get(
+            url, headers=headers, stream=True, timeout=_HTTP_TIMEOUT_SECONDS
+        )
+    except (requests.exceptions.InvalidURL, requests.TooManyRedirects) as error:
+        raise FileNotFoundError(errno.ENOENT, str(error), url) from None
+    status = response.status_code
+    if status < 400 or status == 416:  # 416 answers any range of an empty file
+        return response
+    response.close()
+    if status in (404, 410):
+        raise FileNotFoundError(errno.ENOENT, f"HTTP {status}", url)
+    if status >= 500 or status in (401, 407, 408, 425, 429):
+        raise OSError(f"HTTP {status} {response.reason}")
+    raise PermissionError(errno.EACCES, f"HTTP {status}", url)
+
+
+def _open_http(url: str) -> IO[bytes]:
+    with _get(url, 0, WHOLE_FILE_BYTES) as response:
+        if response.status_code == 416:
+            return io.BytesIO()
+        stated = re.search(r"/(\d+)$", response.headers.get("Content-Range", ""))
+        size_bytes = int(stated[1]) if stated and response.status_code == 206 else None
+        if size_bytes is None or size_bytes <= WHOLE_FILE_BYTES:  # or the server has no ranges
+            file = tempfile.SpooledTemporaryFile(WHOLE_FILE_BYTES)  # noqa: SIM115
+            for chunk in response.iter_content(1 << 20):
+                file.write(chunk)
+                pulse.beat()
+            expected = size_bytes or int(response.headers.get("Content-Length", 0))
+            if file.tell() < expected:
+                raise OSError(f"got {file.tell()} of {expected} bytes")
+            file.seek(0)
+            return file
+
+    def read_range(start: int, count: int) -> bytes:
+        with _get(url, start, count) as part:
+            if not part.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+                raise OSError("the server did not honour a range request")
+            return part.content
+
+    return _buffer(_RangedFile(url, size_bytes, read_range))
