@@ -1,0 +1,1 @@
+"""Demux once, index, plan the fewest packets, and let libavcodec or NVDEC execute the plan."""

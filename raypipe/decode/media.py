@@ -1,0 +1,125 @@
+"""Opens a file once, and demuxes its video and audio in one pass."""
+
+from contextlib import ExitStack
+from typing import Self
+
+import av
+from av.container import InputContainer
+from av.stream import Discard, Disposition, Stream
+from av.video.stream import VideoStream
+
+from raypipe.decode.packets import demux
+from raypipe.decode.sound import AudioTrack
+from raypipe.decode.source import Source, SourceLike
+from raypipe.decode.track import VideoTrack
+from raypipe.decode.truncation import is_truncated
+from raypipe.errors import DecodeError, raise_if_out_of_memory
+
+_TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would draw the text as a video
+_UNMARKED_PARTIAL_PACKETS = ("mpegts", "mpeg")
+
+
+class MediaFile:
+    """`video` and `audio` are None where the file has no such stream, or it was not asked for."""
+
+    def __init__(
+        self,
+        source: Source | SourceLike,
+        *,
+        audio: bool,
+        video_stream: int | None = None,
+        keep_truncated: bool = False,
+    ) -> None:
+        self.video: VideoTrack | None = None
+        self.audio: AudioTrack | None = None
+        with ExitStack() as stack:
+            self._source = source if isinstance(source, Source) else Source(source)
+            stack.callback(self._source.close)
+            self.name = self._source.name
+            self.container = stack.enter_context(self._source.open_container())
+            if self.container.format.name in _TEXT_FORMATS:
+                raise DecodeError("unreadable", self.name, "it is a text file")
+            self.truncated = is_truncated(self._source, self.container)
+            if not self.truncated or keep_truncated:
+                self._demux(audio, video_stream)
+            if self.truncated and not (keep_truncated and (self.video or self.audio)):
+                cause = f"the file stops early, after {self._source.size_bytes:,} bytes"
+                raise DecodeError("truncated", self.name, cause)
+            for track in filter(None, (self.video, self.audio)):
+                stack.callback(track.packets.close)
+            self._resources = stack.pop_all()
+
+    def _demux(self, with_audio: bool, video_stream: int | None) -> None:
+        container = self.container
+        pictures = _choose_video(self.name, container, video_stream)
+        sound = container.streams.best("audio") if with_audio else None
+        if with_audio and sound is None and container.streams.audio:
+            sound = container.streams.audio[0]  # FFmpeg's choice passes over what it cannot decode
+        assert sound is None or isinstance(sound, av.AudioStream)
+        video = VideoTrack(self._source, pictures) if pictures else None
+        audio = AudioTrack(self._source, sound) if sound else None
+        streams: list[Stream] = [stream for stream in (pictures, sound) if stream]
+        for stream in container.streams:
+            if stream not in streams:
+                stream.discard = Discard.all
+
+        last_is_partial = False
+        video_index = pictures.index if pictures else -1
+        try:
+            for packet in demux(container, streams):
+                if video and packet.stream_index == video_index:
+                    video.add(packet)
+                    last_is_partial = packet.is_corrupt
+                elif audio:
+                    audio.packets.add(packet)
+        except av.FFmpegError as error:
+            raise_if_out_of_memory(error)
+            if not self.truncated:
+                cause = f"its container is damaged: {error.strerror}"
+                raise DecodeError("unreadable", self.name, cause) from None
+
+        self.truncated |= last_is_partial
+        if video and video.packets and self.truncated:
+            unmarked = container.format.name in _UNMARKED_PARTIAL_PACKETS
+            video.drop_incomplete_end(last_is_partial or unmarked)
+        self.video = video if video and video.packets else None
+        self.audio = audio if audio and audio.packets else None
+        self.has_audio = bool(self.audio if with_audio else container.streams.audio)
+
+    def require_video(self) -> VideoTrack:
+        if self.video is None:
+            raise DecodeError("no-video", self.name, "it has no video")
+        return self.video
+
+    @property
+    def origin_seconds(self) -> float:
+        """The container's clock at time 0: the first frame shown, or else the first sample."""
+        if self.video:
+            return self.video.origin_seconds
+        return self.audio.start_seconds if self.audio else 0.0
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def video_streams(container: InputContainer) -> list[VideoStream]:
+    """The video streams, without cover art and thumbnails."""
+    stills = Disposition.attached_pic | Disposition.timed_thumbnails
+    return [stream for stream in container.streams.video if not stream.disposition & stills]
+
+
+def _choose_video(name: str, container: InputContainer, number: int | None) -> VideoStream | None:
+    streams = video_streams(container)
+    if number is None:
+        best = container.streams.best("video")
+        return next((each for each in streams if each is best), streams[0] if streams else None)
+    if number >= len(streams):
+        cause = f"video stream {number} was asked for, and it has {len(streams)}"
+        raise DecodeError("no-video", name, cause)
+    return streams[number]

@@ -1,0 +1,1 @@
+"""NVDEC, through PyNvVideoCodec's low-level API. docs/nvdec.md lists the wheel's traps."""

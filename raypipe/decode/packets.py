@@ -1,0 +1,125 @@
+"""One stream's packets, by position in decode order."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any, TypeAlias
+
+import av
+from av.container import InputContainer
+from av.stream import Stream
+
+from raypipe import pulse
+from raypipe.decode.source import Source
+from raypipe.errors import DecodeError
+
+Packet: TypeAlias = "av.Packet[Any]"  # generic only to type checkers
+
+KEPT_BYTES = 128 << 20
+"""A stream up to this size is read once and held. Beyond it, packets are read again on demand."""
+_SEEK_MARGIN_SECONDS = 1
+_MAX_PACKETS_READ_PAST = 256
+
+
+def demux(container: InputContainer, streams: list[Stream]) -> Iterator[Packet]:
+    """The packets that hold data."""
+    for packet in container.demux(streams) if streams else ():
+        if packet.size:
+            yield packet
+        elif packet.pts is None and packet.dts is None and packet.pos is None:
+            return  # PyAV's end marks, among which it fails if a stream has appeared mid-file
+
+
+class PacketStore:
+    """Holds every packet's facts, and as many of the packets as `KEPT_BYTES` allows."""
+
+    def __init__(self, source: Source, stream: Stream) -> None:
+        self.pts: list[int | None] = []
+        self.dts: list[int | None] = []
+        self.durations: list[int] = []
+        self._places: list[tuple[int | None, int]] = []  # byte offset and size
+        self._kept: list[Packet] = []
+        self._total_bytes = 0
+        self._source, self._stream_index = source, stream.index
+        self._container: InputContainer | None = None
+
+    def __len__(self) -> int:
+        return len(self.pts)
+
+    def add(self, packet: Packet) -> None:
+        self.pts.append(packet.pts)
+        self.dts.append(packet.dts)
+        self.durations.append(packet.duration or 0)
+        self._places.append((packet.pos, packet.size))
+        self._total_bytes += packet.size
+        if self._total_bytes <= KEPT_BYTES:
+            self._kept.append(packet)
+
+    def keep(self, count: int) -> None:
+        """Forget all but the first `count` packets."""
+        for column in (self.pts, self.dts, self.durations, self._places, self._kept):
+            del column[count:]
+
+    def fetch(self, positions: Sequence[int]) -> Iterator[tuple[int, Packet]]:
+        """(position, packet) for rising positions. One fetch at a time."""
+        reread: Iterator[tuple[int, Packet]] | None = None
+        at = -1
+        for position in positions:
+            pulse.beat()
+            if position < len(self._kept):
+                yield position, self._kept[position]
+                continue
+            if reread is None or position - at > _MAX_PACKETS_READ_PAST:
+                reread = self._read_from(position)
+            at, packet = next(found for found in reread if found[0] >= position)
+            yield position, packet
+
+    def _read_from(self, first: int) -> Iterator[tuple[int, Packet]]:
+        """Seek where that leads to the very packets that were indexed; else count from the top."""
+        try:
+            position = first
+            for packet in self._seek(first):
+                if position == len(self) or packet.size != self._places[position][1]:
+                    break
+                yield position, packet
+                position += 1
+            self.close()
+            for counted, packet in enumerate(self._demux()):
+                if counted >= len(self) or packet.size != self._places[counted][1]:
+                    break
+                if counted >= position:
+                    yield counted, packet
+        except av.InvalidDataError:
+            pass
+        raise DecodeError("unreadable", self._source.name, "the file changed while it was open")
+
+    def _seek(self, position: int) -> Iterator[Packet]:
+        pts, (offset, size) = self.pts[position], self._places[position]
+        if pts is None or offset is None:
+            return iter(())
+        container = self._open()
+        stream = container.streams[self._stream_index]
+        try:
+            container.seek(pts - int(_SEEK_MARGIN_SECONDS / (stream.time_base or 1)), stream=stream)
+        except (av.error.PermissionError, av.ArgumentError, av.InvalidDataError, av.EOFError):
+            return iter(())  # FFmpeg's ways of saying that this file cannot seek
+        packets = self._demux()
+        for packet in packets:
+            if (packet.pos, packet.size, packet.pts) == (offset, size, pts):
+                return chain([packet], packets)
+            if (packet.pos or 0) > offset:
+                break
+        return iter(())
+
+    def _open(self) -> InputContainer:
+        # Not the container that was indexed: a seek there would flush the other stream's decoder.
+        self._container = self._container or self._source.open_container()
+        return self._container
+
+    def _demux(self) -> Iterator[Packet]:
+        container = self._open()
+        return demux(container, [container.streams[self._stream_index]])
+
+    def close(self) -> None:
+        if self._container:
+            self._container.close()
+            self._container = None

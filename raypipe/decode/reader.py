@@ -1,0 +1,134 @@
+"""`VideoReader`: random access to the frames of one video."""
+
+import operator
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Self, SupportsFloat, SupportsIndex, get_args
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from raypipe.config.base import DecoderChoice, Fit, parse_size
+from raypipe.decode.frames import FrameDecoder
+from raypipe.decode.geometry import output_shape
+from raypipe.decode.media import MediaFile
+from raypipe.decode.source import SourceLike
+from raypipe.errors import ConfigError, DecodeError, OutOfRangeError
+
+_ITERATION_BYTES = 256 << 20
+
+
+class VideoReader:
+    """The frames that a player shows, by number or by time.
+
+    Frames are uint8 RGB tensors of shape ([T,] H, W, 3) on `device`, and belong to the caller.
+    `size` is N (scale the short side, crop the centre), (height, width), or None for native.
+    A file that cannot be read raises `DecodeError`, here or when a damaged frame is asked for.
+    """
+
+    def __init__(
+        self,
+        source: SourceLike,
+        decoder: DecoderChoice = "auto",
+        device: str | torch.device = "cpu",
+        size: int | tuple[int, int] | str | None = None,
+        *,
+        fit: Fit = "crop",
+        video_stream: int | None = None,
+        keep_truncated: bool = False,
+    ) -> None:
+        try:
+            self._size = parse_size(size)
+        except ValueError as error:
+            raise ConfigError(f"size {error}") from None
+        if fit not in get_args(Fit):
+            raise ConfigError(f"fit should be 'crop' or 'stretch', not {fit!r}")
+        self._fit = fit
+        self._decode = FrameDecoder(decoder, device)
+        self.decoder = "nvdec" if self._decode.uses_nvdec() else "cpu"
+        """Which decoder made the latest frames: "nvdec" or "cpu"."""
+        self.fallback_reason = ""
+        """Why NVDEC did not make them, though it is in use."""
+        self._lock = threading.Lock()  # a codec context crashes if two threads enter it
+        self._closed = False
+        self._media = MediaFile(
+            source, audio=False, video_stream=video_stream, keep_truncated=keep_truncated
+        )
+        try:
+            self._track = self._media.require_video()
+            self._timeline = self._track.index.timeline
+            self.height, self.width = output_shape(self._size, self._track.native_shape)
+        except DecodeError:
+            self.close()
+            raise
+        self.get_batch([])  # settles `decoder` for a file that NVDEC cannot take
+
+    def __len__(self) -> int:
+        return len(self._timeline)
+
+    @property
+    def timestamps(self) -> NDArray[np.float64]:
+        """Seconds at which each frame appears, from 0. Shape (frames,), read-only."""
+        return self._timeline.timestamps
+
+    @property
+    def duration(self) -> float:
+        """Seconds until the last frame leaves the screen."""
+        return self._timeline.duration
+
+    @property
+    def truncated(self) -> bool:
+        """Whether the file stops early. Only ever true with `keep_truncated`."""
+        return self._media.truncated
+
+    def __getitem__(self, key: SupportsIndex | slice) -> torch.Tensor:
+        if isinstance(key, slice):
+            return self.get_batch(range(len(self))[key])
+        return self.get_batch([key])[0]
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        step = max(1, _ITERATION_BYTES // (3 * self.height * self.width))
+        for start in range(0, len(self), step):
+            yield from self[start : start + step]
+
+    def get_batch(self, indices: Iterable[SupportsIndex]) -> torch.Tensor:
+        """Frames by number, in any order, with repeats. Negative numbers count from the end."""
+        numbers = [operator.index(index) for index in indices]
+        for number in numbers:
+            if not -len(self) <= number < len(self):
+                cause = f"frame {number} was asked for, and it has {len(self)}"
+                raise OutOfRangeError.of(self._media.name, cause)
+        numbers = [number % len(self) for number in numbers]
+        with self._lock:
+            if self._closed:
+                raise ValueError("the VideoReader is closed")
+            frames = self._decode(self._track, numbers, self._size, self._fit, channels_last=True)
+        self.decoder, self.fallback_reason = frames.decoder, frames.fallback_reason
+        return frames.pixels.permute(0, 2, 3, 1)
+
+    def frames_at(self, seconds: Iterable[SupportsFloat] | float) -> torch.Tensor:
+        """The frames on screen at these times. A single time gives a single frame."""
+        if not isinstance(seconds, Iterable) or getattr(seconds, "ndim", 1) == 0:
+            return self.frames_at([float(seconds)])[0]  # type: ignore[arg-type]
+        times = [float(each) for each in seconds]
+        for time in times:
+            if not 0 <= time < self.duration:
+                cause = f"time {time:g} s was asked for, and it lasts {self.duration:g} s"
+                raise OutOfRangeError.of(self._media.name, cause)
+        return self.get_batch(self._timeline.indices_at(times))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._media.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_media"):
+            self._media.close()

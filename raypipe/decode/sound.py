@@ -1,0 +1,202 @@
+"""A demuxed audio stream, decoded to mono and placed by its timestamps."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from itertools import islice
+from statistics import median_low
+
+import av
+import numpy as np
+from av.audio.stream import AudioStream
+from numpy.typing import NDArray
+
+from raypipe.config.audio import AudioInput
+from raypipe.decode.packets import PacketStore
+from raypipe.decode.source import Source
+from raypipe.errors import DecodeError, raise_if_out_of_memory
+
+_MARGIN_SECONDS = 0.5  # decoders and the resampler settle within this
+_MAX_DRIFT_SECONDS = 0.003
+_JITTER_FRAMES = 9
+_BATCH_SAMPLES = 1 << 20
+
+_Timed = tuple[float | None, av.AudioFrame]
+
+
+class AudioTrack:
+    """All times here are seconds on the container's clock."""
+
+    def __init__(self, source: Source, stream: AudioStream) -> None:
+        self.name = source.name
+        if stream.codec_context is None:
+            raise DecodeError("unsupported", self.name, "FFmpeg has no decoder for its audio")
+        self._context = stream.codec_context
+        self._context.thread_count = 1
+        self._tick_seconds = float(stream.time_base or Fraction(1, stream.rate or 1))
+        self._declared_start = stream.start_time
+        self.packets = PacketStore(source, stream)
+
+    def _starts(self) -> NDArray[np.float64]:
+        """When each packet starts. One with no stamp, or after a clock restart, follows on."""
+        starts, follows, shift = [], 0, 0
+        restart_ticks = _MARGIN_SECONDS / self._tick_seconds
+        for pts, duration in zip(self.packets.pts, self.packets.durations, strict=True):
+            if pts is not None and starts and pts + shift < starts[-1] - restart_ticks:
+                shift = follows - pts
+            starts.append(follows if pts is None else pts + shift)
+            follows = starts[-1] + duration
+        return np.array(starts, np.float64) * self._tick_seconds
+
+    @property
+    def start_seconds(self) -> float:
+        """When the first sample sounds, the encoder's lead-in aside."""
+        first = self._declared_start if self._declared_start is not None else self.packets.pts[0]
+        return (first or 0) * self._tick_seconds
+
+    @property
+    def end_seconds(self) -> float:
+        """When the last packet ends."""
+        starts = self._starts()
+        last_seconds = self.packets.durations[-1] * self._tick_seconds
+        if not last_seconds and len(starts) > 1:
+            last_seconds = starts[-1] - starts[-2]
+        return float(starts[-1] + last_seconds)
+
+    def read(self, start_seconds: float, samples: int, form: AudioInput) -> NDArray[np.float32]:
+        """Mono float32 (samples,) from the given time. Silence wherever the stream has nothing."""
+        rate = form.sample_rate_hz
+        starts = self._starts()
+        rising = np.maximum.accumulate(starts)
+        first = np.searchsorted(rising, start_seconds - _MARGIN_SECONDS) - 1
+        stop = np.searchsorted(rising, start_seconds + samples / rate + _MARGIN_SECONDS)
+        frames = self._decode(range(max(0, int(first)), int(stop)), starts)
+
+        waveform = np.zeros(samples, np.float32)
+        for piece_seconds, piece in _resample(_mark_breaks(frames), form):
+            at = round((piece_seconds - start_seconds) * rate)
+            low, high = max(at, 0), min(at + len(piece), samples)
+            if low < high:
+                waveform[low:high] = piece[low - at : high - at]
+        if not np.isfinite(waveform).all():
+            raise DecodeError("unreadable", self.name, "its audio holds values that are not finite")
+        return waveform
+
+    def _decode(
+        self, positions: range, starts: NDArray[np.float64]
+    ) -> Iterator[tuple[float, av.AudioFrame]]:
+        context, tick_seconds = self._context, self._tick_seconds
+        context.flush_buffers()
+        decoded_any, follows = False, 0.0
+        for position, packet in self.packets.fetch(positions):
+            try:
+                frames = context.decode(packet)
+            except av.FFmpegError as error:
+                raise_if_out_of_memory(error)
+                # A cut leaves partial packets at either end, which is no damage.
+                at_start = not decoded_any and position < positions.start + 8
+                if at_start or position == len(self.packets) - 1:
+                    continue
+                cause = f"its audio is damaged at {starts[position] - starts[0]:.2f} s"
+                raise DecodeError("unreadable", self.name, cause) from None
+            for number, frame in enumerate(frames):
+                if frame.pts is not None and packet.pts is not None:
+                    # The two differ where the decoder has trimmed the encoder's lead-in.
+                    follows = starts[position] + (frame.pts - packet.pts) * tick_seconds
+                elif not number:
+                    follows = starts[position]
+                frame.pts = None
+                yield follows, frame
+                follows += frame.samples / frame.sample_rate
+                decoded_any = True
+        for frame in context.decode(None) if decoded_any else ():
+            frame.pts = None
+            yield follows, frame
+            follows += frame.samples / frame.sample_rate
+
+
+def _mark_breaks(frames: Iterable[tuple[float, av.AudioFrame]]) -> Iterator[_Timed]:
+    """Give a time to each frame that does not follow on from the one before, and None to the rest.
+
+    Timestamps are rounded and often jitter. Obeying each would put clicks in the sound, so a
+    frame moves only if the next few agree that the clock has moved.
+    """
+    source = iter(frames)
+    ahead = deque(islice(source, _JITTER_FRAMES))
+    follows, last_form = 0.0, None
+    while ahead:
+        seconds, frame = ahead[0]
+        form = (frame.sample_rate, frame.layout.nb_channels, frame.format.name)
+        start: float | None = None
+        if form != last_form:
+            start = seconds
+        elif abs(drift := seconds - follows) > _MAX_DRIFT_SECONDS:
+            drifts, expected = [], follows
+            for later_seconds, later in ahead:
+                drifts.append(later_seconds - expected)
+                expected += later.samples / later.sample_rate
+            agreed = median_low(drifts)
+            if min(drifts) > _MAX_DRIFT_SECONDS or max(drifts) < -_MAX_DRIFT_SECONDS:
+                start = follows + (agreed if abs(agreed - drift) < 0.02 else drift)
+        yield start, frame
+        follows = (follows if start is None else start) + frame.samples / frame.sample_rate
+        last_form = form
+        ahead.popleft()
+        ahead.extend(islice(source, 1))
+
+
+def _resample(
+    frames: Iterable[_Timed], form: AudioInput
+) -> Iterator[tuple[float, NDArray[np.float32]]]:
+    """(time, mono samples). Frames are pooled, as a call per frame costs more than the work."""
+    stretch: _Stretch | None = None
+    for start_seconds, frame in frames:
+        if start_seconds is not None:
+            if stretch:
+                yield from stretch.drain(final=True)
+            stretch = _Stretch(start_seconds, form)
+        assert stretch is not None
+        stretch.pool.write(frame)
+        if stretch.pool.samples >= _BATCH_SAMPLES:
+            yield from stretch.drain(final=False)
+    if stretch:
+        yield from stretch.drain(final=True)
+
+
+class _Stretch:
+    """Sound without a break, in one format."""
+
+    def __init__(self, start_seconds: float, form: AudioInput) -> None:
+        self.pool = av.AudioFifo()
+        self._form = form
+        rate = form.sample_rate_hz
+        self._written, self._start_seconds = 0, round(start_seconds * rate) / rate
+        # Without the limit, a mix to floating point is louder than its channels.
+        options = {"rematrix_maxval": "1"}
+        self._resampler = av.AudioResampler("flt", "mono", rate, options=options, threads=1)
+
+    def drain(self, final: bool) -> Iterator[tuple[float, NDArray[np.float32]]]:
+        pooled = self.pool.read()
+        frames = self._resampler.resample(self._select_channels(pooled)) if pooled else []
+        if final:
+            frames += self._resampler.resample(None)
+        for frame in filter(None, frames):
+            seconds = self._start_seconds + self._written / self._form.sample_rate_hz
+            yield seconds, np.frombuffer(frame.planes[0], np.float32, frame.samples)
+            self._written += frame.samples
+
+    def _select_channels(self, frame: av.AudioFrame) -> av.AudioFrame:
+        """Leave a known layout for FFmpeg to mix. Channels with no layout count equally."""
+        frame.pts = None
+        count = frame.layout.nb_channels
+        has_layout = not frame.layout.name.endswith("channels") and count <= 8
+        if count == 1 or (self._form.channels == "mix" and has_layout):
+            return frame
+        converter = av.AudioResampler("flt", threads=1)
+        packed = converter.resample(frame)[0]
+        channels = np.frombuffer(packed.planes[0], np.float32, packed.samples * count)
+        channels = channels.reshape(-1, count)
+        mono = channels[:, 0].copy() if self._form.channels == "first" else channels.mean(axis=1)
+        selected = av.AudioFrame.from_ndarray(mono[None], "flt", "mono")
+        selected.sample_rate = frame.sample_rate
+        return selected

@@ -1,0 +1,17 @@
+"""Generated clips whose right answers are known without decoding them."""
+
+from tests.clips.encode import Audio, Clip, Video, decode_in_order, remux, write
+from tests.clips.pattern import beep_seconds, colour_error, number_in, numbers_in
+
+__all__ = [
+    "Audio",
+    "Clip",
+    "Video",
+    "beep_seconds",
+    "colour_error",
+    "decode_in_order",
+    "number_in",
+    "numbers_in",
+    "remux",
+    "write",
+]

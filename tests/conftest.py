@@ -1,0 +1,125 @@
+"""Fixtures. RAYPIPE_REQUIRE=standin or =gpu turns those tests' skips into failures."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests import isolation
+from tests import standin as standin_driver
+
+isolation.close_off()
+HAS_REAL_DRIVER = standin_driver.has_real_driver()
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def _skip_or_fail(need, reason):
+    if need in os.getenv("RAYPIPE_REQUIRE", "").split(","):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "standin" in item.fixturenames:
+            item.add_marker(pytest.mark.standin)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_REAL_DRIVER:
+        _skip_or_fail("gpu", "there is no NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _driver(tmp_path_factory):
+    """Loaded before any test, as raypipe looks for a driver only once in a process."""
+    if HAS_REAL_DRIVER:
+        return "a real driver is loaded; the gpu tests cover it"
+    try:
+        return standin_driver.StandIn(tmp_path_factory.mktemp("standin"))
+    except standin_driver.UnavailableError as error:
+        return str(error)
+
+
+@pytest.fixture
+def standin(_driver):
+    """The stand-in driver, with no decoder left from an earlier test."""
+    if HAS_REAL_DRIVER:
+        pytest.skip(_driver)
+    if isinstance(_driver, str):
+        _skip_or_fail("standin", _driver)
+    from raypipe.decode.nvdec import driver, session
+
+    session.release_idle_sessions()
+    driver.capabilities.cache_clear()
+    yield _driver
+    driver.capabilities.cache_clear()
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("standin", marks=pytest.mark.standin),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
+def decoder(request):
+    """Runs a test on the CPU, over the stand-in and on real hardware."""
+    if request.param == "standin":
+        request.getfixturevalue("standin")
+    return "cpu" if request.param == "cpu" else "nvdec"
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("standin", marks=pytest.mark.standin),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
+def nvdec(request):
+    """Runs a test over the stand-in and on real hardware."""
+    if request.param == "standin":
+        request.getfixturevalue("standin")
+    return "nvdec"
+
+
+@pytest.fixture(scope="session")
+def _awkward_files(tmp_path_factory):
+    from tests.clips.awkward import make_all
+
+    folder = tmp_path_factory.mktemp("awkward")
+    return folder, make_all(folder)
+
+
+@pytest.fixture(scope="session")
+def awkward(_awkward_files):
+    """The folder of the 44 awkward files."""
+    return _awkward_files[0]
+
+
+@pytest.fixture(scope="session")
+def truth(_awkward_files):
+    return _awkward_files[1]
+
+
+@pytest.fixture(scope="session")
+def make_clip(tmp_path_factory):
+    """Writes a clip from a recipe, once for all the tests that ask for it. Leave it unchanged."""
+    from tests.clips import write
+
+    made = {}
+
+    def make(clip):
+        if repr(clip) not in made:
+            made[repr(clip)] = write(clip, tmp_path_factory.mktemp("clip"))
+        return made[repr(clip)]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Third-party files that are kept beside the checkout, never in it."""
+    if not (SHARED / "media" / "real").is_dir():
+        pytest.skip("the real clips and manifests are not beside this checkout")
+    return SHARED
