@@ -1,0 +1,204 @@
+"""Text tables: finds the separator and the header, if there is one, and reads the rows."""
+
+import csv
+import io
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+
+from raypipe.config import ManifestOptions
+from raypipe.manifest import table as names
+from raypipe.manifest.lists import is_list_line, read_list
+from raypipe.manifest.table import ManifestProblem, Record, Table, folded, looks_like_media
+
+logger = logging.getLogger("raypipe")
+
+_SEPARATORS = ("\t", ",", ";", "|", " ", ":")
+_MAX_TITLE_LINES = 30
+_LOCATING = {*names.PATH_NAMES, *names.ID_NAMES}
+_KNOWN = {*_LOCATING, *names.LABEL_NAMES, *names.START_NAMES, *names.END_NAMES, "key", "split"}
+_YOUTUBE_ID = re.compile(r"[\w-]{11}|#NAME\?")
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+
+
+def read_text_table(text: str, options: ManifestOptions) -> Table:
+    lines = text.split("\n")
+    separators = (options.separator,) if options.separator else _SEPARATORS
+    if hint := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE):  # Excel's
+        lines[0], separators = "", (options.separator or hint[1],)
+    if options.layout in ("list", "multilabel", "dali"):
+        return read_list(lines, 0, options.layout)
+    if options.names:
+        return _with_given_names(lines, separators, list(options.names))
+
+    if header := _find_known_header(lines, separators, options):
+        at, separator = header
+        return _with_header(lines, at, separator)
+    for at, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        if not line.lstrip().startswith("#") and (table := _from_first_row(lines, at, separators)):
+            return table
+    if options.pattern or options.columns or options.layout == "table":
+        raise ManifestProblem("line 1: no header names the columns asked for; set read.names")
+    return read_list(lines, 0, "auto")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def _filled(line: str, separator: str) -> list[str]:
+    return [cell for cell in _cells(line, separator) if cell]
+
+
+def _find_known_header(
+    lines: list[str], separators: tuple[str, ...], options: ManifestOptions
+) -> tuple[int, str] | None:
+    """The line and separator that give the most known names, among them a path or an id."""
+    chosen = [*options.columns.values(), *re.findall(r"\{(\w+)", options.pattern or "")]
+    asked = {folded(name) for name in chosen if name}
+    best, best_score = None, (0, 0)
+    for at, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        if any(looks_like_media(cell) for each in separators for cell in _filled(line, each)[:1]):
+            break
+        for separator in separators:
+            cells = _filled(line.lstrip("# "), separator)
+            found = {folded(cell) for cell in cells}
+            score = (len(found & (_KNOWN | asked)), len(cells))
+            # A title such as "Video list: 2024" splits at these separators too.
+            is_prose = separator in " :" and len(separators) > 1 and 2 * score[0] <= len(cells)
+            is_data = any(map(looks_like_media, cells)) or _id_list_names(cells)
+            if found & (_LOCATING | asked) and score > best_score and not (is_prose or is_data):
+                best, best_score = (at, separator), score
+    if best and best_score[1] == 1 and len(separators) > 1:
+        # One column. Its separator can only be empty columns that a spreadsheet has added.
+        line = lines[best[0]]
+        return best[0], next((each for each in ",;\t|" if each in line), "\0")
+    return best
+
+
+def _id_list_names(cells: list[str]) -> list[str] | None:
+    """The columns of a row from VGGSound's or AudioSet's list, neither of which needs a header."""
+    if len(cells) == 4 and _YOUTUBE_ID.fullmatch(cells[0]) and _NUMBER.fullmatch(cells[1]):
+        if cells[3].lower() in ("train", "test", "val", "valid", "validation"):
+            return ["youtube_id", "start_seconds", "label", "split"]
+        if _NUMBER.fullmatch(cells[2]) and cells[3].startswith("/"):
+            return ["ytid", "start_seconds", "end_seconds", "positive_labels"]
+    return None
+
+
+def _from_first_row(lines: list[str], at: int, separators: tuple[str, ...]) -> Table | None:
+    """The table whose first row of data is line `at`. None if that line is not data."""
+    above = next((before for before in reversed(range(at)) if lines[before].strip(" \t,;|")), None)
+    for separator in separators:
+        cells = _filled(lines[at], separator)
+        known = _id_list_names(cells)
+        if not known and (separator in " :" or len(cells) < 2):
+            continue
+        media = [looks_like_media(cell) for cell in cells]
+        if not known and not any(media):
+            continue
+        if not known and above is not None and len(_filled(lines[above], separator)) >= len(cells):
+            return _with_header(lines, above, separator)
+        if not known and media[0] and len(cells) == 2:
+            known = ["path", "label"]
+        elif (
+            not known and media[0] and separator == "\t" and all(map(_NUMBER.fullmatch, cells[1:]))
+        ):
+            break
+        elif not known:
+            if not media[0] and (media[-1] and " " not in cells[-1][:1] and separator == ","):
+                continue  # a path with a comma in it
+            raise ManifestProblem(
+                f"line {at + 1}: {len(cells)} columns and no header; add one, or set read.names"
+            )
+        _report_title(lines[:at])
+        indent = len(list(itertools.takewhile(lambda cell: not cell, _cells(lines[at], separator))))
+        return _read_rows(lines, at, separator, [""] * indent + known)
+    if not is_list_line(lines[at]):
+        return None
+    _report_title(lines[:at])
+    return read_list(lines, at, "auto")
+
+
+def _report_title(lines: list[str]) -> None:
+    """With no header to mark where the data begins, a title cannot be told from a strange row."""
+    for number, line in enumerate(lines, 1):
+        if line.strip(" \t,;|") and not line.lstrip().startswith("#"):
+            if re.fullmatch(r"\S+\s+\d+", line.strip()) and "/" in line:
+                raise ManifestProblem(f"line {number}: {line!r} names no video; set read.layout")
+            logger.warning("raypipe: taking line %d of the manifest as a title: %r", number, line)
+
+
+def _with_given_names(lines: list[str], separators: tuple[str, ...], given: list[str]) -> Table:
+    first = next(line for line in lines if line.strip() and not line.startswith("#"))
+    fitting = (each for each in separators if len(_cells(first, each)) == len(given))
+    return _read_rows(lines, lines.index(first), next(fitting, separators[0]), given)
+
+
+def _with_header(lines: list[str], at: int, separator: str) -> Table:
+    header = _cells(lines[at].lstrip("# "), separator)
+    # camelCase is deliberate. UPPER and Title Case are a matter of who typed the header.
+    header = [name if re.search("[a-z][A-Z]", name) else name.lower() for name in header]
+    for name in filter(None, header):
+        if header.count(name) > 1:
+            raise ManifestProblem(f"line {at + 1}: two columns are named {name!r}")
+    return _read_rows(lines, at + 1, separator, header)
+
+
+def _split_rows(lines: list[str], first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+    # Spaces after a closing quote are padding, which the strict reader would refuse.
+    end = re.escape(separator) if separator != " " else "\n"
+    text = re.sub(rf'" +(?={end}|$)', '"', "\n".join(lines[first:]), flags=re.MULTILINE)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    line = first + 1
+    try:
+        for cells in reader:
+            yield line, [cell.strip() for cell in cells]
+            line = first + reader.line_num + 1
+    except csv.Error as error:
+        raise ManifestProblem(f"line {line}: a quote is not closed properly ({error})") from None
+
+
+def _read_rows(lines: list[str], first: int, separator: str, header: list[str]) -> Table:
+    try:
+        rows = list(_split_rows(lines, first, separator))
+    except ManifestProblem:
+        if separator != "\t":
+            raise
+        numbered = enumerate(lines[first:], first + 1)  # TSV often has no quoting at all
+        rows = [(number, [cell.strip() for cell in line.split("\t")]) for number, line in numbered]
+
+    width = max((at + 1 for at, name in enumerate(header) if name), default=0)
+    columns = [name or f"column_{at + 1}" for at, name in enumerate(header[:width])]
+    repeated = [folded(name) for name in header if name]
+    records = []
+    for number, cells in rows:
+        filled = [cell for cell in cells if cell]
+        is_comment = lines[number - 1].lstrip().startswith("# ")
+        if not filled or is_comment or (cells[0][:1] != "/" and _folds_to(filled, repeated)):
+            continue
+        if any(cells[width:]):
+            raise ManifestProblem(
+                f"line {number}: {len(cells)} fields where {width} were expected; "
+                f"put quotes around a value that holds {separator!r}"
+            )
+        if any("\n" in cell and is_list_line(cell.rpartition("\n")[2]) for cell in cells):
+            raise ManifestProblem(f"line {number}: a quote is not closed, and takes in later rows")
+        records.append(Record(number, dict(itertools.zip_longest(columns, cells[:width]))))
+    unused = [
+        column
+        for column, name in zip(columns, header, strict=False)
+        if not name and not any(record.cells[column] for record in records)
+    ]
+    for record, column in itertools.product(records, unused):
+        del record.cells[column]
+    return Table([name for name in columns if name not in unused], records, separator=separator)
+
+
+def _folds_to(cells: list[str], header: list[str]) -> bool:
+    """Whether a row repeats the header, as in files that were joined."""
+    return len(cells) == len(header) and all(
+        folded(cell) == name for cell, name in zip(cells, header, strict=True)
+    )
