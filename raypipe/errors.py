@@ -1,7 +1,7 @@
 """Error types. A bad file is a `DecodeError`; a bad setting or a bad machine never is."""
 
 import mmap
-from typing import Literal
+from typing import Any, Literal
 
 FailureKind = Literal[
     "missing",
@@ -50,6 +50,14 @@ class StorageError(OSError):
 
 class JobError(RuntimeError):
     """A job stopped, or its output is damaged. The shards written so far are kept."""
+
+
+class FailureBudgetError(JobError):
+    """More rows failed than `max_failed` allows. `report` is what `run` would have returned."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 def raise_if_out_of_memory(error: Exception) -> None:

@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -52,7 +52,7 @@ class ClipLoader:
     ) -> None:
         self.spec = ClipSpec() if spec is None else spec
         self._decode = FrameDecoder(decoder, device)
-        self.seconds: Counter[str] = Counter()
+        self.seconds: defaultdict[str, float] = defaultdict(float)
         """Time spent so far to `read`, to `decode` and on `audio`."""
 
     def uses_nvdec(self) -> bool:
@@ -91,7 +91,8 @@ class ClipLoader:
         try:
             yield
         finally:
-            self.seconds[stage] += time.perf_counter() - start
+            elapsed = time.perf_counter() - start
+            self.seconds[stage] += elapsed
 
     def _begin(
         self, row: Row, epoch: int, source: Callable[[], Source], helpers: ThreadPoolExecutor

@@ -183,7 +183,7 @@ def test_device_frames_are_made_on_our_stream_in_the_primary_context(standin, aw
     standin.cuda.cuStreamCreate(ctypes.byref(handle), 0)
     standin.cuda.cuCtxPopCurrent_v2(None)
     monkeypatch.setattr(session, "_new_stream", lambda _: SimpleNamespace(cuda_stream=handle.value))
-    monkeypatch.setattr(torch, "from_dlpack", lambda frame: frame.__dlpack_device__())
+    monkeypatch.setattr(session.dlpack, "from_dlpack", lambda frame: frame.__dlpack_device__())
     track = VideoReader(awkward / "plain.mp4", "cpu", size=None)
     synchronised = standin.cuda.standin_count(b"cuStreamSynchronize")
     with standin.counting() as calls:

@@ -41,7 +41,9 @@ def yuv_to_rgb(
     else:
         floor, luma_span, chroma_span = 16.0 * unit, 219.0 * unit, 224.0 * unit
 
-    if luma.shape[-2:] == scaled:  # repeat the chroma, as libswscale does when it need not scale
+    if (
+        Shape(*luma.shape[-2:]) == scaled
+    ):  # repeat the chroma, as libswscale does when it need not scale
         y, uv = luma.float(), interpolate(chroma.float(), scaled, mode="nearest")
     else:
         y, uv = (

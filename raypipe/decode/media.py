@@ -16,7 +16,7 @@ from raypipe.decode.truncation import is_truncated
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would draw the text as a video
-_UNMARKED_PARTIAL_PACKETS = ("mpegts", "mpeg")
+_MPEG_STREAMS = ("mpegts", "mpeg")  # can be cut anywhere without a mark, and joined end to end
 
 
 class MediaFile:
@@ -45,8 +45,9 @@ class MediaFile:
             if self.truncated and not (keep_truncated and (self.video or self.audio)):
                 cause = f"the file stops early, after {self._source.size_bytes:,} bytes"
                 raise DecodeError("truncated", self.name, cause)
-            for track in filter(None, (self.video, self.audio)):
-                stack.callback(track.packets.close)
+            for track in (self.video, self.audio):
+                if track:
+                    stack.callback(track.packets.close)
             self._resources = stack.pop_all()
 
     def _demux(self, with_audio: bool, video_stream: int | None) -> None:
@@ -80,10 +81,12 @@ class MediaFile:
 
         self.truncated |= last_is_partial
         if video and video.packets and self.truncated:
-            unmarked = container.format.name in _UNMARKED_PARTIAL_PACKETS
+            unmarked = container.format.name in _MPEG_STREAMS
             video.drop_incomplete_end(last_is_partial or unmarked)
         self.video = video if video and video.packets else None
         self.audio = audio if audio and audio.packets else None
+        if self.video and self.audio and container.format.name in _MPEG_STREAMS:
+            self.audio.restart_shifts_seconds = self.video.restart_shifts_seconds()
         self.has_audio = bool(self.audio if with_audio else container.streams.audio)
 
     def require_video(self) -> VideoTrack:

@@ -16,6 +16,8 @@ Packet: TypeAlias = "av.Packet[Any]"  # generic only to type checkers
 
 KEPT_BYTES = 128 << 20
 """A stream up to this size is read once and held. Beyond it, packets are read again on demand."""
+RESTART_SECONDS = 0.5
+"""A timestamp that goes back by more than this belongs to a new recording."""
 _SEEK_MARGIN_SECONDS = 1
 _MAX_PACKETS_READ_PAST = 256
 
@@ -39,7 +41,7 @@ class PacketStore:
         self._places: list[tuple[int | None, int]] = []  # byte offset and size
         self._kept: list[Packet] = []
         self._total_bytes = 0
-        self._source, self._stream_index = source, stream.index
+        self._source, self.stream_index = source, stream.index
         self._container: InputContainer | None = None
 
     def __len__(self) -> int:
@@ -97,7 +99,7 @@ class PacketStore:
         if pts is None or offset is None:
             return iter(())
         container = self._open()
-        stream = container.streams[self._stream_index]
+        stream = container.streams[self.stream_index]
         try:
             container.seek(pts - int(_SEEK_MARGIN_SECONDS / (stream.time_base or 1)), stream=stream)
         except (av.error.PermissionError, av.ArgumentError, av.InvalidDataError, av.EOFError):
@@ -117,7 +119,7 @@ class PacketStore:
 
     def _demux(self) -> Iterator[Packet]:
         container = self._open()
-        return demux(container, [container.streams[self._stream_index]])
+        return demux(container, [container.streams[self.stream_index]])
 
     def close(self) -> None:
         if self._container:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from functools import cached_property
 from itertools import islice
 from statistics import median_low
 
@@ -12,12 +13,13 @@ from av.audio.stream import AudioStream
 from numpy.typing import NDArray
 
 from raypipe.config.audio import AudioInput
-from raypipe.decode.packets import PacketStore
+from raypipe.decode.packets import RESTART_SECONDS, PacketStore
 from raypipe.decode.source import Source
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _MARGIN_SECONDS = 0.5  # decoders and the resampler settle within this
 _MAX_DRIFT_SECONDS = 0.003
+_MAX_JITTER_SECONDS = 0.02
 _JITTER_FRAMES = 9
 _BATCH_SAMPLES = 1 << 20
 
@@ -36,14 +38,19 @@ class AudioTrack:
         self._tick_seconds = float(stream.time_base or Fraction(1, stream.rate or 1))
         self._declared_start = stream.start_time
         self.packets = PacketStore(source, stream)
+        self.restart_shifts_seconds: list[float] = []
+        """What the video adds to its timestamps after each restart of the clock."""
 
+    @cached_property
     def _starts(self) -> NDArray[np.float64]:
-        """When each packet starts. One with no stamp, or after a clock restart, follows on."""
-        starts, follows, shift = [], 0, 0
-        restart_ticks = _MARGIN_SECONDS / self._tick_seconds
+        """When each packet starts. One with no stamp follows on."""
+        shifts = (round(each / self._tick_seconds) for each in self.restart_shifts_seconds)
+        starts: list[int] = []
+        follows = shift = 0
+        restart_ticks = RESTART_SECONDS / self._tick_seconds
         for pts, duration in zip(self.packets.pts, self.packets.durations, strict=True):
             if pts is not None and starts and pts + shift < starts[-1] - restart_ticks:
-                shift = follows - pts
+                shift = next(shifts, follows - pts)
             starts.append(follows if pts is None else pts + shift)
             follows = starts[-1] + duration
         return np.array(starts, np.float64) * self._tick_seconds
@@ -57,7 +64,7 @@ class AudioTrack:
     @property
     def end_seconds(self) -> float:
         """When the last packet ends."""
-        starts = self._starts()
+        starts = self._starts
         last_seconds = self.packets.durations[-1] * self._tick_seconds
         if not last_seconds and len(starts) > 1:
             last_seconds = starts[-1] - starts[-2]
@@ -66,7 +73,7 @@ class AudioTrack:
     def read(self, start_seconds: float, samples: int, form: AudioInput) -> NDArray[np.float32]:
         """Mono float32 (samples,) from the given time. Silence wherever the stream has nothing."""
         rate = form.sample_rate_hz
-        starts = self._starts()
+        starts = self._starts
         rising = np.maximum.accumulate(starts)
         first = np.searchsorted(rising, start_seconds - _MARGIN_SECONDS) - 1
         stop = np.searchsorted(rising, start_seconds + samples / rate + _MARGIN_SECONDS)
@@ -136,8 +143,10 @@ def _mark_breaks(frames: Iterable[tuple[float, av.AudioFrame]]) -> Iterator[_Tim
                 drifts.append(later_seconds - expected)
                 expected += later.samples / later.sample_rate
             agreed = median_low(drifts)
-            if min(drifts) > _MAX_DRIFT_SECONDS or max(drifts) < -_MAX_DRIFT_SECONDS:
-                start = follows + (agreed if abs(agreed - drift) < 0.02 else drift)
+            # Near the end too few frames are left to vote on anything but a large step.
+            step = _MAX_DRIFT_SECONDS if len(ahead) == _JITTER_FRAMES else _MAX_JITTER_SECONDS
+            if min(drifts) > step or max(drifts) < -step:
+                start = follows + (agreed if abs(agreed - drift) < _MAX_JITTER_SECONDS else drift)
         yield start, frame
         follows = (follows if start is None else start) + frame.samples / frame.sample_rate
         last_form = form
@@ -182,7 +191,7 @@ class _Stretch:
             frames += self._resampler.resample(None)
         for frame in filter(None, frames):
             seconds = self._start_seconds + self._written / self._form.sample_rate_hz
-            yield seconds, np.frombuffer(frame.planes[0], np.float32, frame.samples)
+            yield seconds, _packed_samples(frame)[:, 0]
             self._written += frame.samples
 
     def _select_channels(self, frame: av.AudioFrame) -> av.AudioFrame:
@@ -193,10 +202,13 @@ class _Stretch:
         if count == 1 or (self._form.channels == "mix" and has_layout):
             return frame
         converter = av.AudioResampler("flt", threads=1)
-        packed = converter.resample(frame)[0]
-        channels = np.frombuffer(packed.planes[0], np.float32, packed.samples * count)
-        channels = channels.reshape(-1, count)
+        channels = _packed_samples(converter.resample(frame)[0])
         mono = channels[:, 0].copy() if self._form.channels == "first" else channels.mean(axis=1)
         selected = av.AudioFrame.from_ndarray(mono[None], "flt", "mono")
         selected.sample_rate = frame.sample_rate
         return selected
+
+
+def _packed_samples(frame: av.AudioFrame) -> NDArray[np.float32]:
+    """A view, (samples, channels), of a frame in packed float format."""
+    return frame.to_ndarray().astype(np.float32, copy=False).reshape(frame.samples, -1)

@@ -15,7 +15,7 @@ from raypipe.decode.bitstream import BIDIRECTIONAL, DAMAGED, ENTRY, IRREGULAR, o
 from raypipe.decode.geometry import Shape, displayed_shape
 from raypipe.decode.index import FrameIndex, index_from_survey, index_from_timestamps, is_rising
 from raypipe.decode.orientation import Orientation, declared_orientation, frame_orientation
-from raypipe.decode.packets import Packet, PacketStore
+from raypipe.decode.packets import RESTART_SECONDS, Packet, PacketStore
 from raypipe.decode.plan import Run, plan_runs
 from raypipe.decode.source import Source
 from raypipe.errors import DecodeError, raise_if_out_of_memory
@@ -151,6 +151,21 @@ class VideoTrack:
     @property
     def duration_seconds(self) -> float:
         return self._extent_seconds[1]
+
+    def restart_shifts_seconds(self) -> list[float]:
+        """Where recordings were joined the clock goes back. This is what puts each part in turn."""
+        shifts: list[int] = []
+        end = last_dts = None
+        restart_ticks = RESTART_SECONDS / float(self.tick)
+        stamps = zip(self.packets.pts, self.packets.dts, self.packets.durations, strict=True)
+        for position, (pts, dts, duration) in enumerate(stamps):
+            if pts is None or dts is None or position in self._hidden:
+                continue
+            if end is not None and last_dts is not None and dts < last_dts - restart_ticks:
+                shifts.append(end - pts)
+            shown_until = pts + duration + (shifts[-1] if shifts else 0)
+            end, last_dts = shown_until if end is None else max(end, shown_until), dts
+        return [float(shift * self.tick) for shift in shifts]
 
     def _first_entry(self) -> int:
         return next((at for at, traits in enumerate(self._traits) if traits & ENTRY), 0)

@@ -6,6 +6,7 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from raypipe.config import ManifestOptions
 from raypipe.manifest import table as names
@@ -19,11 +20,13 @@ _MAX_TITLE_LINES = 30
 _LOCATING = {*names.PATH_NAMES, *names.ID_NAMES}
 _KNOWN = {*_LOCATING, *names.LABEL_NAMES, *names.START_NAMES, *names.END_NAMES, "key", "split"}
 _YOUTUBE_ID = re.compile(r"[\w-]{11}|#NAME\?")
-_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+_NUMBER = re.compile(r"-?\d[\d.,]*([eE][-+]?\d+)?")
+_SPLITS = ("train", "test", "val", "valid", "validation")
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 def read_text_table(text: str, options: ManifestOptions) -> Table:
-    lines = text.split("\n")
+    lines = ["" if line.startswith("```") else line for line in text.split("\n")]
     separators = (options.separator,) if options.separator else _SEPARATORS
     if hint := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE):  # Excel's
         lines[0], separators = "", (options.separator or hint[1],)
@@ -81,7 +84,7 @@ def _find_known_header(
 def _id_list_names(cells: list[str]) -> list[str] | None:
     """The columns of a row from VGGSound's or AudioSet's list, neither of which needs a header."""
     if len(cells) == 4 and _YOUTUBE_ID.fullmatch(cells[0]) and _NUMBER.fullmatch(cells[1]):
-        if cells[3].lower() in ("train", "test", "val", "valid", "validation"):
+        if cells[3].lower() in _SPLITS:
             return ["youtube_id", "start_seconds", "label", "split"]
         if _NUMBER.fullmatch(cells[2]) and cells[3].startswith("/"):
             return ["ytid", "start_seconds", "end_seconds", "positive_labels"]
@@ -93,33 +96,40 @@ def _from_first_row(lines: list[str], at: int, separators: tuple[str, ...]) -> T
     above = next((before for before in reversed(range(at)) if lines[before].strip(" \t,;|")), None)
     for separator in separators:
         cells = _filled(lines[at], separator)
-        known = _id_list_names(cells)
-        if not known and (separator in " :" or len(cells) < 2):
+        heading = [] if above is None else _filled(lines[above].lstrip("# "), separator)
+        if columns := _id_list_names(cells):
+            if len(heading) >= 3 and (_NUMBER.fullmatch(heading[1]) or heading[-1] in _SPLITS):
+                raise ManifestProblem(f"line {(above or 0) + 1}: expected {', '.join(columns)}")
+        elif separator in " :" or len(cells) < 2 or not any(map(looks_like_media, cells)):
             continue
-        media = [looks_like_media(cell) for cell in cells]
-        if not known and not any(media):
-            continue
-        if not known and above is not None and len(_filled(lines[above], separator)) >= len(cells):
+        elif above is not None and len(heading) >= len(cells) and lines[above][0] != "#":
             return _with_header(lines, above, separator)
-        if not known and media[0] and len(cells) == 2:
-            known = ["path", "label"]
-        elif (
-            not known and media[0] and separator == "\t" and all(map(_NUMBER.fullmatch, cells[1:]))
-        ):
-            break
-        elif not known:
-            if not media[0] and (media[-1] and " " not in cells[-1][:1] and separator == ","):
-                continue  # a path with a comma in it
-            raise ManifestProblem(
-                f"line {at + 1}: {len(cells)} columns and no header; add one, or set read.names"
-            )
+        elif not (columns := _unnamed_columns(lines[at], at + 1, separator)):
+            continue
         _report_title(lines[:at])
-        indent = len(list(itertools.takewhile(lambda cell: not cell, _cells(lines[at], separator))))
-        return _read_rows(lines, at, separator, [""] * indent + known)
+        indent = _cells(lines[at], separator).index(cells[0])
+        return _read_rows(lines, at, separator, [""] * indent + columns)
     if not is_list_line(lines[at]):
         return None
     _report_title(lines[:at])
     return read_list(lines, at, "auto")
+
+
+def _unnamed_columns(line: str, number: int, separator: str) -> list[str] | None:
+    """Names for a row that holds a video and has no header. None if it is a line of a list."""
+    first, *rest = _filled(line, separator)
+    if not looks_like_media(first):
+        if separator == "," and re.search(r", [^,]*$", line) and line[0] != '"':
+            return None  # a path with a comma in it
+        if len(rest) == 1:
+            return ["label", "path"]
+    elif not any(map(_NUMBER.fullmatch, rest[1:])):
+        return ["path", "label", *(f"column_{at}" for at in range(3, len(rest) + 2))]
+    elif separator == "\t" and all(map(_NUMBER.fullmatch, rest)):
+        return None
+    raise ManifestProblem(
+        f"line {number}: {len(rest) + 1} columns and no header; add one, or set read.names"
+    )
 
 
 def _report_title(lines: list[str]) -> None:
@@ -141,16 +151,16 @@ def _with_header(lines: list[str], at: int, separator: str) -> Table:
     header = _cells(lines[at].lstrip("# "), separator)
     # camelCase is deliberate. UPPER and Title Case are a matter of who typed the header.
     header = [name if re.search("[a-z][A-Z]", name) else name.lower() for name in header]
+    header = ["_".join(name.split()) for name in header]
     for name in filter(None, header):
         if header.count(name) > 1:
             raise ManifestProblem(f"line {at + 1}: two columns are named {name!r}")
+    if separator == " " and header == ["path", "label"]:  # whose paths may hold spaces
+        return read_list(lines, at + 1, "list")
     return _read_rows(lines, at + 1, separator, header)
 
 
-def _split_rows(lines: list[str], first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
-    # Spaces after a closing quote are padding, which the strict reader would refuse.
-    end = re.escape(separator) if separator != " " else "\n"
-    text = re.sub(rf'" +(?={end}|$)', '"', "\n".join(lines[first:]), flags=re.MULTILINE)
+def _split_rows(text: str, first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     line = first + 1
     try:
@@ -161,15 +171,19 @@ def _split_rows(lines: list[str], first: int, separator: str) -> Iterator[tuple[
         raise ManifestProblem(f"line {line}: a quote is not closed properly ({error})") from None
 
 
-def _read_rows(lines: list[str], first: int, separator: str, header: list[str]) -> Table:
-    try:
-        rows = list(_split_rows(lines, first, separator))
-    except ManifestProblem:
-        if separator != "\t":
-            raise
-        numbered = enumerate(lines[first:], first + 1)  # TSV often has no quoting at all
-        rows = [(number, [cell.strip() for cell in line.split("\t")]) for number, line in numbered]
+def _split_leniently(lines: list[str], first: int, separator: str) -> list[tuple[int, list[str]]]:
+    text = "\n".join(lines[first:])
+    with suppress(ManifestProblem):
+        return list(_split_rows(text, first, separator))
+    if separator == "\t":  # TSV often has no quoting at all
+        numbered = enumerate(lines[first:], first + 1)
+        return [(number, [cell.strip() for cell in line.split("\t")]) for number, line in numbered]
+    unpadded = re.sub(rf'" +(?={re.escape(separator)}|$)', '"', text, flags=re.MULTILINE)
+    return list(_split_rows(unpadded, first, separator))
 
+
+def _read_rows(lines: list[str], first: int, separator: str, header: list[str]) -> Table:
+    rows = _split_leniently(lines, first, separator)
     width = max((at + 1 for at, name in enumerate(header) if name), default=0)
     columns = [name or f"column_{at + 1}" for at, name in enumerate(header[:width])]
     repeated = [folded(name) for name in header if name]
@@ -187,6 +201,11 @@ def _read_rows(lines: list[str], first: int, separator: str, header: list[str]) 
         if any("\n" in cell and is_list_line(cell.rpartition("\n")[2]) for cell in cells):
             raise ManifestProblem(f"line {number}: a quote is not closed, and takes in later rows")
         records.append(Record(number, dict(itertools.zip_longest(columns, cells[:width]))))
+    if lines[-1].strip() and len(rows) > 1 and len(rows[-1][1]) < min(width, len(rows[-2][1])):
+        logger.warning("raypipe: the manifest looks cut off, in line %d", rows[-1][0])
+    last = [cell for cell in records[-1].cells.values() if cell] if records else []
+    if last and _TOTAL.fullmatch(last[0]) and all(map(_NUMBER.fullmatch, last[1:])):
+        logger.warning("raypipe: taking line %d of the manifest as a total", records.pop().line)
     unused = [
         column
         for column, name in zip(columns, header, strict=False)

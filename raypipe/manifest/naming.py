@@ -4,7 +4,7 @@ import string
 from typing import Any
 
 from raypipe.manifest import table as names
-from raypipe.manifest.numbers import decimal_mark, parse_seconds
+from raypipe.manifest.numbers import mark_of_whole_seconds, parse_seconds
 from raypipe.manifest.table import Record, Table, folded
 from raypipe.storage import locations, remote
 
@@ -36,11 +36,9 @@ class Pattern:
             for _, field, _, _ in self._parts
             if field is not None
         }
-        self._mark: str | None = None
-        if all(self.columns.values()):
-            numeric = [self.columns[field] for _, field, spec, _ in self._parts if field and spec]
-            cells = (row.cells.get(name or "") for row in table.records for name in numeric)
-            self._mark = decimal_mark(cells, table.separator) or ";"
+        numeric = [self.columns[field] for _, field, spec, _ in self._parts if field and spec]
+        cells = [row.cells.get(name) for row in table.records for name in numeric if name]
+        self._mark = mark_of_whole_seconds(cells)
 
     def name(self, record: Record) -> str:
         pieces = []

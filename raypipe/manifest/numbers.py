@@ -3,7 +3,7 @@
 import datetime
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 _BLANKS = ("", "na", "n/a", "nan", "null", "none", "-")
@@ -25,6 +25,16 @@ def decimal_mark(cells: Iterable[object], separator: str) -> str | None:
     return ";" if separator == ";" and not marks else None
 
 
+def mark_of_whole_seconds(cells: Sequence[object]) -> str:
+    """The decimal mark for times that name files, and so are whole: "30,000", or "1,200" and "30"."""
+    grouped = {found[1] for cell in cells if (found := _GROUPED.fullmatch(str(cell)))}
+    if len(grouped) != 1:
+        return "."
+    mark = grouped.pop()
+    has_fixed_places = all(str(cell).endswith(f"{mark}000") for cell in cells)
+    return mark if has_fixed_places else decimal_mark(cells, "") or ".,".replace(mark, "")
+
+
 def parse_seconds(cell: object, mark: str | None) -> float | None:
     """None for a blank. Raises ValueError with the cause.
 
@@ -33,6 +43,8 @@ def parse_seconds(cell: object, mark: str | None) -> float | None:
     if isinstance(cell, datetime.timedelta):
         return cell.total_seconds()
     if isinstance(cell, int | float | Decimal) and not isinstance(cell, bool):
+        if math.isinf(cell):
+            raise ValueError(f"{cell} is not a time in seconds")
         return None if math.isnan(cell) else float(cell)
     text = re.sub(r"\s*(s|sec|secs|seconds)$", "", str(cell).strip().lower()).replace("\u2212", "-")
     if text in _BLANKS:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import dlpack
 
 from raypipe.decode.geometry import Shape
 from raypipe.decode.nvdec import driver
@@ -96,7 +97,7 @@ class Session:
 
     def _feed(self, packet: Any, base: int) -> Iterator[tuple[int, torch.Tensor]]:
         for frame in driver.call(self._decoder.Decode, packet):
-            yield frame.timestamp - base, torch.from_dlpack(frame)
+            yield frame.timestamp - base, dlpack.from_dlpack(frame)
 
 
 class _Pool:
