@@ -13,6 +13,7 @@ _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _OPTIONS = re.compile(r"\?(?:endpoint_override|region|scheme|project_id|allow_\w+|tls_\w+)=.*$")
 HTTP_SCHEMES = ("http", "https")
 OBJECT_SCHEMES = ("s3", "gs", "gcs")
+READABLE_SCHEMES = ("", *HTTP_SCHEMES, *OBJECT_SCHEMES)
 
 
 def scheme_of(location: str) -> str:

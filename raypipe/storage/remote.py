@@ -65,9 +65,8 @@ def exists(location: str) -> bool:
             with_retries(location, lambda: _get(location, 0, 1).close())
             return True
         filesystem, path = object_filesystem(location)
-        return (
-            with_retries(location, lambda: filesystem.get_file_info(path)).type.name != "NotFound"
-        )
+        found = with_retries(location, lambda: filesystem.get_file_info(path))
+        return bool(found.type.name != "NotFound")
     except (FileNotFoundError, ValueError):
         return False
     except PermissionError:

@@ -1,0 +1,36 @@
+"""The `raypipe` command. Exit status 0: finished. 1: failed. 2: bad usage."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from raypipe.cli.arguments import build_parser
+from raypipe.errors import ConfigError, GpuError, JobError
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, as from a scheduler that pre-empts the machine."""
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise _Terminated
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    from raypipe.cli import commands  # only now, so that --help is instant
+
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        status: int = getattr(commands, options.command)(options)
+    except (ConfigError, JobError, GpuError, OSError) as error:
+        print(f"raypipe: {error}", file=sys.stderr)
+        status = 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt as interruption:
+        hint = "; run the same command to go on" if options.command in ("run", "demo") else ""
+        print(f"raypipe: interrupted{hint}", file=sys.stderr)
+        status = 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return status

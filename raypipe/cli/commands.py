@@ -1,0 +1,141 @@
+"""One function per command. Each returns the exit status, and imports only what it needs."""
+
+import json
+import sys
+import time
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from raypipe.cli.arguments import RUN_FLAGS
+from raypipe.config import Job
+from raypipe.config.yaml_file import parse_yaml, read_yaml
+from raypipe.errors import ConfigError, DecodeError, FailureBudgetError
+from raypipe.shards.output import Output
+from raypipe.storage import locations
+from raypipe.summary import summarise
+
+_DEMO_CLIPS = {"red": (0.0, 220), "yellow": (0.15, 330), "green": (0.33, 440), "blue": (0.6, 660)}
+
+
+def _assign(settings: dict[str, Any], dotted: str, value: Any) -> None:
+    *sections, name = dotted.split(".")
+    for section in sections:
+        if settings.get(section) is None:
+            settings[section] = {}
+        if not isinstance(settings[section], dict):
+            raise ConfigError(f"cannot set {dotted}: {section} is {settings[section]!r}")
+        settings = settings[section]
+    settings[name] = value
+
+
+def job_from(options: Namespace) -> Job:
+    """The job file's settings, overridden by the flags and then by `--set`."""
+    settings = read_yaml(options.config) if options.config else {}
+    given = vars(options)
+    clip = settings.get("clip")
+    if isinstance(clip, dict):  # these two flags replace the file's way of choosing frames
+        if given["clip.fps"] is not None:
+            keeps_window = clip.get("sampler") == "window"
+            for name in ("stride",) if keeps_window else ("sampler", "frames"):
+                clip.pop(name, None)
+        if given["clip.frames"] == "0":
+            for name in ("sampler", "fps", "stride", "windows"):
+                clip.pop(name, None)
+    for name in ("manifest", "output", *(setting for _, setting, _, _ in RUN_FLAGS)):
+        if given[name] is not None:
+            _assign(settings, name, given[name])
+    for assignment in options.set:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise ConfigError(f"--set takes a.b=VALUE, not {assignment!r}")
+        # A file-name pattern opens with a brace, which YAML would take for a mapping.
+        is_text = name.strip() in ("read.pattern", "read.separator")
+        _assign(settings, name.strip(), text if is_text else parse_yaml(text, f"--set {name}"))
+    if "manifest" not in settings or "output" not in settings:
+        raise ConfigError("run needs MANIFEST and OUT, or a --config file that sets both")
+    return Job.from_settings(settings)
+
+
+def _run_and_summarise(job: Job) -> None:
+    from raypipe.distributed.batch import run
+
+    start = time.monotonic()
+    try:
+        report = run(job)
+    except FailureBudgetError as error:
+        print(summarise(error.report), flush=True)
+        raise
+    print(f"{summarise(report)}\nFinished in {time.monotonic() - start:,.1f} s")
+
+
+def run(options: Namespace) -> int:
+    _run_and_summarise(job_from(options))
+    return 0
+
+
+def demo(options: Namespace) -> int:
+    from raypipe.shards.read import read_shards
+    from raypipe.synthetic import write_clip
+
+    if locations.local_path(options.output) is None:
+        raise ConfigError("the demo writes to a local folder")
+    videos = Path(locations.absolute(options.output), "_videos")
+    print(f"Generating clips in {videos}, one of them broken", file=sys.stderr)
+    videos.mkdir(parents=True, exist_ok=True)
+    for label, (hue, tone_hz) in _DEMO_CLIPS.items():
+        write_clip(videos / f"{label}.mp4", hue, tone_hz)
+    (videos / "broken.mp4").write_text("<html>This video is no longer available.</html>")
+    lines = ["path,label", *(f"{label}.mp4,{label}" for label in (*_DEMO_CLIPS, "broken"))]
+    (videos / "manifest.csv").write_text("\n".join(lines) + "\n")
+
+    _run_and_summarise(Job(manifest=str(videos / "manifest.csv"), output=options.output))
+    print(f"\nraypipe.read_shards({options.output!r}) gives:")
+    for sample in read_shards(options.output, arrays="numpy"):
+        arrays = (
+            f"{name} {sample[name].dtype} {sample[name].shape}" for name in ("video", "audio")
+        )
+        print(f"  {sample['key']:7} {', '.join(arrays)}")
+    return 0
+
+
+def status(options: Namespace) -> int:
+    report = Output.open(options.output).report()
+    print(json.dumps(asdict(report), indent=1) if options.json else summarise(report))
+    return 0
+
+
+def verify(options: Namespace) -> int:
+    output = Output.open(options.output, checksums="all")
+    output.mark_damaged()
+    output.clear_marks(list(output.finished))
+    report = output.report()
+    if options.json:
+        print(json.dumps(asdict(report), indent=1))
+    else:
+        for name, cause in report.damaged.items():
+            print(f"{name}: {cause}")
+        print(f"{report.finished_shards:,} of {report.shards:,} shards are whole")
+        if report.pending:
+            print(f"Run the job again to write the other {report.pending:,} rows")
+    return 1 if report.pending else 0
+
+
+def probe(options: Namespace) -> int:
+    from raypipe.probe import describe, probe
+
+    exit_status = 0
+    for video in options.videos:
+        try:
+            facts = probe(video)
+        except DecodeError as error:
+            exit_status = 1
+            if options.json:
+                print(json.dumps({"path": video, "kind": error.kind, "message": str(error)}))
+            else:
+                print(f"raypipe: {error.kind}: {error}", file=sys.stderr)
+        else:
+            exit_status |= facts["truncated"]
+            print(json.dumps(facts) if options.json else describe(facts))
+    return exit_status

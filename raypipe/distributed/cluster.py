@@ -1,0 +1,118 @@
+"""Joins the Ray cluster that a job was submitted to, or starts one that stays on this machine."""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from raypipe.config import Job
+from raypipe.errors import JobError
+
+_OBJECT_STORE_BYTES = 256 << 20  # only manifest rows and receipts pass through it
+# A client keeps the first token it reads, so every embedded Ray of this process shares one.
+_TOKEN = secrets.token_hex(32)
+
+
+def cluster_address(job: Job) -> str | None:
+    """Where to connect: "" if this process is connected already, None to start an embedded Ray."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return ""
+    address = job.address or os.environ.get("RAY_ADDRESS")  # `ray job submit` sets it
+    return address if address and address != "local" else None
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _quiet_loggers() -> Iterator[None]:
+    import ray.data  # noqa: F401 - which sets its loggers up, once
+
+    loggers = [logging.getLogger(name) for name in ("ray", "ray.data", "ray.data.exceptions")]
+    levels = {
+        handler: handler.level
+        for logger in loggers
+        for handler in logger.handlers
+        if isinstance(handler, logging.StreamHandler)
+    }
+    for handler in levels:
+        handler.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        for handler, level in levels.items():
+            handler.setLevel(level)
+
+
+@contextmanager
+def ray_session(job: Job, local_gpus: int) -> Iterator[None]:
+    """Connected to Ray within the block. What this starts, it also stops."""
+    address = cluster_address(job)
+    with ExitStack() as stack:
+        if address is None:
+            closed = {
+                "RAY_USAGE_STATS_ENABLED": "0",
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: bind to loopback
+                "RAY_AUTH_MODE": "token",
+                "RAY_AUTH_TOKEN": _TOKEN,
+            }
+            stack.enter_context(_environment(closed))
+        import ray
+
+        if not job.ray_logs:
+            stack.enter_context(_quiet_loggers())
+            # Ray's C++ side prints a false alarm about every Ray Data actor's arguments.
+            stack.enter_context(_environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
+        options: dict[str, Any] = {"log_to_driver": job.ray_logs, "configure_logging": job.ray_logs}
+        if address is None:
+            _start_embedded(stack, local_gpus, options)
+        elif address:
+            stack.callback(ray.shutdown)
+            try:
+                ray.init(address, **options)
+            except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+                cause = " ".join(str(error).split())
+                raise JobError(f"cannot join the Ray cluster at {address}: {cause}") from None
+        yield
+
+
+def _start_embedded(stack: ExitStack, gpus: int, options: dict[str, Any]) -> None:
+    import ray
+    from ray._private import ray_constants
+
+    # Ray reads the loopback switch when it is imported, which the caller may have done already.
+    stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    # Even with reports off, the head asks the cloud metadata addresses where it runs, unless this
+    # file is in its home. It looks after `init` has returned, so the file must stay to the end.
+    home = stack.enter_context(tempfile.TemporaryDirectory(prefix="raypipe-home-"))
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+    real_home = os.path.expanduser("~")
+    # Packages installed for the user must still be found from the other home.
+    user_base = os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local"))
+    stack.callback(ray.shutdown)
+    with _environment({"HOME": home, "PYTHONUSERBASE": user_base}):
+        ray.init(
+            "local",
+            num_gpus=gpus,
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            runtime_env={"env_vars": {"HOME": real_home}},  # actors need it for credentials
+            **options,
+        )

@@ -1,0 +1,191 @@
+"""Runs the loader in a child process, and decides whether a death is the clip's fault."""
+
+import mmap
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Literal
+
+from raypipe import pulse
+from raypipe.columns import Row
+from raypipe.distributed.child import SELF_TEST, Answer, Fault
+from raypipe.errors import DecodeError, GpuError, JobError
+from raypipe.shards.records import Record
+
+_START_SECONDS = 600  # importing torch from a cold network disk can take minutes
+_STORAGE_STALL_SECONDS = 300
+_MAX_OUTSIDE_KILLS = 4
+_POLL_SECONDS = 0.2
+_CHILD_PROGRAM = """# raypipe decoder
+import sys; sys.path.append({!r}); from raypipe.distributed.child import main; main()"""
+
+
+class _ChildLostError(Exception):
+    def __init__(self, how: Literal["crashed", "timeout", "killed", "storage"], cause: str) -> None:
+        super().__init__(cause)
+        self.how = how
+
+
+class _Child:
+    def __init__(self, spawner: ThreadPoolExecutor) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, tempfile.TemporaryFile() as shared:
+            shared.truncate(pulse.SIZE_BYTES)
+            self._pulse = pulse.Pulse(mmap.mmap(shared.fileno(), pulse.SIZE_BYTES))
+            descriptors = (theirs.fileno(), shared.fileno())
+            program = _CHILD_PROGRAM.format(str(Path(__file__).parents[2]))
+            self._process = spawner.submit(
+                subprocess.Popen,
+                [sys.executable, "-c", program, *map(str, (os.getpid(), *descriptors))],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            ).result()
+        self.connection = Connection(ours.detach())
+
+    def send(self, message: Any, pickled: bool = False) -> None:
+        with suppress(ConnectionError):  # `receive` finds out how it died
+            (self.connection.send_bytes if pickled else self.connection.send)(message)
+
+    def receive(self, timeout_seconds: float) -> Answer:
+        """Waits as long as the child shows progress at least every `timeout_seconds`."""
+        # Polls are counted, not seconds, so that a suspended machine times no clip out.
+        beats, quiet_seconds = self._pulse.beats, 0.0
+        while not self.connection.poll(_POLL_SECONDS):
+            quiet_seconds = 0 if beats != self._pulse.beats else quiet_seconds + _POLL_SECONDS
+            beats = self._pulse.beats
+            if self._pulse.is_waiting_for_storage:
+                if quiet_seconds > max(timeout_seconds, _STORAGE_STALL_SECONDS):
+                    raise _ChildLostError("storage", f"no data came for {quiet_seconds:.0f} s")
+            elif quiet_seconds > timeout_seconds + self._pulse.allowance_seconds:
+                cause = f"decoding made no progress for {quiet_seconds:.0f} s"
+                raise _ChildLostError("timeout", cause)
+        try:
+            message: Answer | Fault = self.connection.recv()
+        except (EOFError, OSError):
+            raise self._cause_of_death() from None
+        if isinstance(message, Fault):
+            raise (GpuError if message.is_gpu else JobError)(message.message)
+        return message
+
+    def _cause_of_death(self) -> _ChildLostError:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(30)  # writing a core dump takes a while
+        status = self._process.returncode or 0
+        if status in (-signal.SIGKILL, -signal.SIGTERM):
+            return _ChildLostError("killed", "the decoder was killed, perhaps for lack of memory")
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return _ChildLostError("crashed", f"the decoder crashed ({how})")
+
+    def kill(self) -> None:
+        self._process.kill()
+        self.connection.close()
+        with suppress(subprocess.TimeoutExpired):  # stuck in a driver, it may not die at once
+            self._process.wait(10)
+
+
+class Supervisor:
+    """Keeps one child, and with it the decoders, from shard to shard.
+
+    `setup` is the pickled (spec, decoder, plan's settings).
+    """
+
+    def __init__(self, setup: bytes, timeout_seconds: float) -> None:
+        self._setup, self._timeout_seconds = setup, timeout_seconds
+        self._child: _Child | None = None
+        # The kernel ends a child when the *thread* that started it ends, so that must be one
+        # that lasts as long as this process.
+        self._spawner = ThreadPoolExecutor(1, "raypipe-spawner")
+        self.seconds: Counter[str] = Counter()
+
+    def close(self) -> None:
+        if self._child:
+            self._child.kill()
+            self._child = None
+
+    def _running_child(self) -> _Child:
+        for tries_left in reversed(range(_MAX_OUTSIDE_KILLS)):
+            if self._child:
+                break
+            self._child = _Child(self._spawner)
+            self._child.send(sys.path)
+            self._child.send(self._setup, pickled=True)
+            try:
+                self._child.receive(_START_SECONDS)
+            except _ChildLostError as lost:
+                self.close()
+                if lost.how != "killed" or not tries_left:
+                    raise JobError(f"the decoder process does not start: {lost}") from None
+        assert self._child is not None
+        return self._child
+
+    def _receive(self, child: _Child) -> Record | DecodeError:
+        answer = child.receive(self._timeout_seconds)
+        self.seconds.update(answer.seconds)
+        assert answer.outcome is not None
+        return answer.outcome
+
+    def load(self, rows: Sequence[Row]) -> Iterator[Record | DecodeError]:
+        """One outcome per row, in order. A bad machine raises `JobError` or `GpuError`."""
+        done = 0
+        try:
+            while done < len(rows):
+                try:
+                    child = self._running_child()
+                    child.send(rows[done:])
+                    while done < len(rows):
+                        outcome = self._receive(child)
+                        done += 1
+                        yield outcome
+                except (_ChildLostError, GpuError):
+                    # The child works ahead, so the row in hand is only a suspect.
+                    self.close()
+                    outcome = self._load_alone(rows[done])
+                    done += 1
+                    yield outcome
+        finally:
+            if done < len(rows):  # its later answers would pass for the next request's
+                self.close()
+
+    def _load_alone(self, row: Row) -> Record | DecodeError:
+        for _ in range(_MAX_OUTSIDE_KILLS):
+            child = self._running_child()
+            child.send([row])
+            try:
+                return self._receive(child)
+            except _ChildLostError as error:
+                self.close()
+                lost = error
+            if lost.how != "killed":
+                break
+            time.sleep(_POLL_SECONDS)
+        if lost.how == "storage":
+            raise JobError(f"reading {row['path']} stalled: {lost}")
+        self._check_machine()
+        return DecodeError(
+            "timeout" if lost.how == "timeout" else "crashed", row["path"], str(lost)
+        )
+
+    def _check_machine(self) -> None:
+        """A clip is blamed only if this machine can still decode a sound one."""
+        for tries_left in reversed(range(_MAX_OUTSIDE_KILLS)):
+            child = self._running_child()
+            child.send(SELF_TEST)
+            try:
+                child.receive(max(self._timeout_seconds, 20))
+                return
+            except _ChildLostError as lost:
+                self.close()
+                if lost.how != "killed" or not tries_left:
+                    cause = f"{socket.gethostname()} cannot decode even a generated clip: {lost}"
+                    raise JobError(cause) from None

@@ -1,0 +1,95 @@
+"""`_job.json`: which rows go into which shard, and everything that decides their bytes."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from raypipe.columns import Row
+from raypipe.config import Job
+from raypipe.errors import ConfigError
+from raypipe.storage.folder import Folder
+
+FORMAT_VERSION = 1
+PLAN_FILE = "_job.json"
+EXTENSIONS = {"parquet": "parquet", "webdataset": "tar"}
+_MAX_SHARD_ROWS = 256
+_MIN_SHARDS = 64
+
+
+def default_shard_size(rows: int) -> int:
+    """Small manifests get small shards, so that every actor has work.
+
+    The cluster's size plays no part, so a job can resume on any other.
+    """
+    return min(_MAX_SHARD_ROWS, max(1, rows // _MIN_SHARDS))
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int
+    manifest_sha256: str
+    settings: dict[str, Any]
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def of(cls, job: Job, rows: Sequence[Row]) -> Self:
+        digest = hashlib.sha256()
+        for row in rows:
+            digest.update(json.dumps(row, default=str).encode())
+        names = {"clip", "format", "frame_format", "audio_dtype"}
+        names |= {"jpeg_quality"} if job.frame_format == "jpeg" else set()
+        settings = job.model_dump(mode="json", include=names)
+        settings["shard_size"] = job.shard_size or default_shard_size(len(rows))
+        return cls(len(rows), digest.hexdigest(), settings)
+
+    @classmethod
+    def read(cls, folder: Folder) -> Self | None:
+        """None if the folder holds no job."""
+        try:
+            stored = json.loads(folder.read(PLAN_FILE))
+            if stored["format_version"] > FORMAT_VERSION:
+                raise ConfigError(f"{folder} was written by a newer raypipe; upgrade to read it")
+            return cls(**stored)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise ConfigError(f"{folder}: {PLAN_FILE} is damaged ({error})") from None
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self), indent=1, sort_keys=True).encode() + b"\n"
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.to_json()).hexdigest()[:16]
+
+    @property
+    def shard_count(self) -> int:
+        return len(range(0, self.rows, self.settings["shard_size"]))
+
+    def row_slice(self, shard: int) -> slice:
+        size = self.settings["shard_size"]
+        return slice(shard * size, min((shard + 1) * size, self.rows))
+
+    def shard_name(self, shard: int) -> str:
+        return f"shard-{shard:05d}.{EXTENSIONS[self.settings['format']]}"
+
+    def differences_from(self, earlier: Self) -> list[str]:
+        found = list(_differences(earlier.settings, self.settings, ""))
+        if self.rows != earlier.rows:
+            found = [each for each in found if not each.startswith("shard_size")]
+            found.append(f"the manifest had {earlier.rows:,} rows and now has {self.rows:,}")
+        elif self.manifest_sha256 != earlier.manifest_sha256:
+            found.append("the manifest's rows, or the root that their paths start at, differ")
+        return found
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], prefix: str) -> Iterator[str]:
+    for name in {**old, **new}:
+        before, after = old.get(name), new.get(name)
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from _differences(before, after, f"{prefix}{name}.")
+        elif before != after:
+            yield f"{prefix}{name} was {json.dumps(before)} and is now {json.dumps(after)}"

@@ -1,0 +1,55 @@
+"""Receipts: what a shard holds. A shard counts as finished once its receipt is published."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from typing import IO, Self
+
+RECEIPTS = "_receipts"
+
+
+@dataclass
+class Receipt:
+    shard: int
+    plan: str
+    """The digest of the plan under which it was written."""
+    size_bytes: int = 0
+    sha256: str = ""
+    failures: list[dict[str, str]] = field(default_factory=list)
+    decoders: dict[str, int] = field(default_factory=dict)
+    """Samples, by the decoder that made them."""
+    fallbacks: dict[str, int] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    actor: str = ""
+    """Where it was made, as "HOST process PID gpu ID"."""
+
+    @property
+    def ok(self) -> int:
+        return sum(self.decoders.values())
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self)).encode() + b"\n"
+
+    @classmethod
+    def from_json(cls, data: bytes) -> Self | None:
+        """None if it is damaged."""
+        try:
+            return cls(**json.loads(data))
+        except (ValueError, TypeError):
+            return None
+
+
+def checksum(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    while block := file.read(1 << 22):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def receipt_name(shard: int) -> str:
+    return f"shard-{shard:05d}.json"
+
+
+def suspicion_name(shard: int) -> str:
+    """An empty file with which `verify` has the next run check a shard's checksum."""
+    return f"shard-{shard:05d}.suspect"

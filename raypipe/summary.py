@@ -1,0 +1,39 @@
+"""A job's report, in words."""
+
+from collections.abc import Mapping
+
+from raypipe.shards.output import FAILURES_FILE, Report
+
+
+def describe_bytes(size_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size_bytes < 999.5:
+            return f"{size_bytes:.3g} {unit}"
+        size_bytes /= 1000
+    return f"{size_bytes:,.2f} TB"
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def summarise(report: Report) -> str:
+    pending = f", {report.pending:,} pending" if report.pending else ""
+    shards = f"{report.finished_shards:,} of " * bool(report.pending) + f"{report.shards:,}"
+    lines = [
+        f"{report.rows:,} rows: {report.ok:,} ok, {report.failed:,} failed{pending}",
+        f"Shards:    {shards}, {describe_bytes(report.size_bytes)}, in {report.output}",
+    ]
+    if report.ok:
+        lines.append(f"Decoders:  {_counts(report.clips_by_decoder)}")
+    lines += [f"Fell back: {count:,}, as {reason}" for reason, count in report.fallbacks.items()]
+    if total := sum(report.seconds.values()):
+        stages = ("read", "decode", "audio", "write")
+        shares = (f"{stage} {report.seconds.get(stage, 0) / total:.0%}" for stage in stages)
+        lines.append(f"Time:      {', '.join(shares)} of {total:,.1f} actor-seconds")
+    if report.failed:
+        lines.append(f"Failures:  {_counts(report.failures_by_kind)}, listed in {FAILURES_FILE}")
+    if not report.ok and set(report.failures_by_kind) == {"missing"}:
+        lines.append("No video was found. Is --root the folder that the manifest's paths start at?")
+    lines += [f"Damaged:   {name}: {cause}" for name, cause in report.damaged.items()]
+    return "\n".join(lines)
