@@ -1,6 +1,7 @@
 """Fixtures. RAYPIPE_REQUIRE=standin or =gpu turns those tests' skips into failures."""
 
 import os
+import uuid
 from pathlib import Path
 
 import pytest
@@ -123,3 +124,27 @@ def shared():
     if not (SHARED / "media" / "real").is_dir():
         pytest.skip("the real clips and manifests are not beside this checkout")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    from tests.servers import s3_server
+
+    with s3_server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(_s3_server, monkeypatch):
+    """An S3 server on loopback that raypipe is pointed at, with a new bucket at `s3.root`."""
+    import boto3
+
+    settings = {"ENDPOINT_URL": _s3_server.url, "DEFAULT_REGION": "us-east-1"}
+    for name, value in (settings | {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    _s3_server.fault_rate, _s3_server.faults, _s3_server.requests = 0.0, [], []
+    _s3_server.bucket = boto3.resource("s3", endpoint_url=_s3_server.direct_url).create_bucket(
+        Bucket=f"test-{uuid.uuid4().hex}"
+    )
+    _s3_server.root = f"s3://{_s3_server.bucket.name}"
+    return _s3_server

@@ -12,7 +12,7 @@ import pyarrow as pa
 import ray
 
 from raypipe.columns import Row
-from raypipe.distributed.child import fault_message
+from raypipe.distributed.child import portable
 from raypipe.distributed.supervisor import Supervisor
 from raypipe.errors import DecodeError, JobError
 from raypipe.shards.plan import Plan
@@ -73,13 +73,13 @@ class ShardActor:
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         """Exactly one row comes back, so a task that Ray repeats cannot double or lose any."""
-        receipt, error = b"", ""
+        result: Receipt | Exception
         try:
-            receipt = self._write(pickle.loads(batch["task"][0].as_py())).to_json()
-        except Exception as fault:  # noqa: BLE001 - the driver raises it, without Ray's wrapping
+            result = self._write(pickle.loads(batch["task"][0].as_py()))
+        except Exception as error:  # noqa: BLE001 - the driver raises it, without Ray's wrapping
             self._supervisor.close()
-            error = fault_message(fault) if not isinstance(fault, JobError) else str(fault)
-        return pa.table({"receipt": [receipt], "error": [error]})
+            result = portable(error)
+        return pa.table({"result": [pickle.dumps(result)]})
 
     def _write(self, task: Task) -> Receipt:
         given = self._assignment

@@ -8,6 +8,7 @@ import io
 import mmap
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -17,7 +18,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raypipe import pulse
-from raypipe.errors import DecodeError, GpuError
+from raypipe.errors import DecodeError, GpuError, JobError, StorageError
 
 if TYPE_CHECKING:
     from raypipe.loader import ClipLoader
@@ -32,18 +33,18 @@ class Answer(NamedTuple):
     seconds: dict[str, float]
 
 
-class Fault(NamedTuple):
-    """An error that is not the clip's: the machine's, or a bug."""
+def portable(error: Exception) -> Exception:
+    """An error that is not the clip's, in a form that any process can unpickle.
 
-    is_gpu: bool
-    message: str
-
-
-def fault_message(error: Exception) -> str:
-    """One line for a machine's fault, and a traceback for a bug."""
-    if isinstance(error, OSError | GpuError | MemoryError | OverflowError):
-        return str(error) or type(error).__name__
-    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}".strip()
+    A machine's fault keeps its one line. A bug brings its traceback.
+    """
+    if type(error) in (GpuError, JobError, StorageError):
+        return error
+    if isinstance(error, OSError | MemoryError | OverflowError):
+        return JobError(f"on {socket.gethostname()}: {str(error) or type(error).__name__}")
+    return JobError(
+        f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}"
+    )
 
 
 def _die_with_parent(parent_id: int) -> None:
@@ -106,4 +107,4 @@ def main() -> None:
     try:
         _serve(connection)
     except Exception as error:  # noqa: BLE001 - the supervisor raises it again
-        connection.send(Fault(isinstance(error, GpuError), fault_message(error)))
+        connection.send(portable(error))

@@ -61,6 +61,31 @@ def _quiet_loggers() -> Iterator[None]:
 
 
 @contextmanager
+def _stderr_closed() -> Iterator[None]:
+    sys.stderr.flush()
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+
+
+def _init(address: str, ray_logs: bool, **options: Any) -> None:
+    import ray
+
+    if ray_logs:
+        ray.init(address, **options)
+        return
+    # Ray's C++ side prints a false alarm about every Ray Data actor's arguments. The only way to
+    # stop that is this level, and it announces the level.
+    with _environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}), _stderr_closed():
+        ray.init(address, log_to_driver=False, configure_logging=False, **options)
+
+
+@contextmanager
 def ray_session(job: Job, local_gpus: int) -> Iterator[None]:
     """Connected to Ray within the block. What this starts, it also stops."""
     address = cluster_address(job)
@@ -77,22 +102,19 @@ def ray_session(job: Job, local_gpus: int) -> Iterator[None]:
 
         if not job.ray_logs:
             stack.enter_context(_quiet_loggers())
-            # Ray's C++ side prints a false alarm about every Ray Data actor's arguments.
-            stack.enter_context(_environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
-        options: dict[str, Any] = {"log_to_driver": job.ray_logs, "configure_logging": job.ray_logs}
         if address is None:
-            _start_embedded(stack, local_gpus, options)
+            _start_embedded(stack, local_gpus, job.ray_logs)
         elif address:
             stack.callback(ray.shutdown)
             try:
-                ray.init(address, **options)
+                _init(address, job.ray_logs)
             except (ConnectionError, ray.exceptions.AuthenticationError) as error:
                 cause = " ".join(str(error).split())
                 raise JobError(f"cannot join the Ray cluster at {address}: {cause}") from None
         yield
 
 
-def _start_embedded(stack: ExitStack, gpus: int, options: dict[str, Any]) -> None:
+def _start_embedded(stack: ExitStack, gpus: int, ray_logs: bool) -> None:
     import ray
     from ray._private import ray_constants
 
@@ -108,11 +130,11 @@ def _start_embedded(stack: ExitStack, gpus: int, options: dict[str, Any]) -> Non
     user_base = os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local"))
     stack.callback(ray.shutdown)
     with _environment({"HOME": home, "PYTHONUSERBASE": user_base}):
-        ray.init(
+        _init(
             "local",
+            ray_logs,
             num_gpus=gpus,
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             runtime_env={"env_vars": {"HOME": real_home}},  # actors need it for credentials
-            **options,
         )

@@ -1,5 +1,6 @@
 """Sizes the actor pool, and maps it over the shards with Ray Data."""
 
+import pickle
 from collections.abc import Generator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from raypipe.errors import ConfigError, JobError
 from raypipe.shards.receipts import Receipt
 
 _PROBE_SECONDS = 300
+_SHORT_SHARD_ROWS = 32
 
 
 class Pool(NamedTuple):
@@ -73,7 +75,7 @@ def start_tally() -> Any:
 def run_tasks(
     pool: Pool, assignment: Assignment, tasks: Sequence[Task], tally: Any, ray_logs: bool
 ) -> Generator[Receipt, None, None]:
-    """Yields each shard's receipt as it is published. A bad machine raises `JobError`."""
+    """Yields each shard's receipt as it is published. A bad machine raises its error."""
     dataset = ray.data.from_blocks([task.to_block() for task in tasks])
     context = dataset.context
     context.enable_progress_bars = context.enable_operator_progress_bars = False
@@ -81,24 +83,25 @@ def run_tasks(
     # A shard of long videos can take hours. Hangs are the supervisor's to find, clip by clip.
     context.execution_no_progress_timeout_s = -1
     context.max_consecutive_actor_init_deaths = 2 * pool.actors + 2  # nodes vanish at any moment
+    # Handing an actor its next shard takes Ray about 0.1 s, which a second one in its queue hides.
+    # But where shards are long or few, the last ones would then wait while other actors idle.
+    are_short = len(tasks[0].rows) <= _SHORT_SHARD_ROWS and len(tasks) >= 8 * pool.actors
+    queued = 2 if are_short else 1
     dataset = dataset.map_batches(
         ShardActor,
         fn_constructor_args=(assignment, tally),
         batch_size=1,
         batch_format="pyarrow",
-        # With a second task queued at each actor, the last shards would wait while others idle.
-        compute=ray.data.ActorPoolStrategy(size=pool.actors, max_tasks_in_flight_per_actor=1),
+        compute=ray.data.ActorPoolStrategy(size=pool.actors, max_tasks_in_flight_per_actor=queued),
         **pool.resources,
     )
     try:
         for batch in dataset.iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=0
         ):
-            for result in batch.to_pylist():
-                if result["error"]:
-                    raise JobError(result["error"])
-                receipt = Receipt.from_json(result["receipt"])
-                assert receipt is not None
-                yield receipt
+            for result in map(pickle.loads, batch["result"].to_pylist()):
+                if isinstance(result, Exception):
+                    raise result
+                yield result
     except ray.exceptions.RayError as error:
         raise JobError(f"Ray failed (--ray-logs shows more): {str(error).strip()}") from error

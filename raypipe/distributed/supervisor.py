@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 from raypipe import pulse
 from raypipe.columns import Row
-from raypipe.distributed.child import SELF_TEST, Answer, Fault
+from raypipe.distributed.child import SELF_TEST, Answer
 from raypipe.errors import DecodeError, GpuError, JobError
 from raypipe.shards.records import Record
 
@@ -71,11 +71,11 @@ class _Child:
                 cause = f"decoding made no progress for {quiet_seconds:.0f} s"
                 raise _ChildLostError("timeout", cause)
         try:
-            message: Answer | Fault = self.connection.recv()
+            message: Answer | Exception = self.connection.recv()
         except (EOFError, OSError):
             raise self._cause_of_death() from None
-        if isinstance(message, Fault):
-            raise (GpuError if message.is_gpu else JobError)(message.message)
+        if isinstance(message, Exception):
+            raise message
         return message
 
     def _cause_of_death(self) -> _ChildLostError:

@@ -26,7 +26,7 @@ def decimal_mark(cells: Iterable[object], separator: str) -> str | None:
 
 
 def mark_of_whole_seconds(cells: Sequence[object]) -> str:
-    """The decimal mark for times that name files, and so are whole: "30,000", or "1,200" and "30"."""
+    """The decimal mark among whole times, as in files' names: "30,000", or "1,200" beside "30"."""
     grouped = {found[1] for cell in cells if (found := _GROUPED.fullmatch(str(cell)))}
     if len(grouped) != 1:
         return "."

@@ -1,7 +1,7 @@
 """Generated clips whose right answers are known without decoding them."""
 
 from tests.clips.encode import Audio, Clip, Video, decode_in_order, remux, write
-from tests.clips.pattern import beep_seconds, colour_error, number_in, numbers_in
+from tests.clips.pattern import beep_seconds, colour_error, numbers_in
 
 __all__ = [
     "Audio",
@@ -10,7 +10,6 @@ __all__ = [
     "beep_seconds",
     "colour_error",
     "decode_in_order",
-    "number_in",
     "numbers_in",
     "remux",
     "write",

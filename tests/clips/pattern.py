@@ -64,33 +64,29 @@ def draw(number: int, width: int, height: int) -> NDArray[np.uint8]:
     return picture
 
 
-def colour_in(frame, box):
-    """The mean colour of the middle of a box, in a frame of shape (H, W, 3)."""
-    frame = np.asarray(frame)
+def colour_in(frames, box):
+    """The mean colour of the middle of a box, (..., 3), in frames of shape (..., H, W, 3)."""
+    frames = np.asarray(frames)
     left, top, right, bottom = box
-    height, width = frame.shape[:2]
-    rows = slice(int((0.7 * top + 0.3 * bottom) * height), int((0.3 * top + 0.7 * bottom) * height))
-    columns = slice(
-        int((0.7 * left + 0.3 * right) * width), int((0.3 * left + 0.7 * right) * width)
-    )
-    return frame[rows, columns].mean(axis=(0, 1))
-
-
-def number_in(frame):
-    """The number that an upright, uncropped frame (H, W, 3) shows."""
-    bits = [colour_in(frame, box).mean() > 128 for box in BIT_BOXES]
-    assert bits == [colour_in(frame, box).mean() < 128 for box in INVERTED_BOXES], "damaged"
-    assert colour_in(frame, WHITE_CORNER).min() > 200, "not upright"
-    assert all(colour_in(frame, box).max() < 60 for box in BLACK_CORNERS), "not upright"
-    return int("".join(str(int(bit)) for bit in bits), 2)
+    height, width = frames.shape[-3:-1]
+    shares = np.array([0.35, 0.5, 0.65])
+    rows = ((top + shares * (bottom - top)) * height).astype(int)
+    columns = ((left + shares * (right - left)) * width).astype(int)
+    return frames[..., rows[:, None], columns, :].mean(axis=(-3, -2))
 
 
 def numbers_in(frames):
-    """For a reader's (T, H, W, 3) or a sample's (T, 3, H, W)."""
+    """The numbers that upright, uncropped frames show: (T, H, W, 3) or (T, 3, H, W)."""
     frames = np.asarray(frames.cpu() if hasattr(frames, "cpu") else frames)
-    return [
-        number_in(frame if frame.shape[2] == 3 else frame.transpose(1, 2, 0)) for frame in frames
-    ]
+    frames = frames if frames.shape[3] == 3 else frames.transpose(0, 2, 3, 1)
+    bits, inverted = (
+        np.stack([colour_in(frames, box).mean(axis=1) > 128 for box in boxes], axis=1)
+        for boxes in (BIT_BOXES, INVERTED_BOXES)
+    )
+    assert (bits != inverted).all(), "damaged"
+    assert (colour_in(frames, WHITE_CORNER) > 200).all(), "not upright"
+    assert all((colour_in(frames, box) < 60).all() for box in BLACK_CORNERS), "not upright"
+    return np.packbits(bits, axis=1)[:, 0].tolist()
 
 
 def colour_error(frame):

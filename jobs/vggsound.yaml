@@ -1,0 +1,22 @@
+# VGGSound: 16 frames and an AST filter bank from each 10 s clip.
+#
+#   raypipe run --config jobs/vggsound.yaml
+#
+# The manifest is the dataset's own vggsound.csv (or test.csv), as shipped. Relative paths here
+# start at the folder you run from, and MANIFEST, OUT and any flag override this file.
+manifest: data/vggsound/vggsound.csv
+output: data/vggsound/shards
+# root: data/vggsound/video    # if the clips are not in or just below the manifest's folder
+
+clip:
+  sampler: uniform
+  frames: 16
+  size: 224
+  audio: ast
+
+# Raw samples take 2.9 MB each, which is 587 GB for 200,000 clips. For far less:
+# frame_format: jpeg
+# audio_dtype: float16
+
+# Many of the original uploads are gone, so some rows always fail as `missing`.
+max_failed: 0.25
