@@ -9,6 +9,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from torchaudio.compliance import kaldi
 
 from raypipe import ClipLoader, ClipSpec, DecodeError, VideoReader
 from raypipe.config import KaldiFbank, MelSpectrogram, Waveform
@@ -103,6 +104,14 @@ def test_ast(sound):
     assert_close(audio_of(path, "ast"), recipe)
     extractor = pytest.importorskip("transformers").ASTFeatureExtractor()
     assert_close(audio_of(path, "ast"), extractor(centred, sampling_rate=16_000).input_values[0].T)
+
+
+def test_ast_agrees_with_torchaudio_on_real_sound(shared):
+    for path in (shared / "media" / "real").iterdir():
+        samples = torch.from_numpy(audio_of(path)).double()[None]
+        theirs = kaldi.fbank(samples - samples.mean(), num_mel_bins=128, window_type="hanning").T
+        recipe = (fitted(theirs.numpy(), 1024) + 4.2677393) / (2 * 4.5689974)
+        assert_close(audio_of(path, "ast"), recipe)
 
 
 def test_cavmae(sound):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import av
 import numpy as np
-import torch
 from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.plan import Run, dependency, is_needed, plan_in_order, plan_runs
@@ -28,9 +28,9 @@ _scaler = _Scaler()
 
 
 def decode_frames(
-    track: VideoTrack, slots: Mapping[int, list[int]], framing: Framing, out: torch.Tensor
+    track: VideoTrack, slots: Mapping[int, list[int]], framing: Framing, out: NDArray[np.uint8]
 ) -> None:
-    """Fill `out`, uint8 (T, 3, H, W) on the host. `slots` maps packet positions to its rows."""
+    """Fill `out`, uint8 (T, 3, H, W). `slots` maps packet positions to its rows."""
     problem = _execute(track, plan_runs(track.index, slots), slots, framing, out)
     if problem:  # a key frame may not have been one
         problem = _execute(track, plan_in_order(track.index, slots), slots, framing, out)
@@ -43,7 +43,7 @@ def _execute(
     runs: list[Run],
     slots: Mapping[int, list[int]],
     framing: Framing,
-    out: torch.Tensor,
+    out: NDArray[np.uint8],
 ) -> str | None:
     """Gives what went wrong, or None if every wanted picture arrived intact."""
     index = track.index
@@ -76,7 +76,9 @@ def _execute(
     return None
 
 
-def _render(track: VideoTrack, frame: av.VideoFrame, framing: Framing, out: torch.Tensor) -> None:
+def _render(
+    track: VideoTrack, frame: av.VideoFrame, framing: Framing, out: NDArray[np.uint8]
+) -> None:
     """Write one picture to uint8 (3, H, W)."""
     stored = Shape(frame.height, frame.width)
     height, width = scaled = framing.scaled_shape(stored, track.pixel_aspect(stored))
@@ -92,9 +94,8 @@ def _render(track: VideoTrack, frame: av.VideoFrame, framing: Framing, out: torc
         what = f"{frame.format.name} with colour matrix {frame.colorspace} to {width}x{height} RGB"
         raise DecodeError("unsupported", track.name, f"cannot convert {what}") from error
     if layout == "rgb24":
-        pixels = np.ascontiguousarray(rgb.to_ndarray())
-        out.copy_(framing.finish(torch.from_numpy(pixels).permute(2, 0, 1)))
+        out[:] = framing.finish(rgb.to_ndarray().astype(np.uint8, copy=False).transpose(2, 0, 1))
         return
     for plane, channel in zip(rgb.planes, _CHANNEL_OF_PLANE, strict=True):
-        rows = torch.frombuffer(plane, dtype=torch.uint8).view(height, -1)
+        rows = np.frombuffer(plane, np.uint8).reshape(height, -1)  # type: ignore[call-overload]
         out[channel] = framing.finish(rows[:, :width])

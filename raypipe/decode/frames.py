@@ -90,7 +90,7 @@ class FrameDecoder:
                 reason = str(refusal)
                 _say_once(f"some files go to the CPU decoder: {reason}")
         pixels = allocate(torch.device("cpu"))
-        cpu.decode_frames(track, slots, framing, pixels)
+        cpu.decode_frames(track, slots, framing, pixels.numpy())
         return Frames(pixels.to(self.device), "cpu", reason)
 
 

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-import torch
-
 from raypipe.config.base import Fit, Size
-from raypipe.decode.orientation import Orientation
+from raypipe.decode.orientation import Orientation, Pictures
 
 
 class Shape(NamedTuple):
@@ -46,7 +44,7 @@ class Framing:
             )
         return Shape(width, height) if self.orientation.transpose else Shape(height, width)
 
-    def finish(self, scaled: torch.Tensor) -> torch.Tensor:
+    def finish(self, scaled: Pictures) -> Pictures:
         """Turn (..., H, W) upright and crop its centre. May be a view, on the same device."""
         upright = self.orientation.apply(scaled)
         top = round((upright.shape[-2] - self.output.height) / 2)

@@ -3,12 +3,17 @@
 import io
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 import av
-import torch
+import numpy as np
 from av.video.stream import VideoStream
+from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    import torch
+
+Pictures = TypeVar("Pictures", "torch.Tensor", NDArray[np.uint8])
 _FITS_IN_MP4 = ("h264", "hevc", "av1", "vp9", "mpeg4", "mpeg2video", "mpeg1video")
 
 
@@ -25,12 +30,13 @@ class Orientation(NamedTuple):
         a, b, _, c, d = matrix[:5]
         return cls(True, c < 0, b < 0) if abs(b) > abs(a) else cls(False, a < 0, d < 0)
 
-    def apply(self, pictures: torch.Tensor) -> torch.Tensor:
+    def apply(self, pictures: Pictures) -> Pictures:
         """Turn (..., H, W) of any dtype, on its own device."""
         if self.transpose:
-            pictures = pictures.transpose(-1, -2)
-        axes = [-1] * self.flip_horizontal + [-2] * self.flip_vertical
-        return pictures.flip(axes) if axes else pictures
+            pictures = pictures.swapaxes(-1, -2)
+        if not (axes := (-1,) * self.flip_horizontal + (-2,) * self.flip_vertical):
+            return pictures
+        return np.flip(pictures, axes) if isinstance(pictures, np.ndarray) else pictures.flip(axes)
 
 
 def declared_orientation(stream: VideoStream, codec: str) -> Orientation | None:

@@ -21,7 +21,7 @@ _MARGIN_SECONDS = 0.5  # decoders and the resampler settle within this
 _MAX_DRIFT_SECONDS = 0.003
 _MAX_JITTER_SECONDS = 0.02
 _JITTER_FRAMES = 9
-_BATCH_SAMPLES = 1 << 20
+_BATCH_SAMPLES = 1 << 15  # larger batches leave the cache, and cost twice as much
 
 _Timed = tuple[float | None, av.AudioFrame]
 
