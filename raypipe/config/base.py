@@ -28,7 +28,14 @@ class Settings(BaseModel):
     def _refuse_unknown_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
-                hint = suggestion(str(key), cls.model_fields)
+                # The right name at the wrong level is the commonest slip.
+                nested = (
+                    f"did you mean '{name}.{key}'?"
+                    for name, field in cls.model_fields.items()
+                    if isinstance(field.default, Settings)
+                    and key in type(field.default).model_fields
+                )
+                hint = next(nested, suggestion(str(key), cls.model_fields))
                 raise ValueError(f"unknown setting {key!r}; {hint}")
         return values
 
