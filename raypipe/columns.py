@@ -1,6 +1,7 @@
-"""The names in a sample, which the loader, the manifest readers and the shards share."""
+"""Rows, samples and their names, which the manifest readers, the loader and the shards share."""
 
 from collections.abc import Container
+from dataclasses import dataclass
 from typing import Any
 
 Row = dict[str, Any]
@@ -9,6 +10,25 @@ Sample = dict[str, Any]
 ARRAY_COLUMNS = ("video", "timestamps", "frame_indices", "frame_valid", "audio")
 VALUE_COLUMNS = {"has_audio": bool, "truncated": bool, "decoder": str, "fallback_reason": str}
 COMPUTED_COLUMNS = (*ARRAY_COLUMNS, *VALUE_COLUMNS)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Rows held by column, with None where a row has no value. `key` and `path` have none."""
+
+    columns: dict[str, list[Any]]
+
+    def __len__(self) -> int:
+        return len(self.columns["key"])
+
+    def part(self, rows: slice) -> "Manifest":
+        return Manifest({name: column[rows] for name, column in self.columns.items()})
+
+    def rows(self) -> list[Row]:
+        return [
+            {name: cell for name, cell in zip(self.columns, cells, strict=True) if cell is not None}
+            for cells in zip(*self.columns.values(), strict=True)
+        ]
 
 
 def displaced_name(name: str, taken: Container[str]) -> str:

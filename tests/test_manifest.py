@@ -156,13 +156,13 @@ def test_vggsounds_own_test_list(shared):
     path = shared / "manifests" / "vggsound_test.csv"
     rows = read_manifest(path, "/videos")
     with path.open(newline="") as file:
-        expected = [(f"/videos/{name}", *label) for name, *label in csv.reader(file)]
+        expected = [(f"/videos/{name}", "".join(label)) for name, *label in csv.reader(file)]
     assert [tuple(row.values())[1:] for row in rows] == expected
     assert len({row["key"] for row in rows}) == len(rows) > 15_000
 
 
 def test_manifest_that_was_cut_off_is_reported(read, caplog):
-    assert read("a.mp4,x\nb.mp4,y\nc.m")[2] == {"path": "c.m"}
+    assert read("a.mp4,x\nb.mp4,y\nc.m")[2] == {"path": "c.m", "label": ""}
     assert "cut off, in line 3" in caplog.text
 
 
@@ -313,10 +313,10 @@ def test_keys_are_unique_safe_and_independent_of_order(read):
         ("path,label\n", "no rows"),
         ("path,label\na.mp4,x\nb.mp4,dog, barking\n", "line 3: 3 fields"),
         ("path,start,end\na.mp4,1,5,2,5\n", "line 2: 5 fields"),
-        ("path,start\n\na.mp4,soon\n", "line 3: 'soon' is not a time"),
-        ('path,start\na.mp4,"1,234"\n', "line 2: '1,234' may have a decimal or a thousands"),
-        ("path,start\na.mp4,-1\n", "line 2: a start or an end is negative"),
-        ("path,label\n,x\n", "line 2: it names no video"),
+        ("path,start\n\na.mp4,soon\n", "line 3: start: 'soon' is not a time"),
+        ('path,start\na.mp4,"1,234"\n', "line 2: start: '1,234' may have a decimal or a thousands"),
+        ("path,start\na.mp4,-1\n", "line 2: start: it is negative"),
+        ("path,label\n,x\n", "line 2: path: it names no video"),
         ('path,label\na.mp4,"x\nb.mp4,y\n', "line 2: a quote"),
         ('path,label\na.mp4,"x\nb.mp4,y"\n', "line 2: a quote"),
         ("path,label,Label\na.mp4,x,y\n", "line 1: two columns are named 'label'"),
@@ -327,7 +327,7 @@ def test_keys_are_unique_safe_and_independent_of_order(read):
         ("name,age\nx,3\n", "line 1: no column names a video"),
         ("abcdefghijk,1,x,train\n#NAME?,2,y,train\n", "line 2: youtube_id: a spreadsheet"),
         ('{"path": "a.mp4"}\n{"path": "b.mp4"\n{"path": "c.mp4"}\n', "line 2: not valid JSON"),
-        ('[{"path": 5}]', "entry 1: 5 is not a path"),
+        ('[{"path": 5}]', "entry 1: path: 5 is not a path"),
         ("path\ncaf\xe9.mp4\n".encode() + b"caf\xe9.mp4\n", "line 3 is not valid utf-8"),
         (b"PK\3\4", "save it as CSV"),
         (gzip.compress(b"path\na.mp4\n")[:-9], "cannot unpack"),

@@ -14,6 +14,8 @@ import pytest
 import torch
 
 from raypipe import ClipLoader, ClipSpec, ConfigError, DecodeError, Job, JobError, read_shards
+from raypipe.columns import Manifest
+from raypipe.manifest.table import Table
 from raypipe.shards.parquet import schema_for
 from raypipe.shards.plan import PLAN_FILE, Plan, default_shard_size
 from raypipe.shards.receipts import Receipt
@@ -23,6 +25,10 @@ from raypipe.storage.folder import open_folder
 
 pytestmark = pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
 SPEC = ClipSpec(frames=2, size=32, audio="waveform")
+
+
+def manifest_of(rows):
+    return Manifest(Table.from_records(enumerate(rows)).columns)
 
 
 @pytest.fixture
@@ -35,7 +41,7 @@ def write(shard_format, tmp_path, awkward):
             for at, row in enumerate(rows)
         ]
         job = Job(manifest="m", output=tmp_path, clip=clip, format=shard_format, **settings)
-        folder, plan = open_folder(tmp_path), Plan.of(job, rows)
+        folder, plan = open_folder(tmp_path), Plan.of(job, manifest_of(rows))
         folder.write(PLAN_FILE, plan.to_json())
         loaded = list(ClipLoader(clip, "cpu").map(rows))
         outcomes = [
@@ -45,7 +51,7 @@ def write(shard_format, tmp_path, awkward):
             )
             for row, each in zip(rows, loaded, strict=True)
         ]
-        schema = schema_for(rows, plan.settings)
+        schema = schema_for(manifest_of(rows), plan.settings)
         for shard in shards or range(plan.shard_count):
             write_shard(
                 folder, plan, schema, Receipt(shard, plan.digest), outcomes[plan.row_slice(shard)]
@@ -81,7 +87,15 @@ def test_samples_come_back_as_loaded(clip, write, tmp_path, awkward):
 def test_manifest_columns_keep_their_values_and_one_schema(write, tmp_path, shard_format):
     rows = [
         {"label": "007", "mixed": 1, "box": {"x": 1}, "tags": [], "big": 2**70, "key": "\u732b"},
-        {"label": "NA", "mixed": "1", "box": {"y": [2]}, "tags": ["a"], "late": 0.5, "none": {}},
+        {
+            "label": "NA",
+            "mixed": "1",
+            "box": {"y": [2]},
+            "tags": ["a"],
+            "late": 0.5,
+            "odd": "caf\udce9",
+            "none": {},
+        },
     ]
     for stored, sample in zip(write(rows), read_shards(tmp_path), strict=True):
         assert_same(sample, stored)
@@ -142,8 +156,8 @@ def test_shards_can_be_read_away_from_their_folder(write, tmp_path):
 
 def test_nothing_is_published_by_a_write_that_stops(tmp_path, shard_format):
     rows = [{"key": "a", "path": "a.mp4"}]
-    plan = Plan.of(Job(manifest="m", output="o", format=shard_format), rows)
-    folder, schema = open_folder(tmp_path), schema_for(rows, plan.settings)
+    plan = Plan.of(Job(manifest="m", output="o", format=shard_format), manifest_of(rows))
+    folder, schema = open_folder(tmp_path), schema_for(manifest_of(rows), plan.settings)
     with pytest.raises(ZeroDivisionError):
         write_shard(folder, plan, schema, Receipt(0, plan.digest), (1 / 0 for _ in rows))
     with pytest.raises(JobError, match="no longer holds this job"):  # as after --overwrite

@@ -4,14 +4,15 @@ import os
 import pickle
 import socket
 import time
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import ray
 
-from raypipe.columns import Row
+from raypipe.columns import Manifest
 from raypipe.distributed.child import portable
 from raypipe.distributed.supervisor import Supervisor
 from raypipe.errors import DecodeError, JobError
@@ -42,9 +43,17 @@ class Assignment:
 @dataclass(frozen=True)
 class Task:
     shard: int
-    rows: list[Row]
-    earlier: Receipt | None = None
+    packed_rows: bytes
+    """Compressed, as the driver and Ray's object store each hold every task at once."""
+    clips: int
+    """How many of the rows are to be loaded."""
+    earlier: Receipt | None
     """Given to try only its failed rows again, and keep the shard's other samples."""
+
+    @classmethod
+    def of(cls, shard: int, rows: Manifest, earlier: Receipt | None) -> Self:
+        packed = zlib.compress(pickle.dumps(rows), level=1)
+        return cls(shard, packed, len(earlier.failures if earlier else rows), earlier)
 
     def to_block(self) -> pa.Table:
         # One row a block: a block is Ray's unit of work, and it merges the rows of short ones.
@@ -91,17 +100,17 @@ class ShardActor:
 
     def _outcomes(self, task: Task, receipt: Receipt) -> Iterator[tuple[str, Record | DecodeError]]:
         given = self._assignment
-        wanted = task.rows
+        wanted = rows = pickle.loads(zlib.decompress(task.packed_rows)).rows()
         kept: Iterator[Record] = iter(())
         if task.earlier:
             failed_keys = {failure["key"] for failure in task.earlier.failures}
-            wanted = [row for row in task.rows if row["key"] in failed_keys]
+            wanted = [row for row in rows if row["key"] in failed_keys]
             kept = read_records(given.folder, given.plan.shard_name(task.shard))
         loaded, wanted_keys = self._supervisor.load(wanted), {row["key"] for row in wanted}
 
         done = failed = 0
         noted = time.monotonic()
-        for row in task.rows:
+        for row in rows:
             if row["key"] not in wanted_keys:
                 # A retry that was cut short may have added samples that `earlier` does not know.
                 yield row["key"], next(each for each in kept if each["key"] == row["key"])

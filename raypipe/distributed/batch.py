@@ -3,26 +3,22 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
 
-from raypipe.columns import Row
+from raypipe.columns import Manifest
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine
 from raypipe.distributed import preflight
 from raypipe.distributed.cluster import cluster_address, ray_session
 from raypipe.distributed.progress import Counts, Progress
 from raypipe.errors import ConfigError, FailureBudgetError, JobError
-from raypipe.manifest import read_manifest
+from raypipe.manifest import load_manifest
 from raypipe.shards import lock
 from raypipe.shards.output import FAILURES_FILE, Output, Report, own_files
 from raypipe.shards.plan import PLAN_FILE, Plan
 from raypipe.storage.folder import Folder, LocalFolder, open_folder
 from raypipe.summary import describe_bytes
-
-if TYPE_CHECKING:
-    from raypipe.distributed.actor import Task
 
 # Past its failure budget, a job with fewer rows than this to go still finishes them, so that
 # the list of failures is complete.
@@ -37,19 +33,19 @@ def run(job: Job) -> Report:
     Raises `ConfigError` for a bad setting, `JobError` or `OSError` for a bad machine, and
     `FailureBudgetError`, which holds the report, if more than `max_failed` of the rows failed.
     """
-    rows = read_manifest(job.manifest, job.root, job.read, audio_files=job.clip.frames == 0)
-    preflight.check_settings(job, rows)
-    folder, plan = open_folder(job.output), Plan.of(job, rows)
+    manifest = load_manifest(job.manifest, job.root, job.read, audio_files=job.clip.frames == 0)
+    preflight.check_settings(job, manifest)
+    folder, plan = open_folder(job.output), Plan.of(job, manifest)
     output = _existing_output(job, folder, plan)
     if output is None or _shards_to_write(job, output):
         machine = preflight.local_machine(job) if cluster_address(job) is None else None
-        source_folder = preflight.find_videos(job, rows)
+        source_folder = preflight.find_videos(job, manifest)
         _create(folder)
         with lock.exclusive(folder) as check_lock:
             # Another run may have changed the folder before this one held it.
             output = _existing_output(job, folder, plan) or _start_afresh(folder, plan)
             try:
-                _write_shards(job, rows, output, machine, source_folder, check_lock)
+                _write_shards(job, manifest, output, machine, source_folder, check_lock)
             finally:
                 _tidy(output)
             output = Output(folder, plan)  # what counts is what is there, not what was reported
@@ -134,7 +130,7 @@ def _should_stop(job: Job, output: Output) -> bool:
 
 def _write_shards(
     job: Job,
-    rows: Sequence[Row],
+    manifest: Manifest,
     output: Output,
     machine: Machine | None,
     source_folder: str | None,
@@ -162,7 +158,7 @@ def _write_shards(
         from raypipe.shards.parquet import schema_for
 
         tasks = [
-            actor.Task(shard, list(rows[plan.row_slice(shard)]), output.finished.get(shard))
+            actor.Task.of(shard, manifest.part(plan.row_slice(shard)), output.finished.get(shard))
             for shard in shards
         ]
         actors = pool.size_pool(job, machine, len(tasks))
@@ -171,7 +167,7 @@ def _write_shards(
         assignment = actor.Assignment(
             folder,
             plan,
-            schema_for(rows, plan.settings) if job.format == "parquet" else None,
+            schema_for(manifest, plan.settings) if job.format == "parquet" else None,
             ray.cloudpickle.dumps((job.clip, actors.decoder, plan.settings)),
             job.timeout_seconds,
             source_folder,
@@ -184,7 +180,7 @@ def _write_shards(
                 return dict(ray.get(tally.counts.remote(), timeout=1)) if tally else {}
             return {}
 
-        clips = {task.shard: _clips_in(task) for task in tasks}
+        clips = {task.shard: task.clips for task in tasks}
         retrying = {task.shard for task in tasks if task.earlier}
         listed_at = time.monotonic()
         with (
@@ -205,7 +201,3 @@ def _write_shards(
                     output.update_failures_file()
                 if receipt.failures and not retrying and _should_stop(job, output):
                     break
-
-
-def _clips_in(task: "Task") -> int:
-    return len(task.earlier.failures if task.earlier else task.rows)

@@ -85,7 +85,7 @@ def run_tasks(
     context.max_consecutive_actor_init_deaths = 2 * pool.actors + 2  # nodes vanish at any moment
     # Handing an actor its next shard takes Ray about 0.1 s, which a second one in its queue hides.
     # But where shards are long or few, the last ones would then wait while other actors idle.
-    are_short = len(tasks[0].rows) <= _SHORT_SHARD_ROWS and len(tasks) >= 8 * pool.actors
+    are_short = tasks[0].clips <= _SHORT_SHARD_ROWS and len(tasks) >= 8 * pool.actors
     queued = 2 if are_short else 1
     dataset = dataset.map_batches(
         ShardActor,

@@ -1,11 +1,10 @@
 """What can be found wrong with a job before Ray starts."""
 
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from raypipe import limits
-from raypipe.columns import Row
+from raypipe.columns import Manifest
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside
 from raypipe.errors import ConfigError, JobError
@@ -36,40 +35,43 @@ def _video_bytes(job: Job) -> int:
     return job.clip.windows * (job.clip.frames or 0) * 3 * pixels
 
 
-def check_settings(job: Job, rows: Sequence[Row]) -> None:
+def check_settings(job: Job, manifest: Manifest) -> None:
     if (size_bytes := _video_bytes(job)) > limits.MAX_SAMPLE_BYTES:
         limit = f"the limit is {limits.MAX_SAMPLE_BYTES:,}"
         raise ConfigError(f"every sample would take {size_bytes:,} bytes, and {limit}")
-    for row in rows:
-        try:
-            if job.clip.sampler in ("times", "indices"):
-                listed_numbers(row, str(job.clip.sampler))
-            if (scheme := locations.scheme_of(row["path"])) not in locations.READABLE_SCHEMES:
-                raise ValueError(f"{scheme}:// cannot be read")
-        except ValueError as error:
-            raise ConfigError(f"{job.manifest}: row {row['key']}: {error}") from None
+    urls = (path for path in manifest.columns["path"] if not path.startswith("/"))
+    for scheme in set(map(locations.scheme_of, urls)).difference(locations.READABLE_SCHEMES):
+        raise ConfigError(f"{job.manifest}: videos at {scheme}:// cannot be read")
+    if (name := job.clip.sampler) in ("times", "indices"):
+        cells = manifest.columns.get(str(name), [None])
+        for key, cell in zip(manifest.columns["key"], cells, strict=False):
+            try:
+                listed_numbers({str(name): cell}, str(name))
+            except ValueError as error:
+                raise ConfigError(f"{job.manifest}: row {key}: {error}") from None
 
 
-def find_videos(job: Job, rows: Sequence[Row]) -> str | None:
+def find_videos(job: Job, manifest: Manifest) -> str | None:
     """Stop if no video is where the manifest says. Gives the local folder that holds them."""
-    spread = rows[_PROBED_ROWS :: max(1, len(rows) // (2 * _PROBED_ROWS))]
-    paths = [row["path"] for row in (*rows[:_PROBED_ROWS], *spread)]
+    every: list[str] = manifest.columns["path"]
+    paths = every[:_PROBED_ROWS] + every[_PROBED_ROWS :: max(1, len(every) // (2 * _PROBED_ROWS))]
     with ThreadPoolExecutor(8) as pool:
         for start in range(0, len(paths), 8):
             group = paths[start : start + 8]
             if any(found := list(pool.map(remote.exists, group))):
-                local: list[str] = [
-                    row["path"] for row in rows if not locations.scheme_of(row["path"])
-                ]
-                if locations.scheme_of(group[found.index(True)]):
-                    return None
-                return os.path.commonpath(list({os.path.dirname(path) for path in local}))
-    if job.max_failed == 1 or len(rows) < _MIN_ROWS_FOR_ROOT_CHECK:
+                local = [path for path in every if path.startswith("/")]
+                is_local = group[found.index(True)].startswith("/")
+                return _common_folder(local) if is_local else None
+    if job.max_failed == 1 or len(every) < _MIN_ROWS_FOR_ROOT_CHECK:
         return None
     raise JobError(
         f"the first videos are all missing, such as {paths[0]}; "
         "set --root to the folder that the manifest's paths start at"
     )
+
+
+def _common_folder(paths: list[str]) -> str:
+    return os.path.commonpath([os.path.dirname(min(paths)), os.path.dirname(max(paths))])
 
 
 def local_machine(job: Job) -> Machine:

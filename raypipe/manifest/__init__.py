@@ -3,16 +3,16 @@
 import errno
 import os
 
-from raypipe.columns import Row
+from raypipe.columns import Manifest, Row
 from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
 from raypipe.manifest import listing
 from raypipe.manifest.formats import read_table
-from raypipe.manifest.rows import rows_from_table
-from raypipe.manifest.table import ManifestProblem, Record, Table
+from raypipe.manifest.rows import manifest_from_listing, manifest_from_table
+from raypipe.manifest.table import ManifestProblem
 from raypipe.storage import locations, remote
 
-__all__ = ["read_manifest"]
+__all__ = ["load_manifest", "read_manifest"]
 
 
 def read_manifest(
@@ -27,20 +27,24 @@ def read_manifest(
     Relative paths start at `root`, else at the manifest's folder, and come back absolute. With
     `audio_files`, a folder's sound files count too. Raises `ConfigError`, naming the line.
     """
-    given, options = os.fspath(path), options or ManifestOptions()
-    location = locations.absolute(given)
+    return load_manifest(path, root, options or ManifestOptions(), audio_files).rows()
+
+
+def load_manifest(
+    path: str | os.PathLike[str],
+    root: str | os.PathLike[str] | None,
+    options: ManifestOptions,
+    audio_files: bool,
+) -> Manifest:
+    """As `read_manifest`, in the compact form that a job keeps."""
+    location = locations.absolute(os.fspath(path))
     try:
         if found := listing.list_media(location, audio_files):
-            base, names = found
-            table = Table(["path"], [Record(0, {"path": name}) for name in names])
-        else:
-            table = read_table(_read(location), location, options)
-            base = (
-                locations.parent(location) if root is None else locations.absolute(os.fspath(root))
-            )
-        return rows_from_table(table, base, options, listed=found is not None)
+            return manifest_from_listing(*found)
+        base = locations.parent(location) if root is None else locations.absolute(os.fspath(root))
+        return manifest_from_table(read_table(_read(location), location, options), base, options)
     except ManifestProblem as problem:
-        raise ConfigError(f"{given}: {problem}") from None
+        raise ConfigError(f"{os.fspath(path)}: {problem}") from None
 
 
 def _read(location: str) -> bytes:

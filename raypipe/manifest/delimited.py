@@ -1,17 +1,14 @@
-"""Text tables: finds the separator and the header, if there is one, and reads the rows."""
+"""Text tables: finds the separator and the header, if there is one."""
 
 import csv
-import io
-import itertools
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 
 from raypipe.config import ManifestOptions
 from raypipe.manifest import table as names
+from raypipe.manifest.cells import NUMBER, read_rows
 from raypipe.manifest.lists import is_list_line, read_list
-from raypipe.manifest.table import ManifestProblem, Record, Table, folded, looks_like_media
+from raypipe.manifest.table import ManifestProblem, Table, folded, looks_like_media
 
 logger = logging.getLogger("raypipe")
 
@@ -20,9 +17,7 @@ _MAX_TITLE_LINES = 30
 _LOCATING = {*names.PATH_NAMES, *names.ID_NAMES}
 _KNOWN = {*_LOCATING, *names.LABEL_NAMES, *names.START_NAMES, *names.END_NAMES, "key", "split"}
 _YOUTUBE_ID = re.compile(r"[\w-]{11}|#NAME\?")
-_NUMBER = re.compile(r"-?\d[\d.,]*([eE][-+]?\d+)?")
 _SPLITS = ("train", "test", "val", "valid", "validation")
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 def read_text_table(text: str, options: ManifestOptions) -> Table:
@@ -83,10 +78,10 @@ def _find_known_header(
 
 def _id_list_names(cells: list[str]) -> list[str] | None:
     """The columns of a row from VGGSound's or AudioSet's list, neither of which needs a header."""
-    if len(cells) == 4 and _YOUTUBE_ID.fullmatch(cells[0]) and _NUMBER.fullmatch(cells[1]):
+    if len(cells) == 4 and _YOUTUBE_ID.fullmatch(cells[0]) and NUMBER.fullmatch(cells[1]):
         if cells[3].lower() in _SPLITS:
             return ["youtube_id", "start_seconds", "label", "split"]
-        if _NUMBER.fullmatch(cells[2]) and cells[3].startswith("/"):
+        if NUMBER.fullmatch(cells[2]) and cells[3].startswith("/"):
             return ["ytid", "start_seconds", "end_seconds", "positive_labels"]
     return None
 
@@ -98,7 +93,7 @@ def _from_first_row(lines: list[str], at: int, separators: tuple[str, ...]) -> T
         cells = _filled(lines[at], separator)
         heading = [] if above is None else _filled(lines[above].lstrip("# "), separator)
         if columns := _id_list_names(cells):
-            if len(heading) >= 3 and (_NUMBER.fullmatch(heading[1]) or heading[-1] in _SPLITS):
+            if len(heading) >= 3 and (NUMBER.fullmatch(heading[1]) or heading[-1] in _SPLITS):
                 raise ManifestProblem(f"line {(above or 0) + 1}: expected {', '.join(columns)}")
         elif separator in " :" or len(cells) < 2 or not any(map(looks_like_media, cells)):
             continue
@@ -108,7 +103,7 @@ def _from_first_row(lines: list[str], at: int, separators: tuple[str, ...]) -> T
             continue
         _report_title(lines[:at])
         indent = _cells(lines[at], separator).index(cells[0])
-        return _read_rows(lines, at, separator, [""] * indent + columns)
+        return read_rows(lines, at, separator, [""] * indent + columns)
     if not is_list_line(lines[at]):
         return None
     _report_title(lines[:at])
@@ -123,9 +118,9 @@ def _unnamed_columns(line: str, number: int, separator: str) -> list[str] | None
             return None  # a path with a comma in it
         if len(rest) == 1:
             return ["label", "path"]
-    elif not any(map(_NUMBER.fullmatch, rest[1:])):
+    elif not any(map(NUMBER.fullmatch, rest[1:])):
         return ["path", "label", *(f"column_{at}" for at in range(3, len(rest) + 2))]
-    elif separator == "\t" and all(map(_NUMBER.fullmatch, rest)):
+    elif separator == "\t" and all(map(NUMBER.fullmatch, rest)):
         return None
     raise ManifestProblem(
         f"line {number}: {len(rest) + 1} columns and no header; add one, or set read.names"
@@ -144,7 +139,7 @@ def _report_title(lines: list[str]) -> None:
 def _with_given_names(lines: list[str], separators: tuple[str, ...], given: list[str]) -> Table:
     first = next(line for line in lines if line.strip() and not line.startswith("#"))
     fitting = (each for each in separators if len(_cells(first, each)) == len(given))
-    return _read_rows(lines, lines.index(first), next(fitting, separators[0]), given)
+    return read_rows(lines, lines.index(first), next(fitting, separators[0]), given)
 
 
 def _with_header(lines: list[str], at: int, separator: str) -> Table:
@@ -157,67 +152,4 @@ def _with_header(lines: list[str], at: int, separator: str) -> Table:
             raise ManifestProblem(f"line {at + 1}: two columns are named {name!r}")
     if separator == " " and header == ["path", "label"]:  # whose paths may hold spaces
         return read_list(lines, at + 1, "list")
-    return _read_rows(lines, at + 1, separator, header)
-
-
-def _split_rows(text: str, first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    line = first + 1
-    try:
-        for cells in reader:
-            yield line, [cell.strip() for cell in cells]
-            line = first + reader.line_num + 1
-    except csv.Error as error:
-        raise ManifestProblem(f"line {line}: a quote is not closed properly ({error})") from None
-
-
-def _split_leniently(lines: list[str], first: int, separator: str) -> list[tuple[int, list[str]]]:
-    text = "\n".join(lines[first:])
-    with suppress(ManifestProblem):
-        return list(_split_rows(text, first, separator))
-    if separator == "\t":  # TSV often has no quoting at all
-        numbered = enumerate(lines[first:], first + 1)
-        return [(number, [cell.strip() for cell in line.split("\t")]) for number, line in numbered]
-    unpadded = re.sub(rf'" +(?={re.escape(separator)}|$)', '"', text, flags=re.MULTILINE)
-    return list(_split_rows(unpadded, first, separator))
-
-
-def _read_rows(lines: list[str], first: int, separator: str, header: list[str]) -> Table:
-    rows = _split_leniently(lines, first, separator)
-    width = max((at + 1 for at, name in enumerate(header) if name), default=0)
-    columns = [name or f"column_{at + 1}" for at, name in enumerate(header[:width])]
-    repeated = [folded(name) for name in header if name]
-    records = []
-    for number, cells in rows:
-        filled = [cell for cell in cells if cell]
-        is_comment = lines[number - 1].lstrip().startswith("# ")
-        if not filled or is_comment or (cells[0][:1] != "/" and _folds_to(filled, repeated)):
-            continue
-        if any(cells[width:]):
-            raise ManifestProblem(
-                f"line {number}: {len(cells)} fields where {width} were expected; "
-                f"put quotes around a value that holds {separator!r}"
-            )
-        if any("\n" in cell and is_list_line(cell.rpartition("\n")[2]) for cell in cells):
-            raise ManifestProblem(f"line {number}: a quote is not closed, and takes in later rows")
-        records.append(Record(number, dict(itertools.zip_longest(columns, cells[:width]))))
-    if lines[-1].strip() and len(rows) > 1 and len(rows[-1][1]) < min(width, len(rows[-2][1])):
-        logger.warning("raypipe: the manifest looks cut off, in line %d", rows[-1][0])
-    last = [cell for cell in records[-1].cells.values() if cell] if records else []
-    if last and _TOTAL.fullmatch(last[0]) and all(map(_NUMBER.fullmatch, last[1:])):
-        logger.warning("raypipe: taking line %d of the manifest as a total", records.pop().line)
-    unused = [
-        column
-        for column, name in zip(columns, header, strict=False)
-        if not name and not any(record.cells[column] for record in records)
-    ]
-    for record, column in itertools.product(records, unused):
-        del record.cells[column]
-    return Table([name for name in columns if name not in unused], records, separator=separator)
-
-
-def _folds_to(cells: list[str], header: list[str]) -> bool:
-    """Whether a row repeats the header, as in files that were joined."""
-    return len(cells) == len(header) and all(
-        folded(cell) == name for cell, name in zip(cells, header, strict=True)
-    )
+    return read_rows(lines, at + 1, separator, header)

@@ -1,14 +1,16 @@
 """Tells a manifest's format from its contents, and reads Parquet, JSON and JSON Lines."""
 
 import gzip
+import itertools
 import json
 import re
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 from raypipe.config import ManifestOptions
 from raypipe.manifest.delimited import read_text_table
-from raypipe.manifest.table import ManifestProblem, Record, Table, looks_like_media
+from raypipe.manifest.table import ManifestProblem, Table, looks_like_media, shared
 from raypipe.text import decode_text
 
 _JSON_OPENING = re.compile(r'\s*(\{\s*["}]|\[\s*["{\[\]])')
@@ -44,40 +46,42 @@ def _parquet(data: bytes) -> Table:
     except (pyarrow.ArrowException, OSError) as error:
         raise ManifestProblem(f"cannot read it as Parquet: {error}") from None
     names = [name for name in table.column_names if not name.startswith("__index_level_")]
-    rows = table.select(names).to_pylist()
-    return Table(names, [Record(number, row) for number, row in enumerate(rows, 1)], "row")
+    columns = {name: shared(table[name].to_pylist()) for name in names}
+    return Table(columns, range(1, table.num_rows + 1), "row")
 
 
-def _json(text: str) -> Table:
-    """One document, or any number of them one after another, as in JSON Lines."""
+def _documents(text: str) -> Iterator[tuple[int, Any]]:
+    """(line, value) for any number of JSON documents one after another, as in JSON Lines."""
     decoder, skip_space = json.JSONDecoder(), re.compile(r"[\s,]*").match
-    items: list[tuple[int, Any]] = []
     line, counted, offset = 1, 0, 0
     while (gap := skip_space(text, offset)) and (start := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
         try:
-            item, offset = decoder.raw_decode(text, start)
+            document, offset = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             where = line if error.lineno == line + 1 and error.colno == 1 else error.lineno
             raise ManifestProblem(f"line {where}: not valid JSON: {error.msg}") from None
-        items.append((line, item))
+        yield line, document
 
+
+def _json(text: str) -> Table:
+    documents = _documents(text)
+    opening = list(itertools.islice(documents, 2))
+    items: Iterator[tuple[int, Any]] = itertools.chain(opening, documents)
     unit = "line"
-    if len(items) == 1 and (entries := _entries(items[0][1])) is not None:
-        items, unit = list(enumerate(entries, 1)), "entry"
-    records = []
-    for number, item in items:
+    if len(opening) == 1 and (entries := _entries(opening[0][1])) is not None:
+        items, unit = enumerate(entries, 1), "entry"
+
+    def cells(number: int, item: Any) -> tuple[int, dict[str, Any]]:
+        if isinstance(item, dict):
+            return number, item
         if isinstance(item, list) and len(item) == 2 and isinstance(item[0], str):
-            item = {"path": item[0], "label": item[1]}
-        elif isinstance(item, str):
-            item = {"path": item}
-        elif not isinstance(item, dict):
-            raise ManifestProblem(
-                f"{unit} {number}: expected an object or a path, not {item!r:.60}"
-            )
-        records.append(Record(number, item))
-    names = dict.fromkeys(name for record in records for name in record.cells)
-    return Table(list(names), records, unit)
+            return number, {"path": item[0], "label": item[1]}
+        if isinstance(item, str):
+            return number, {"path": item}
+        raise ManifestProblem(f"{unit} {number}: expected an object or a path, not {item!r:.60}")
+
+    return Table.from_records(itertools.starmap(cells, items), unit=unit)
 
 
 def _entries(document: Any) -> list[Any] | None:

@@ -1,13 +1,13 @@
 """Keys that are unique, stable, and safe as file names in a tar."""
 
 import hashlib
-import posixpath
 import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 _MAX_KEY_BYTES = 160
+_UNSAFE = re.compile(r"[^\w-]")
 
 
 def _digest(text: str) -> str:
@@ -16,7 +16,7 @@ def _digest(text: str) -> str:
 
 def safe_key(text: str) -> str:
     """Letters, digits, "_" and "-", with no dash in front. WebDataset ends a key at a dot."""
-    key = re.sub(r"[^\w-]", "_", text)
+    key = _UNSAFE.sub("_", text)
     if key[:1] in ("", "-"):
         key = f"_{key}"
     if len(key.encode()) > _MAX_KEY_BYTES:
@@ -27,33 +27,35 @@ def safe_key(text: str) -> str:
 
 def default_key(name: str, start: Any = None, end: Any = None) -> str:
     """From a file's relative path, without its extension, and the row's span."""
-    stem = posixpath.splitext(name.split("://")[-1])[0].lstrip("/")
+    name = name.rpartition("://")[2].lstrip("/")
+    stem, _, extension = name.rpartition(".")
+    if not stem or "/" in extension:
+        stem = name
     if start is not None or end is not None:
         edges = ("" if edge is None else f"{float(edge):.10g}" for edge in (start or 0, end))
         stem += "_" + "-".join(edges)
     return safe_key(stem)
 
 
-def make_unique(keys: Sequence[str], identities: Sequence[str]) -> list[str]:
+def make_unique(keys: list[str], identity_of: Callable[[int], str]) -> None:
     """Different things with one key each gain a hash of what they are, whatever their order.
 
-    Only true repeats are numbered.
+    Only true repeats are numbered. Changes `keys` in place.
     """
-    sharing = defaultdict(set)
-    for key, identity in zip(keys, identities, strict=True):
-        sharing[key].add(identity)
-    distinct = [
-        f"{key}-{_digest(identity)}" if len(sharing[key]) > 1 else key
-        for key, identity in zip(keys, identities, strict=True)
-    ]
-    taken, unique = set(distinct), []
-    seen: Counter[str] = Counter()
-    for key in distinct:
-        seen[key] += 1
-        if seen[key] > 1:
-            while f"{key}-{seen[key]}" in taken:
-                seen[key] += 1
-            key = f"{key}-{seen[key]}"
-            taken.add(key)
-        unique.append(key)
-    return unique
+    counts = Counter(keys)
+    clashing = [at for at, key in enumerate(keys) if counts[key] > 1]
+    first_identities: dict[str, str] = {}
+    ambiguous = {
+        keys[at]
+        for at in clashing
+        if first_identities.setdefault(keys[at], identity := identity_of(at)) != identity
+    }
+    taken = {key for key, count in counts.items() if count == 1} if clashing else set()
+    repeats: Counter[str] = Counter()
+    for at in clashing:
+        key = stem = f"{keys[at]}-{_digest(identity_of(at))}" if keys[at] in ambiguous else keys[at]
+        while key in taken:
+            repeats[stem] += 1
+            key = f"{stem}-{repeats[stem] + 1}"
+        taken.add(key)
+        keys[at] = key

@@ -1,14 +1,17 @@
 """Lists with no header and spaces between fields: `path [label...]` and `path label start end`."""
 
+import itertools
 import re
+from collections.abc import Iterator
 
-from raypipe.manifest.table import MEDIA_SUFFIX, ManifestProblem, Record, Table
+from raypipe.manifest.table import MEDIA_SUFFIX, ManifestProblem, Table
 
 _NUMBER = r"-?\d+(?:[.,]\d+)?"
 # A path may hold spaces, so it ends at its closing quote, its extension, or the numbers after it.
 _QUOTED = re.compile(r"""(["'])(.+?)\1(?:\s+(.*))?""")
 _BY_EXTENSION = re.compile(rf"(.*{MEDIA_SUFFIX})(?:\s+(.*))?", re.IGNORECASE)
 _URL = re.compile(r"([a-z0-9]+://\S+)(?:\s+(.*))?", re.IGNORECASE)
+_SEVERAL_NUMBERS = re.compile(rf"{_NUMBER}(\s+{_NUMBER})+")
 _BY_NUMBERS = re.compile(rf"(.+?)((?:\s+{_NUMBER})*)")
 
 
@@ -30,30 +33,33 @@ def _split(line: str) -> tuple[str, str]:
     return found[1], (found[2] or "").strip()
 
 
-def read_list(lines: list[str], first: int, layout: str) -> Table:
-    entries = []
-    for number, line in enumerate(lines[first:], first + 1):
+def _entries(lines: list[str], first: int) -> Iterator[tuple[int, str, str]]:
+    """(line number, path, the rest of the line)."""
+    for number, line in enumerate(itertools.islice(lines, first, None), first + 1):
         if (line := line.strip(" \t\xa0").rstrip(",;|").rstrip()) and not line.startswith("# "):
-            path, rest = _split(line)
-            entries.append((number, path, rest))
+            yield number, *_split(line)
+
+
+def _cells(layout: str, number: int, path: str, rest: str) -> tuple[int, dict[str, object]]:
+    cells: dict[str, object] = {"path": path}
+    if layout == "dali":
+        fields = rest.split()
+        if not 1 <= len(fields) <= 3:
+            raise ManifestProblem(f"line {number}: expected `path label [start [end]]`")
+        cells |= zip(("label", "start", "end"), fields, strict=False)
+        if re.fullmatch(r"0+([.,]0*)?", str(cells.get("end"))):  # to DALI, the video's end
+            del cells["end"]
+    elif rest:
+        cells["label"] = rest.split() if layout == "multilabel" else rest.strip('"')
+    return number, cells
+
+
+def read_list(lines: list[str], first: int, layout: str) -> Table:
+    entries = list(_entries(lines, first))
     if layout == "auto":
         layout = _guess_layout(entries)
-
-    records = []
-    for number, path, rest in entries:
-        cells: dict[str, object] = {"path": path}
-        if layout == "dali":
-            fields = rest.split()
-            if not 1 <= len(fields) <= 3:
-                raise ManifestProblem(f"line {number}: expected `path label [start [end]]`")
-            cells |= zip(("label", "start", "end"), fields, strict=False)
-            if re.fullmatch(r"0+([.,]0*)?", str(cells.get("end"))):  # to DALI, the video's end
-                del cells["end"]
-        elif rest:
-            cells["label"] = rest.split() if layout == "multilabel" else rest.strip('"')
-        records.append(Record(number, cells))
-    names = dict.fromkeys(name for record in records for name in record.cells)
-    return Table(list(names), records, separator=" ", counts_from_end=layout == "dali")
+    records = (_cells(layout, *entry) for entry in entries)
+    return Table.from_records(records, separator=" ", counts_from_end=layout == "dali")
 
 
 def _guess_layout(entries: list[tuple[int, str, str]]) -> str:
@@ -72,7 +78,7 @@ def _guess_layout(entries: list[tuple[int, str, str]]) -> str:
     several = [
         (number, [float(field.replace(",", ".")) for field in rest.split()], rest)
         for number, _, rest in entries
-        if re.fullmatch(rf"{_NUMBER}(\s+{_NUMBER})+", rest)
+        if _SEVERAL_NUMBERS.fullmatch(rest)
     ]
     if not several:
         return "list"

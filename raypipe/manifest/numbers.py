@@ -3,10 +3,11 @@
 import datetime
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from decimal import Decimal
 
 _BLANKS = ("", "na", "n/a", "nan", "null", "none", "-")
+_PLAIN = re.compile(r"[0-9]+(\.[0-9]+)?")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")  # 1,234 or 1.234, which may be either
 
 
@@ -14,9 +15,8 @@ def decimal_mark(cells: Iterable[object], separator: str) -> str | None:
     """What a file's own numbers show its decimal mark to be. None if they do not."""
     marks = {
         found[1]
-        for cell in cells
-        if isinstance(cell, str)
-        and not _GROUPED.fullmatch(cell)
+        for cell in {cell for cell in cells if isinstance(cell, str)}
+        if not _GROUPED.fullmatch(cell)
         and (found := re.fullmatch(r"[^:]*([.,])\d+", cell))
         and cell.count(found[1]) == 1
     }
@@ -25,13 +25,13 @@ def decimal_mark(cells: Iterable[object], separator: str) -> str | None:
     return ";" if separator == ";" and not marks else None
 
 
-def mark_of_whole_seconds(cells: Sequence[object]) -> str:
+def mark_of_whole_seconds(cells: Collection[str]) -> str:
     """The decimal mark among whole times, as in files' names: "30,000", or "1,200" beside "30"."""
-    grouped = {found[1] for cell in cells if (found := _GROUPED.fullmatch(str(cell)))}
+    grouped = {found[1] for cell in cells if (found := _GROUPED.fullmatch(cell))}
     if len(grouped) != 1:
         return "."
     mark = grouped.pop()
-    has_fixed_places = all(str(cell).endswith(f"{mark}000") for cell in cells)
+    has_fixed_places = all(cell.endswith(f"{mark}000") for cell in cells)
     return mark if has_fixed_places else decimal_mark(cells, "") or ".,".replace(mark, "")
 
 
@@ -40,6 +40,10 @@ def parse_seconds(cell: object, mark: str | None) -> float | None:
 
     `mark` is ".", ",", None for unknown, or ";" where that separator suggests a comma.
     """
+    if cell is None:
+        return None
+    if isinstance(cell, str) and _PLAIN.fullmatch(cell) and mark != ",":
+        return float(cell)
     if isinstance(cell, datetime.timedelta):
         return cell.total_seconds()
     if isinstance(cell, int | float | Decimal) and not isinstance(cell, bool):

@@ -1,24 +1,24 @@
 """Parquet shards: one row per sample, with arrays in binary columns."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.columns import ARRAY_COLUMNS, VALUE_COLUMNS, Row
+from raypipe.columns import ARRAY_COLUMNS, VALUE_COLUMNS, Manifest
 from raypipe.shards.plan import FORMAT_VERSION
 from raypipe.shards.records import Record
 
-_ROW_GROUP_BYTES = 32 << 20  # what a writer or a reader holds at once
+_ROW_GROUP_BYTES = 16 << 20  # what a writer or a reader holds at once
 _JSON_TEXT = {b"raypipe.encoding": b"json"}
 
 
-def schema_for(rows: Sequence[Row], settings: Mapping[str, Any]) -> pa.Schema:
+def schema_for(manifest: Manifest, settings: Mapping[str, Any]) -> pa.Schema:
     """Worked out from the whole manifest, so that all shards agree and read as one table."""
-    names = dict.fromkeys(name for row in rows for name in row)
-    fields = [_field_for(name, [row.get(name) for row in rows]) for name in names]
+    fields = [_field_for(name, column) for name, column in manifest.columns.items()]
     fields += [
         (name, pa.bool_() if kind is bool else pa.string()) for name, kind in VALUE_COLUMNS.items()
     ]
@@ -33,10 +33,13 @@ def schema_for(rows: Sequence[Row], settings: Mapping[str, Any]) -> pa.Schema:
 def _field_for(name: str, values: list[Any]) -> pa.Field:
     """A column's own type if that keeps every value, else JSON text."""
     try:
+        if set(map(type, values)) <= {str, type(None)}:
+            deque(map(str.encode, filter(None, values)), maxlen=0)  # a path need not be UTF-8
+            return pa.field(name, pa.string())
         array = pa.array(values)
         if "struct<>" not in str(array.type) and all(map(_same, array.to_pylist(), values)):
             return pa.field(name, array.type)
-    except (pa.ArrowException, OverflowError):
+    except (pa.ArrowException, OverflowError, UnicodeEncodeError):
         pass
     return pa.field(name, pa.string(), metadata=_JSON_TEXT)
 

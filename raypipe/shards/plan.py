@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from raypipe.columns import Row
+from raypipe.columns import Manifest
 from raypipe.config import Job
 from raypipe.errors import ConfigError
 from raypipe.storage.folder import Folder
@@ -17,6 +17,7 @@ PLAN_FILE = "_job.json"
 EXTENSIONS = {"parquet": "parquet", "webdataset": "tar"}
 _MAX_SHARD_ROWS = 256
 _MIN_SHARDS = 64
+_HASHED_ROWS = 10_000  # part of the format: another value gives other hashes
 
 
 def default_shard_size(rows: int) -> int:
@@ -35,15 +36,17 @@ class Plan:
     format_version: int = FORMAT_VERSION
 
     @classmethod
-    def of(cls, job: Job, rows: Sequence[Row]) -> Self:
+    def of(cls, job: Job, manifest: Manifest) -> Self:
         digest = hashlib.sha256()
-        for row in rows:
-            digest.update(json.dumps(row, default=str).encode())
+        for name, column in sorted(manifest.columns.items()):
+            for start in range(0, len(column), _HASHED_ROWS):
+                cells = column[start : start + _HASHED_ROWS]
+                digest.update(json.dumps([name, cells], default=str).encode())
         names = {"clip", "format", "frame_format", "audio_dtype"}
         names |= {"jpeg_quality"} if job.frame_format == "jpeg" else set()
         settings = job.model_dump(mode="json", include=names)
-        settings["shard_size"] = job.shard_size or default_shard_size(len(rows))
-        return cls(len(rows), digest.hexdigest(), settings)
+        settings["shard_size"] = job.shard_size or default_shard_size(len(manifest))
+        return cls(len(manifest), digest.hexdigest(), settings)
 
     @classmethod
     def read(cls, folder: Folder) -> Self | None:

@@ -7,10 +7,12 @@ They may end in pyarrow's options, such as `?endpoint_override=host:9000&scheme=
 import os
 import posixpath
 import re
+from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _OPTIONS = re.compile(r"\?(?:endpoint_override|region|scheme|project_id|allow_\w+|tls_\w+)=.*$")
+_needs_care = re.compile(r"^[/~.]|/[/.]|/$").search
 HTTP_SCHEMES = ("http", "https")
 OBJECT_SCHEMES = ("s3", "gs", "gcs")
 READABLE_SCHEMES = ("", *HTTP_SCHEMES, *OBJECT_SCHEMES)
@@ -52,6 +54,12 @@ def join(folder: str, name: str) -> str:
     bare, options = split_options(folder)
     scheme, _, rest = bare.partition("://")
     return f"{scheme}://{posixpath.normpath(posixpath.join(rest, name))}{options}"
+
+
+def join_all(folder: str, names: Iterable[str]) -> list[str]:
+    """`join` for millions of names, most of which need only be put in place."""
+    before, _, after = join(folder, "\0").partition("\0")
+    return [join(folder, name) if _needs_care(name) else before + name + after for name in names]
 
 
 def parent(location: str) -> str:
