@@ -10,6 +10,7 @@ wall-clock time. Needs no Ray. torchcodec needs the system's FFmpeg libraries.
 import argparse
 import ctypes
 import functools
+import itertools
 import platform
 import statistics
 import sys
@@ -27,6 +28,7 @@ from raypipe.synthetic import write_clip
 
 FRAMES, SIDE = 16, 224
 MAX_PIXEL_LEVELS, MAX_FEATURE_DIFFERENCE = 4.0, 0.1
+MIN_SECONDS_PER_CLIP = 8  # small clips need many rounds for every contestant to get a quiet one
 Clip = tuple[torch.Tensor, torch.Tensor]
 """uint8 (16, 3, 224, 224) and float32 (128, 1024), on the CPU."""
 
@@ -100,7 +102,10 @@ def measure(
     reference = next(iter(ways.values()))[0](path)
     agreeing = {way: agrees(reference, way(path)) for each in ways.values() for way in each}
     best = dict.fromkeys(agreeing, float("inf"))
-    for _ in range(rounds):
+    enough_at = time.monotonic() + MIN_SECONDS_PER_CLIP
+    for done in itertools.count():
+        if done >= rounds and time.monotonic() > enough_at:
+            break
         for way in best:
             start = clock()
             way(path)
@@ -134,7 +139,7 @@ def main() -> None:
     clock = time.perf_counter if options.decoder == "nvdec" else time.process_time
     packages = ["av", "torch", *(["torchcodec"] if len(ways) > len(loaders) else [])]
     print(f"{describe_machine(options.decoder)};", ", ".join(f"{p} {version(p)}" for p in packages))
-    print(f"Milliseconds a clip, best of {options.rounds}. * marks output unlike the first's.\n")
+    print(f"Milliseconds a clip, best of {options.rounds} or more. * marks output unlike the first's.\n")
     print(f"| Clip | {' | '.join(ways)} | Fastest other / first |\n|---|{'--:|' * (len(ways) + 1)}")
 
     ratios = []

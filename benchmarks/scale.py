@@ -57,9 +57,9 @@ def has_opened_a_clip(process: psutil.Process) -> bool:
     return False
 
 
-def peak_megabytes(process: psutil.Process) -> float:
+def megabytes(process: psutil.Process, *fields: str) -> float:
     status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    return sum(int(status.partition(f"{field}:")[2].split()[0]) for field in fields) * 1024 / 1e6
 
 
 def measure_start(folder: Path, rows: int) -> tuple[float, float]:
@@ -85,11 +85,14 @@ def measure_start(folder: Path, rows: int) -> tuple[float, float]:
         while not any(map(has_opened_a_clip, decoders_of(driver))):
             assert driver.poll() is None, "the job ended"
             time.sleep(0.2)
-        return time.monotonic() - began, peak_megabytes(driver)
+        return time.monotonic() - began, megabytes(driver, "VmHWM")
 
 
 def measure_memory(folder: Path, clips: int, shard_size: int) -> list[float]:
-    """A worker's resident megabytes, twice a second from its first clip on."""
+    """A worker's own megabytes, twice a second from its first clip on.
+
+    Libraries' pages are left out: the kernel evicts the unused ones, which would hide a leak.
+    """
     manifest, out = folder / "list.txt", folder / "out"
     manifest.write_text("".join(f"{number % 8}.mp4\n" for number in range(clips)))
     series = []
@@ -97,11 +100,11 @@ def measure_memory(folder: Path, clips: int, shard_size: int) -> list[float]:
         manifest, out, "--size=112", "--shard-size", shard_size, "--set=max_actors=1"
     ) as driver:
         while driver.poll() is None:
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError, IndexError):  # it has just ended
                 for decoder in decoders_of(driver):
                     if series or has_opened_a_clip(decoder):
                         worker = (decoder, decoder.parent())
-                        series.append(sum(each.memory_info().rss for each in worker) / 1e6)
+                        series.append(sum(megabytes(each, "RssAnon", "VmSwap") for each in worker))
             time.sleep(0.5)
         assert driver.returncode == 0, "the job failed"
     shutil.rmtree(out)
@@ -112,9 +115,9 @@ def report_start(folder: Path) -> None:
     print("| Rows | Seconds to the first clip | Driver's peak MB |\n|--:|--:|--:|")
     seconds = []
     for rows in (240_000, 2_400_000):
-        taken, megabytes = measure_start(folder / str(rows), rows)
+        taken, peak = measure_start(folder / str(rows), rows)
         seconds.append(taken)
-        print(f"| {rows:,} | {taken:.1f} | {megabytes:,.0f} |", flush=True)
+        print(f"| {rows:,} | {taken:.1f} | {peak:,.0f} |", flush=True)
     print(f"\n10 times the rows take {seconds[1] / seconds[0]:.1f} times as long.\n")
 
 

@@ -3,8 +3,10 @@
 import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -73,6 +75,26 @@ def _stderr_closed() -> Iterator[None]:
         os.close(kept)
 
 
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Puts the handlers back afterwards, too. Ray's own answers SIGTERM with a stack trace."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: caught.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if caught:
+            signal.raise_signal(caught[0])
+
+
 def _init(address: str, ray_logs: bool, **options: Any) -> None:
     import ray
 
@@ -129,7 +151,8 @@ def _start_embedded(stack: ExitStack, gpus: int, ray_logs: bool) -> None:
     # Packages installed for the user must still be found from the other home.
     user_base = os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local"))
     stack.callback(ray.shutdown)
-    with _environment({"HOME": home, "PYTHONUSERBASE": user_base}):
+    # Interrupted halfway, a start would leave processes that nothing stops.
+    with _signals_deferred(), _environment({"HOME": home, "PYTHONUSERBASE": user_base}):
         _init(
             "local",
             ray_logs,
