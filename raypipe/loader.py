@@ -231,7 +231,10 @@ def _as_row(row: RowLike) -> Row:
         displaced_name(name, given) if name in COMPUTED_COLUMNS else name: value
         for name, value in given.items()
     }
+    for edge in ("start", "end"):
+        if columns.get(edge) != columns.get(edge):  # NaN, which is how pandas says "none"
+            del columns[edge]
     key = given.get("key")
     if key is None:
-        key = default_key(os.path.basename(path), given.get("start"), given.get("end"))
+        key = default_key(os.path.basename(path), columns.get("start"), columns.get("end"))
     return {**columns, "key": key, "path": path}

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import socket
 
 import pytest
 from pydantic import ValidationError
@@ -128,6 +129,14 @@ def test_wrong_root_stops_at_once(fails, tmp_path):
     (tmp_path / "m.txt").write_text("".join(f"{at}.mp4 0\n" for at in range(5000)))
     status, line = fails("run", tmp_path / "m.txt", tmp_path / "out", "--decoder=cpu")
     assert (status, "--root" in line, (tmp_path / "out").exists()) == (1, True, False)
+
+
+def test_dead_cluster_address_stops_at_once(fails, awkward, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        status, line = fails("run", awkward, tmp_path / "out", "--address", address)
+    assert (status, f"no Ray cluster answers at {address}" in line) == (1, True)
 
 
 def test_nvdec_without_a_driver(standin, awkward, tmp_path):

@@ -222,7 +222,8 @@ def test_audio_covers_the_span(load):
     sample = load({"start": 1.25, "end": 2.0}, frames=3)
     assert (sample["numbers"], len(sample["audio"])) == ([34, 40, 46], 12_000)
     assert beep_seconds(sample["audio"]) == pytest.approx(0.25, abs=0.005)
-    assert len(load({"start": 2, "end": 99})["audio"]) == 16_000
+    for end in (99, None, float("nan")):
+        assert len(load({"start": 2, "end": end})["audio"]) == 16_000
     padded = load({"start": 1, "end": 1.4}, sampler="window", frames=25)
     assert len(padded["audio"]) == 16_000
     assert padded["audio"].abs().max() < 1e-3  # the beep is after the span

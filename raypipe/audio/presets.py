@@ -1,4 +1,4 @@
-"""Each model's published audio recipe. docs/audio.md gives the sources."""
+"""Each model's published audio recipe. docs/audio.md lists them."""
 
 import functools
 import math

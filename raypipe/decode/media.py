@@ -90,6 +90,8 @@ class MediaFile:
         self.has_audio = bool(self.audio if with_audio else container.streams.audio)
 
     def require_video(self) -> VideoTrack:
+        if self.video is None and self.truncated:
+            raise DecodeError("truncated", self.name, "the file stops before its first frame")
         if self.video is None:
             raise DecodeError("no-video", self.name, "it has no video")
         return self.video

@@ -38,7 +38,9 @@ def run(job: Job) -> Report:
     folder, plan = open_folder(job.output), Plan.of(job, manifest)
     output = _existing_output(job, folder, plan)
     if output is None or _shards_to_write(job, output):
-        machine = preflight.local_machine(job) if cluster_address(job) is None else None
+        address = cluster_address(job)
+        machine = preflight.local_machine(job) if address is None else None
+        preflight.check_address(address)
         source_folder = preflight.find_videos(job, manifest)
         _create(folder)
         with lock.exclusive(folder) as check_lock:
@@ -79,7 +81,7 @@ def _existing_output(job: Job, folder: Folder, plan: Plan) -> Output | None:
         if names:
             raise ConfigError(f"{folder} holds {names[0]}, which is not raypipe's; use another")
         return None
-    if job.overwrite:
+    if job.overwrite or set(names) <= {PLAN_FILE, FAILURES_FILE}:  # then there is nothing to lose
         return None
     earlier = Plan.read(folder) or plan
     if differences := plan.differences_from(earlier):
@@ -108,10 +110,10 @@ def _start_afresh(folder: Folder, plan: Plan) -> Output:
 
 
 def _tidy(output: Output) -> None:
-    output.folder.clear_drafts()
     if not isinstance(sys.exception(), OSError):
         with suppress(OSError):  # the cause of the stop matters more, and a rerun writes it
             output.update_failures_file()
+    output.folder.clear_drafts()
 
 
 def _shards_to_write(job: Job, output: Output) -> list[int]:

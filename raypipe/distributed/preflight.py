@@ -1,7 +1,8 @@
 """What can be found wrong with a job before Ray starts."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+import re
+import socket
 
 from raypipe import limits
 from raypipe.columns import Manifest
@@ -11,6 +12,7 @@ from raypipe.errors import ConfigError, JobError
 from raypipe.sampling import listed_numbers
 from raypipe.storage import locations, remote
 
+_CONNECT_SECONDS = 20
 _PROBED_ROWS = 32
 _MIN_ROWS_FOR_ROOT_CHECK = 4
 _AUDIO_BYTES = {"ast": 4 * 128 * 1024, "cavmae": 4 * 128 * 1024, "whisper": 4 * 80 * 3000}
@@ -55,13 +57,11 @@ def find_videos(job: Job, manifest: Manifest) -> str | None:
     """Stop if no video is where the manifest says. Gives the local folder that holds them."""
     every: list[str] = manifest.columns["path"]
     paths = every[:_PROBED_ROWS] + every[_PROBED_ROWS :: max(1, len(every) // (2 * _PROBED_ROWS))]
-    with ThreadPoolExecutor(8) as pool:
-        for start in range(0, len(paths), 8):
-            group = paths[start : start + 8]
-            if any(found := list(pool.map(remote.exists, group))):
-                local = [path for path in every if path.startswith("/")]
-                is_local = group[found.index(True)].startswith("/")
-                return _common_folder(local) if is_local else None
+    if found := remote.first_existing(paths):
+        is_local = found.startswith("/")
+        return (
+            _common_folder([path for path in every if path.startswith("/")]) if is_local else None
+        )
     if job.max_failed == 1 or len(every) < _MIN_ROWS_FOR_ROOT_CHECK:
         return None
     raise JobError(
@@ -82,3 +82,12 @@ def local_machine(job: Job) -> Machine:
     if machine.problem and job.decoder == "nvdec":
         raise ConfigError(f"decoder is nvdec, but {machine.problem}; use auto or cpu")
     return machine
+
+
+def check_address(address: str | None) -> None:
+    """Ray would go on trying a dead HOST:PORT for many minutes."""
+    if found := re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address or ""):
+        try:
+            socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
+        except OSError as error:
+            raise JobError(f"no Ray cluster answers at {address}: {error}") from None

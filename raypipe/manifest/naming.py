@@ -19,7 +19,7 @@ _ALIASES = {
     "end": names.END_NAMES,
 }
 _FOLDERS = ("", "{label}/", "{split}/", "{split}/{label}/", "video/", "videos/")
-_PROBED_ROWS = 24
+_PROBED_ROWS = 16
 
 
 def find_column(columns: Collection[str], spellings: tuple[str, ...]) -> str | None:
@@ -94,6 +94,6 @@ def dataset_pattern(table: Table, base: str) -> Pattern | None:
     usable = [pattern for pattern in patterns if all(pattern.columns.values())]
     for pattern in usable:
         with suppress(ManifestProblem):  # a column that this pattern needs has gaps
-            if any(remote.exists(locations.join(base, name)) for name in pattern.names(sample)):
+            if remote.first_existing(locations.join_all(base, pattern.names(sample))):
                 return pattern
     return None if has_url else usable[0]

@@ -6,7 +6,8 @@ import io
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, TYPE_CHECKING, Any
 
 from raypipe import pulse
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 WHOLE_FILE_BYTES = 32 << 20
 _BLOCK_BYTES = 8 << 20
 _KEPT_BLOCKS = 4
+_PARALLEL_REQUESTS = 16
 _HTTP_TIMEOUT_SECONDS = 30
 
 
@@ -71,6 +73,16 @@ def exists(location: str) -> bool:
         return False
     except PermissionError:
         return True
+
+
+def first_existing(candidates: Sequence[str]) -> str | None:
+    """Asks several at a time, as each remote answer takes a round trip."""
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        for start in range(0, len(candidates), _PARALLEL_REQUESTS):
+            group = candidates[start : start + _PARALLEL_REQUESTS]
+            if any(found := list(pool.map(exists, group))):
+                return group[found.index(True)]
+    return None
 
 
 def _buffer(ranged: "_RangedFile") -> IO[bytes]:
