@@ -139,9 +139,7 @@ def main() -> None:
     clock = time.perf_counter if options.decoder == "nvdec" else time.process_time
     packages = ["av", "torch", *(["torchcodec"] if len(ways) > len(loaders) else [])]
     print(f"{describe_machine(options.decoder)};", ", ".join(f"{p} {version(p)}" for p in packages))
-    print(
-        f"Milliseconds a clip, best of {options.rounds} or more. * marks output unlike the first's.\n"
-    )
+    print(f"Milliseconds a clip, best of {options.rounds} or more. * marks differing output.\n")
     print(f"| Clip | {' | '.join(ways)} | Fastest other / first |\n|---|{'--:|' * (len(ways) + 1)}")
 
     ratios = []

@@ -7,15 +7,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raypipe.config import ClipSpec, Job
+    from raypipe.config import Augment, ClipSpec, Job
     from raypipe.decode.reader import VideoReader
     from raypipe.distributed.batch import run
+    from raypipe.distributed.dataset import read_dataset
+    from raypipe.distributed.stream import stream
     from raypipe.errors import ConfigError, DecodeError, GpuError, JobError, StorageError
     from raypipe.loader import ClipLoader
     from raypipe.manifest import read_manifest
     from raypipe.shards.read import read_shards
+    from raypipe.training.batches import collate
+    from raypipe.training.dataset import ClipDataset
 
 __all__ = [
+    "Augment",
+    "ClipDataset",
     "ClipLoader",
     "ClipSpec",
     "ConfigError",
@@ -25,12 +31,17 @@ __all__ = [
     "JobError",
     "StorageError",
     "VideoReader",
+    "collate",
+    "read_dataset",
     "read_manifest",
     "read_shards",
     "run",
+    "stream",
 ]
 
 _HOMES = {
+    "Augment": "config",
+    "ClipDataset": "training.dataset",
     "ClipLoader": "loader",
     "ClipSpec": "config",
     "ConfigError": "errors",
@@ -40,9 +51,12 @@ _HOMES = {
     "JobError": "errors",
     "StorageError": "errors",
     "VideoReader": "decode.reader",
+    "collate": "training.batches",
+    "read_dataset": "distributed.dataset",
     "read_manifest": "manifest",
     "read_shards": "shards.read",
     "run": "distributed.batch",
+    "stream": "distributed.stream",
 }
 
 

@@ -7,9 +7,20 @@ from typing import Any
 Row = dict[str, Any]
 Sample = dict[str, Any]
 
-ARRAY_COLUMNS = ("video", "timestamps", "frame_indices", "frame_valid", "audio")
-VALUE_COLUMNS = {"has_audio": bool, "truncated": bool, "decoder": str, "fallback_reason": str}
-COMPUTED_COLUMNS = (*ARRAY_COLUMNS, *VALUE_COLUMNS)
+ARRAY_COLUMNS = (
+    *("video", "timestamps", "frame_indices", "frame_valid", "audio", "crop_box", "flipped"),
+    *("motion_vectors", "motion_valid", "flow", "flow_confidence"),
+)
+VALUE_COLUMNS = {
+    "has_audio": bool,
+    "truncated": bool,
+    "frames_counted": bool,
+    "decoder": str,
+    "fallback_reason": str,
+}
+EXTRAS_COLUMN = "_extras"
+"""In a stored sample, what a user's transform added or changed."""
+COMPUTED_COLUMNS = (*ARRAY_COLUMNS, *VALUE_COLUMNS, EXTRAS_COLUMN)
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,9 @@ class Manifest:
 
     def part(self, rows: slice) -> "Manifest":
         return Manifest({name: column[rows] for name, column in self.columns.items()})
+
+    def row(self, number: int) -> Row:
+        return self.part(slice(number, number + 1)).rows()[0]
 
     def rows(self) -> list[Row]:
         return [

@@ -1,89 +1,162 @@
 """`ClipLoader`: a manifest row in, a sample out. No Ray inside."""
 
 import functools
+import io
 import os
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import Any
-
-import numpy as np
-import torch
+from typing import TYPE_CHECKING, Any, Literal
 
 from raypipe import limits, pulse
-from raypipe.audio import AudioFeatures, features_for
+from raypipe.arrays import Array, as_numpy, is_array
+from raypipe.audio import features_for
 from raypipe.columns import COMPUTED_COLUMNS, Row, Sample, displaced_name
 from raypipe.config import ClipSpec
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.frames import FrameDecoder
-from raypipe.decode.geometry import output_shape
 from raypipe.decode.media import MediaFile
 from raypipe.decode.source import Source
-from raypipe.errors import DecodeError
+from raypipe.decode.tolerance import cheapest_frames
+from raypipe.errors import ConfigError, DecodeError
 from raypipe.manifest.keys import default_key
-from raypipe.sampling import (
-    BLACK,
-    Selection,
-    Span,
-    generator_for,
-    row_span,
-    select_frames,
-    span_seconds,
-)
+from raypipe.opening import Opener
+from raypipe.pictures import Pictures, decode_pictures, picture_bytes
+from raypipe.sampling import Selection, generator_for, select_frames
+from raypipe.soundtrack import audio_spans, compute_audio, sample_count
+from raypipe.synthetic import write_clip
+
+if TYPE_CHECKING:
+    import torch
+
+    from raypipe.finishing import Finisher
 
 RowLike = str | os.PathLike[str] | Mapping[str, Any]
 _SLOWEST_BYTES_PER_SECOND = 2e6  # of features and encoding, on a badly overloaded machine
+_Begun = Callable[[], Sample] | DecodeError
+_Opened = tuple[MediaFile, Selection | None]
+_building_lock = threading.Lock()
 
 
 class ClipLoader:
     """Loads the sample that `spec` describes. Picklable, and opens nothing until it is called.
 
-    A sample depends on the spec, the row and the epoch alone. Its `video` and `audio` are on
-    `device`; the other tensors are on the CPU. docs/output.md lists the keys and shapes.
+    A sample depends on the spec, the row and the epoch alone. Its pictures, audio and motion are
+    on `device`; the other tensors are on the CPU. docs/output.md lists the keys and shapes.
+    With `arrays="numpy"`, torch is loaded only if the spec or the decoder needs it.
     """
 
     def __init__(
         self,
         spec: ClipSpec | None = None,
         decoder: DecoderChoice = "auto",
-        device: str | torch.device = "cpu",
+        device: "str | torch.device" = "cpu",
+        *,
+        arrays: Literal["torch", "numpy"] = "torch",
     ) -> None:
         self.spec = ClipSpec() if spec is None else spec
         self._decode = FrameDecoder(decoder, device)
+        self._opener = Opener(self.spec)
+        if arrays not in ("torch", "numpy"):
+            raise ConfigError(f"arrays should be 'torch' or 'numpy', not {arrays!r}")
+        self._arrays = arrays
+        self._finisher: Finisher | None = None
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        """Time spent so far to `read`, to `decode` and on `audio`."""
+        """Time spent so far to `read`, to `decode`, on `audio`, and to `augment`, flow included."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_finisher": None}
 
     def uses_nvdec(self) -> bool:
         """Whether NVDEC takes the files it can. Raises `GpuError` if it must and cannot."""
         return self.spec.frames != 0 and self._decode.uses_nvdec()
 
+    def prepare(self) -> str:
+        """Look for the GPU and build the user's models now, instead of at the first clip.
+
+        Gives the reason, if `auto` has taken the CPU.
+        """
+        self.uses_nvdec()
+        self._get_finisher()
+        return self._decode.why_not_nvdec
+
+    def _get_finisher(self) -> "Finisher | None":
+        spec = self.spec
+        if self._arrays == "torch" or spec.changes_values or spec.transform is not None:
+            from raypipe.finishing import Finisher  # which loads torch
+
+            with _building_lock:
+                self._finisher = self._finisher or Finisher(spec, self._decode.device)
+        return self._finisher
+
     def __call__(self, row: RowLike, epoch: int = 0) -> Sample:
         """Load one path, URL or manifest row. A bad file raises `DecodeError`."""
-        row = _as_row(row)
+        row = as_row(row)
         with ThreadPoolExecutor(1, "raypipe") as helpers:
-            return self._begin(row, epoch, functools.partial(Source, row["path"]), helpers)()
+            opening = functools.partial(self._open, row, epoch, lambda: Source(row["path"]))
+            return self._begin(row, epoch, opening, helpers, keep_open=False)()
 
-    def map(self, rows: Iterable[RowLike], epoch: int = 0) -> Iterator[Sample | DecodeError]:
+    def map(
+        self, rows: Iterable[RowLike], epoch: int = 0, threads: int = 1
+    ) -> Iterator[Sample | DecodeError]:
         """One result per row, in order. A bad file's error is yielded, not raised.
 
         Each file is fetched while the one before it decodes. On NVDEC, a clip's audio may also
-        finish while the next clip decodes, so that the engine never waits for it.
+        finish while the next clip decodes, so that the engine never waits for it. With `threads`,
+        that many clips decode at once, each on a decoder of its own.
         """
-        lookahead = int(self.uses_nvdec())
-        begun: deque[Callable[[], Sample] | DecodeError] = deque()
-        with ThreadPoolExecutor(3, "raypipe") as helpers:
-            fetches = ((row, helpers.submit(Source, row["path"])) for row in map(_as_row, rows))
+        lookahead = threads if threads > 1 or self.uses_nvdec() else 0
+        with (
+            ThreadPoolExecutor(2 * threads + 1, "raypipe") as helpers,
+            ThreadPoolExecutor(threads, "raypipe-decoder") as decoders,
+        ):
+
+            def begin(row: Row, opened: Callable[[], _Opened]) -> _Begun:
+                try:
+                    return self._begin(row, epoch, opened, helpers, keep_open=True)
+                except DecodeError as error:
+                    return error
+
+            begun: deque[Callable[[], _Begun]] = deque()
+            fetches = ((row, helpers.submit(Source, row["path"])) for row in map(as_row, rows))
             upcoming = next(fetches, None)
             while upcoming:
                 (row, fetch), upcoming = upcoming, next(fetches, None)
-                try:
-                    begun.append(self._begin(row, epoch, fetch.result, helpers))
-                except DecodeError as error:
-                    begun.append(error)
-                while len(begun) > (lookahead if upcoming else 0):
-                    yield _outcome(begun.popleft())
+                if lookahead:
+                    # Demuxing too is kept off the decoders' threads.
+                    opened = helpers.submit(self._open, row, epoch, fetch.result)
+                    begun.append(decoders.submit(begin, row, opened.result).result)
+                else:
+                    opening = functools.partial(self._open, row, epoch, fetch.result)
+                    begun.append(functools.partial(begin, row, opening))
+                while len(begun) > (lookahead + bool(lookahead) if upcoming else 0):
+                    yield _outcome(begun.popleft()())
+
+    def blank(self, example: Row) -> Sample:
+        """A sample of zeros, to stand where a clip has failed.
+
+        Where the spec leaves a shape open, it is that of a short generated clip. Empty if a
+        user's sampler cannot work with that clip. A `transform` sees the columns of `example`.
+        """
+        write_clip(file := io.BytesIO(), seconds=0.4, height=64, width=64)
+        relaxed = self.spec.model_copy(update={"pad": "repeat", "video_stream": None})
+        loader = ClipLoader(relaxed, "cpu", self._decode.device, arrays=self._arrays)
+        loader._finisher = self._get_finisher()
+        row = as_row(example)
+        row |= dict.fromkeys(row.keys() & {"start", "end"})
+        row |= {name: [0] for name in ("times", "indices") if name == relaxed.sampler}
+        try:
+            with ThreadPoolExecutor(1, "raypipe") as helpers:
+                opening = functools.partial(loader._open, row, 0, lambda: Source(file.getvalue()))
+                sample = loader._begin(row, 0, opening, helpers, keep_open=False)()
+        except DecodeError:
+            return {}
+        for array in filter(is_array, sample.values()):
+            array[...] = 0
+        return sample | {"has_audio": False, "decoder": ""}
 
     @contextmanager
     def _timing(self, stage: str) -> Iterator[None]:
@@ -94,135 +167,112 @@ class ClipLoader:
             elapsed = time.perf_counter() - start
             self.seconds[stage] += elapsed
 
+    def _open(self, row: Row, epoch: int, source: Callable[[], Source]) -> _Opened:
+        spec = self.spec
+        with self._timing("read"), ExitStack() as stack:
+            media = self._opener.open(row, source())
+            stack.callback(media.close)
+            selection = None
+            if spec.frames != 0:
+                index = media.require_video().index
+                tolerance = spec.tolerance_seconds
+                move = functools.partial(cheapest_frames, index, tolerance) if tolerance else None
+                generator = generator_for(spec.seed, epoch, row["key"])
+                selection = select_frames(spec, row, index.timeline, generator, move)
+            stack.pop_all()
+        return media, selection
+
     def _begin(
-        self, row: Row, epoch: int, source: Callable[[], Source], helpers: ThreadPoolExecutor
+        self,
+        row: Row,
+        epoch: int,
+        opened: Callable[[], _Opened],
+        helpers: ThreadPoolExecutor,
+        keep_open: bool,
     ) -> Callable[[], Sample]:
         """Decode the pictures. The function returned waits for the audio and gives the sample."""
         spec, on_nvdec = self.spec, self.uses_nvdec()
+        media, selection = opened()
         with ExitStack() as stack:
-            with self._timing("read"):
-                media = MediaFile(
-                    source(),
-                    audio=spec.audio is not None,
-                    video_stream=spec.video_stream,
-                    keep_truncated=spec.keep_truncated,
-                )
-                stack.callback(media.close)
-                selection = None
-                if spec.frames != 0:
-                    timeline = media.require_video().index.timeline
-                    generator = generator_for(spec.seed, epoch, row["key"])
-                    selection = select_frames(spec, row, timeline, generator)
 
-            features = features_for(spec.audio) if spec.audio is not None else None
-            spans = self._audio_spans(row, media, selection) if features else []
-            self._check_size(media, selection, features, spans)
-            compute_audio = functools.partial(self._audio, media, row, features, spans)
-            if on_nvdec and features:
-                audio: Future[Sample] = helpers.submit(compute_audio)
+            @stack.push
+            def let_go(failure: type[BaseException] | None, *_: object) -> None:
+                if keep_open and not failure:
+                    self._opener.release(row, media)
+                else:
+                    media.close()
+
+            size_bytes = picture_bytes(spec, media.require_video(), selection) if selection else 0
+            sound: Callable[[], Array] | None = None
+            if spec.audio is not None:
+                features, spans = features_for(spec.audio), audio_spans(spec, row, media, selection)
+                size_bytes += 4 * len(spans) * sample_count(spec, features, spans[0])
+                sound = self._timing("audio")(
+                    functools.partial(compute_audio, spec, row, media, features, spans)
+                )
+            limits.check_bytes(media.name, size_bytes)
+            pulse.allow(size_bytes / _SLOWEST_BYTES_PER_SECOND)
+            if on_nvdec and sound:
+                audio: Future[Array] = helpers.submit(sound)
                 stack.callback(audio.exception)  # the file must outlive its reader
-                compute_audio = functools.partial(audio.result)
-            with self._timing("decode"):
-                pictures = self._pictures(media, selection)
+                sound = audio.result
+            pictures = None
+            if selection:
+                generator = generator_for(spec.seed, epoch, row["key"], "framing")
+                with self._timing("decode"):
+                    track = media.require_video()
+                    pictures = decode_pictures(spec, self._decode, track, selection, generator)
             resources = stack.pop_all()
 
         def finish() -> Sample:
             with resources:
-                return {**row, **pictures, **compute_audio(), "truncated": media.truncated}
+                audio = sound() if sound else None
+            with self._timing("augment"):
+                return self._assemble(row, epoch, media, pictures, audio)
 
         return finish
 
-    def _check_size(
+    def _assemble(
         self,
+        row: Row,
+        epoch: int,
         media: MediaFile,
-        selection: Selection | None,
-        features: AudioFeatures | None,
-        spans: list[Span],
-    ) -> None:
-        size_bytes = 0.0
-        if selection:
-            height, width = output_shape(self.spec.size, media.require_video().native_shape)
-            size_bytes += selection.indices.size * 3 * height * width
-        if features:
-            size_bytes += 4 * len(spans) * _sample_count(features, spans[0])
-        limits.check_bytes(media.name, size_bytes)
-        pulse.allow(size_bytes / _SLOWEST_BYTES_PER_SECOND)
-
-    def _without_single_window(self, values: torch.Tensor) -> torch.Tensor:
-        return values if self.spec.windows > 1 else values[0]
-
-    def _pictures(self, media: MediaFile, selection: Selection | None) -> Sample:
-        if selection is None:
-            return {"decoder": "cpu", "fallback_reason": ""}
-        track, indices = media.require_video(), selection.indices
-        frames = self._decode(track, indices.ravel().tolist(), self.spec.size, self.spec.fit)
-        seconds = np.where(indices == BLACK, BLACK, track.index.timeline.timestamps[indices])
-        arrays = {
-            "video": frames.pixels.unflatten(0, indices.shape),
-            "timestamps": torch.from_numpy(seconds),
-            "frame_indices": torch.from_numpy(indices),
-            "frame_valid": torch.from_numpy(selection.valid),
-        }
-        return {
-            **{name: self._without_single_window(values) for name, values in arrays.items()},
-            "decoder": frames.decoder,
-            "fallback_reason": frames.fallback_reason,
-        }
-
-    def _audio_spans(self, row: Row, media: MediaFile, selection: Selection | None) -> list[Span]:
-        if selection and selection.windows:
-            return selection.windows
-        has_span = row.get("start") is not None or row.get("end") is not None
-        picture_seconds = media.video.duration_seconds if media.video else 0.0
-        if has_span and self.spec.span_unit == "frames":
-            return [span_seconds(self.spec, row, media.require_video().index.timeline)]
-        if not (media.video or media.audio):
-            raise DecodeError("unreadable", media.name, "it has neither sound nor video")
-        sound_seconds = media.audio.end_seconds - media.origin_seconds if media.audio else 0.0
-        if not has_span:
-            return [Span(0, sound_seconds if sound_seconds > 0 else picture_seconds)]
-        counts_from_end = any(float(row.get(name) or 0) < 0 for name in ("start", "end"))
-        if counts_from_end and media.video:
-            return [row_span(row, picture_seconds)]
-        return [row_span(row, max(picture_seconds, sound_seconds))]
-
-    def _audio(
-        self, media: MediaFile, row: Row, features: AudioFeatures | None, spans: list[Span]
+        pictures: Pictures | None,
+        audio: "Array | None",
     ) -> Sample:
-        if features is None:
-            return {"has_audio": media.has_audio}
-        with self._timing("audio"):
-            rate, count = features.input.sample_rate_hz, _sample_count(features, spans[0])
-            clips = []
-            for span in spans:
-                waveform = np.zeros(count, np.float32)
-                if media.audio:
-                    waveform = media.audio.read(
-                        media.origin_seconds + span.start, count, features.input
-                    )
-                if self.spec.sampler == "window" and row.get("end") is not None:
-                    # A padded window reaches past the row's span, where it must hear nothing.
-                    end = span_seconds(self.spec, row, media.require_video().index.timeline).end
-                    waveform[round((end - span.start) * rate) :] = 0
-                clips.append(features(torch.from_numpy(waveform)))
-            audio = self._without_single_window(torch.stack(clips))
-            limits.check_bytes(media.name, audio.nbytes)
-            return {"audio": audio.to(self._decode.device), "has_audio": media.has_audio}
+        arrays = dict(pictures.arrays) if pictures else {}
+        if audio is not None:
+            arrays["audio"] = audio
+        finisher = self._get_finisher()
+        if finisher and self.spec.changes_values:
+            finisher.finish_arrays(arrays, pictures, epoch, row["key"])
+        facts = {"frames_counted": True, "decoder": "cpu", "fallback_reason": ""}
+        sample = {
+            **row,
+            **{
+                name: each if self.spec.windows > 1 else each[0, ...]
+                for name, each in arrays.items()
+            },
+            **(pictures.values if pictures else facts),
+            "has_audio": media.has_audio,
+            "truncated": media.truncated,
+        }
+        sample = finisher.finish_sample(sample, epoch) if finisher else sample
+        if self._arrays == "numpy":
+            return {
+                name: as_numpy(each) if is_array(each) else each for name, each in sample.items()
+            }
+        return sample
 
 
-def _sample_count(features: AudioFeatures, span: Span) -> int:
-    count = round((span.end - span.start) * features.input.sample_rate_hz)
-    return max(1, int(min(count, features.max_samples)))
-
-
-def _outcome(begun: Callable[[], Sample] | DecodeError) -> Sample | DecodeError:
+def _outcome(begun: _Begun) -> Sample | DecodeError:
     try:
         return begun if isinstance(begun, DecodeError) else begun()
     except DecodeError as error:
         return error
 
 
-def _as_row(row: RowLike) -> Row:
+def as_row(row: RowLike) -> Row:
     given = row if isinstance(row, Mapping) else {"path": row}
     if not isinstance(given.get("path"), str | os.PathLike):
         raise TypeError("expected a path, a URL, or a row with a `path`")

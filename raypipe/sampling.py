@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,9 +35,17 @@ class Selection(NamedTuple):
     """What each window covers, all equally long. None for the samplers that have no window."""
 
 
-def generator_for(seed: int, epoch: int, key: str) -> np.random.Generator:
-    """The same for the same arguments, whatever the worker or the order."""
-    digest = hashlib.sha256(f"{seed}/{epoch}/{key}".encode(errors="surrogateescape")).digest()
+Mover = Callable[[Indices, int, int], Indices]
+"""Takes frames, and the first and last that they may move to, and gives their new places."""
+
+
+def generator_for(seed: int, epoch: int, key: str, purpose: str = "") -> np.random.Generator:
+    """The same for the same arguments, whatever the worker or the order.
+
+    Each purpose has its own, so that turning one kind of draw on changes no other.
+    """
+    text = f"{purpose}{seed}/{epoch}/{key}"
+    digest = hashlib.sha256(text.encode(errors="surrogateescape")).digest()
     return np.random.default_rng(int.from_bytes(digest))
 
 
@@ -83,15 +91,23 @@ def listed_numbers(row: Mapping[str, Any], column: str) -> NDArray[np.float64]:
 
 
 def select_frames(
-    spec: ClipSpec, row: Mapping[str, Any], timeline: Timeline, generator: np.random.Generator
+    spec: ClipSpec,
+    row: Mapping[str, Any],
+    timeline: Timeline,
+    generator: np.random.Generator,
+    move: Mover | None = None,
 ) -> Selection:
     """Apply the spec's sampler and padding rule, within the row's span."""
     path = row["path"]
     span = span_seconds(spec, row, timeline)
     first, part = timeline.span(*span)
+
+    def moved(pick: Indices, last: int) -> Indices:
+        return move(first + pick, first, first + last) - first if move else pick
+
     windows = None
     if spec.sampler == "window":
-        picks, spans = _windows(spec, part, generator)
+        picks, spans = _windows(spec, part, generator, moved)
         windows = [Span(span.start + each.start, span.start + each.end) for each in spans]
     elif spec.sampler in ("times", "indices"):
         picks = [_listed(spec.sampler, row, timeline, span) - first]
@@ -101,6 +117,8 @@ def select_frames(
         if (outside := pick[(pick < 0) | (pick >= len(part))]).size:
             cause = f"frame {first + outside[0]} is outside {first} to {first + len(part) - 1}"
             raise OutOfRangeError.of(path, cause)
+    if windows is None:
+        picks = [moved(picks[0][: spec.frames], len(part) - 1)]
 
     count = spec.frames or len(picks[0])
     limits.check_frames(path, count * len(picks))
@@ -118,18 +136,13 @@ def _pick(spec: ClipSpec, path: str, part: Timeline, generator: np.random.Genera
             raise TypeError(f"a sampler must return a sequence of integers, not {pick!r}")
         return pick.astype(np.int64)
     if spec.fps is not None:
-        count = min(_count_at_rate(part, 0, spec.fps), spec.frames or math.inf)
+        count = min(part.count_at_rate(spec.fps), spec.frames or math.inf)
         limits.check_frames(path, int(count))
         return part.indices_at(np.arange(count) / spec.fps)
     assert spec.frames
     if spec.sampler == "uniform":
         return part.indices_at((np.arange(spec.frames) + 0.5) / spec.frames * part.duration)
     return _segments(len(part), spec.frames, spec.position == "random", generator)
-
-
-def _count_at_rate(part: Timeline, start_seconds: float, fps: float) -> int:
-    """How many of the times start + i / fps fall before the end."""
-    return max(1, math.ceil((part.duration - start_seconds - 2 * part.slack_seconds) * fps))
 
 
 def _segments(frames: int, count: int, random: bool, generator: np.random.Generator) -> Indices:
@@ -142,7 +155,10 @@ def _segments(frames: int, count: int, random: bool, generator: np.random.Genera
 
 
 def _windows(
-    spec: ClipSpec, part: Timeline, generator: np.random.Generator
+    spec: ClipSpec,
+    part: Timeline,
+    generator: np.random.Generator,
+    moved: Callable[[Indices, int], Indices],
 ) -> tuple[list[Indices], list[Span]]:
     assert spec.frames
     times, stride = part.timestamps, spec.stride or 1
@@ -160,13 +176,14 @@ def _windows(
         starts = np.array([last_start // 2])
     else:
         starts = part.indices_at([(part.duration - spec.frames / spec.fps) / 2])
+    starts = moved(starts, last_start)  # whole windows, so that their stride and their sound hold
 
     if spec.fps is None:
         picks = [np.arange(start, min(start + reach, len(part)), stride) for start in starts]
         seconds = max(part.end_of(start + reach - 1) - times[start] for start in starts)
         seconds *= max(1, reach / len(part))  # padding frames last as long as the others do
     else:
-        counts = [min(spec.frames, _count_at_rate(part, times[at], spec.fps)) for at in starts]
+        counts = [min(spec.frames, part.count_at_rate(spec.fps, times[at])) for at in starts]
         picks = [
             part.indices_at(times[start] + np.arange(count) / spec.fps)
             for start, count in zip(starts, counts, strict=True)

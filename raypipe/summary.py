@@ -28,7 +28,7 @@ def summarise(report: Report) -> str:
         lines.append(f"Decoders:  {_counts(report.clips_by_decoder)}")
     lines += [f"Fell back: {count:,}, as {reason}" for reason, count in report.fallbacks.items()]
     if total := sum(report.seconds.values()):
-        stages = ("read", "decode", "audio", "write")
+        stages = ("read", "decode", "audio", "augment", "write")
         shares = (f"{stage} {report.seconds.get(stage, 0) / total:.0%}" for stage in stages)
         lines.append(f"Time:      {', '.join(shares)} of {total:,.1f} actor-seconds")
     if report.failed:

@@ -9,6 +9,15 @@ import numpy as np
 
 _FPS = 25
 _RATE_HZ = 44_100
+_OPTIONS = {
+    "libx264": {"preset": "veryfast"},
+    "libx265": {"preset": "ultrafast", "x265-params": "log-level=error"},
+    "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "crf": "30", "b": "0"},
+    "libvpx": {"deadline": "realtime", "cpu-used": "8", "crf": "10", "b": "1M"},
+    "mpeg2video": {"qmax": "4"},
+    "mpeg4": {"qmax": "4"},
+    "libsvtav1": {"preset": "11"},
+}
 
 
 def write_clip(
@@ -18,11 +27,15 @@ def write_clip(
     seconds: float = 4.0,
     height: int = 360,
     width: int = 640,
+    codec: str = "libx264",
+    pixel_format: str = "yuv420p",
 ) -> None:
-    """An H.264 and AAC MP4 of a coloured disc that circles, over a rising tone."""
-    with av.open(file, "w", format="mp4") as container:
-        video = container.add_stream("libx264", _FPS, {"preset": "veryfast", "g": str(2 * _FPS)})
-        video.height, video.width, video.pix_fmt = height, width, "yuv420p"
+    """An MP4 of a coloured disc that circles, over a rising tone in AAC. VP8 goes into Matroska."""
+    os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder prints a banner otherwise
+    with av.open(file, "w", format="matroska" if codec == "libvpx" else "mp4") as container:
+        video = container.add_stream(codec, _FPS, {"g": str(2 * _FPS), **_OPTIONS[codec]})
+        assert isinstance(video, av.VideoStream)
+        video.height, video.width, video.pix_fmt = height, width, pixel_format
         audio = container.add_stream("aac", _RATE_HZ, layout="mono")
 
         rows, columns = np.ogrid[:height, :width]

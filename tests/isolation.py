@@ -29,6 +29,8 @@ def close_off():
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         AWS_EC2_METADATA_DISABLED="true",
         HF_HUB_OFFLINE="1",
+        OMP_NUM_THREADS="1",  # tests run side by side, and idle threads spin
+        OPENBLAS_NUM_THREADS="1",
     )
     # Where it is permitted, also take away every interface but loopback.
     if sys.platform == "linux" and ctypes.CDLL(None).unshare(_CLONE_NEWNET) == 0:

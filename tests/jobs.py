@@ -1,8 +1,10 @@
 """Helpers for the tests that run whole jobs."""
 
+import functools
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -30,6 +32,8 @@ class Command:
             text=True,
             cwd=cwd,
             start_new_session=True,
+            # A test run that was started in the background ignores Ctrl-C, and would pass that on.
+            preexec_fn=functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
         )
 
     def family(self, title=""):

@@ -301,7 +301,7 @@ before = {name: os.getenv(name) for name in ("HOME", "RAY_AUTH_TOKEN", "RAY_AUTH
 for number in "12":
     clip = raypipe.ClipSpec(sampler=check_home, audio=None)
     job = raypipe.Job(manifest=manifest, output=out + number, clip=clip, decoder="cpu")
-    print(raypipe.run(job).ok)
+    print(raypipe.run(job.model_copy(update={"ray_logs": number == "2"})).ok)
 print(ray.is_initialized(), before == {name: os.getenv(name) for name in before})
 """
 

@@ -11,9 +11,11 @@ from tests.jobs import REPOSITORY
 from tests.jobs import raypipe as command
 
 LAYERS = [
-    {"errors", "text", "columns", "limits", "pulse", "synthetic", "config", "storage"},
+    {"arrays", "errors", "text", "columns", "limits", "pulse", "synthetic", "config", "storage"},
     {"decode", "audio", "sampling", "manifest", "probe"},
+    {"augment", "flow", "soundtrack", "pictures", "opening", "finishing", "splitting"},
     {"loader", "shards", "summary"},
+    {"training", "compat", "preview", "doctor"},
     {"distributed"},
     {"cli", "__main__"},
 ]

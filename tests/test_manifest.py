@@ -330,7 +330,7 @@ def test_keys_are_unique_safe_and_independent_of_order(read):
         ('[{"path": 5}]', "entry 1: path: 5 is not a path"),
         ("path\ncaf\xe9.mp4\n".encode() + b"caf\xe9.mp4\n", "line 3 is not valid utf-8"),
         (b"PK\3\4", "save it as CSV"),
-        (gzip.compress(b"path\na.mp4\n")[:-9], "cannot unpack"),
+        (gzip.compress(b"path\na.mp4\n", mtime=0)[:-9], "cannot unpack"),
     ],
 )
 def test_problems_name_the_line_and_the_cause(contents, message, read):

@@ -47,11 +47,11 @@ def write(shard_format, tmp_path, awkward):
         outcomes = [
             (
                 row["key"],
-                each if isinstance(each, DecodeError) else encode_sample(each, plan.settings),
+                each if isinstance(each, DecodeError) else encode_sample(each, row, job),
             )
             for row, each in zip(rows, loaded, strict=True)
         ]
-        schema = schema_for(manifest_of(rows), plan.settings)
+        schema = schema_for(manifest_of(rows), job)
         for shard in shards or range(plan.shard_count):
             write_shard(
                 folder, plan, schema, Receipt(shard, plan.digest), outcomes[plan.row_slice(shard)]
@@ -156,8 +156,8 @@ def test_shards_can_be_read_away_from_their_folder(write, tmp_path):
 
 def test_nothing_is_published_by_a_write_that_stops(tmp_path, shard_format):
     rows = [{"key": "a", "path": "a.mp4"}]
-    plan = Plan.of(Job(manifest="m", output="o", format=shard_format), manifest_of(rows))
-    folder, schema = open_folder(tmp_path), schema_for(manifest_of(rows), plan.settings)
+    plan = Plan.of(job := Job(manifest="m", format=shard_format), manifest_of(rows))
+    folder, schema = open_folder(tmp_path), schema_for(manifest_of(rows), job)
     with pytest.raises(ZeroDivisionError):
         write_shard(folder, plan, schema, Receipt(0, plan.digest), (1 / 0 for _ in rows))
     with pytest.raises(JobError, match="no longer holds this job"):  # as after --overwrite

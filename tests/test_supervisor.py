@@ -12,12 +12,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from raypipe import ClipSpec, DecodeError, GpuError, JobError, pulse
+from raypipe import ClipSpec, DecodeError, GpuError, Job, JobError, pulse
 from raypipe.distributed import supervisor
+from raypipe.distributed.child import Request, Setup
 from raypipe.distributed.supervisor import Supervisor
 from tests.jobs import started, wait_for
 
-SETTINGS = {"frame_format": "raw", "audio_dtype": "float32"}
 GOOD, ODD = "plain.mp4", "vfr.mp4"
 
 
@@ -50,7 +50,9 @@ def misbehave(timeline, generator):
 
 def supervised(decoder="cpu"):
     spec = ClipSpec(sampler=misbehave, size=32, audio=None)
-    return closing(Supervisor(pickle.dumps((spec, decoder, SETTINGS)), timeout_seconds=1.5))
+    return closing(
+        Supervisor(pickle.dumps(Setup(Job(manifest="m", clip=spec), decoder)), timeout_seconds=1.5)
+    )
 
 
 @pytest.fixture
@@ -63,7 +65,7 @@ def load(awkward, tmp_path, monkeypatch):
         names = [GOOD, ODD, GOOD]
         rows = [{"key": str(at), "path": str(awkward / name)} for at, name in enumerate(names)]
         with supervised(decoder) as loader:
-            outcomes = list(loader.load(rows))
+            outcomes = list(loader.load(Request("record", rows)))
         found = [each.kind if isinstance(each, DecodeError) else each["key"] for each in outcomes]
         return found, len((tmp_path / "tries").read_text())
 
@@ -126,7 +128,7 @@ def test_a_hung_child_does_not_outlive_its_parent(awkward, tmp_path):
 from tests.test_supervisor import *
 loader = supervised().thing
 loader._timeout_seconds = 600
-list(loader.load([{{"key": "a", "path": {str(awkward / ODD)!r}}}]))"""
+list(loader.load(Request("record", [{{"key": "a", "path": {str(awkward / ODD)!r}}}])))"""
     environment = {"MISDEED": "hang holding the GIL", "TRIES": str(tmp_path / "tries")}
     with started(program=("-c", program), environment=environment) as command:
         wait_for((tmp_path / "tries").exists, "the hang")

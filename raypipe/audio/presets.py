@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-from torchaudio.compliance import kaldi
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from raypipe.audio.spectra import at_least, fit_length, kaldi_fbank, mel_spectrogram
+from raypipe.audio.kaldi import Floats, at_least, fit_length, kaldi_fbank, mel_filters
 from raypipe.config import KaldiFbank, MelSpectrogram, Waveform
 from raypipe.config.audio import AudioInput
 
@@ -17,11 +17,11 @@ _RATE_HZ = 16_000
 
 class AudioFeatures(NamedTuple):
     input: AudioInput
-    compute: Callable[[torch.Tensor], torch.Tensor]
+    compute: Callable[[Floats], Floats]
     max_samples: float = math.inf
     """Later samples cannot change the result, so they need not be decoded."""
 
-    def __call__(self, waveform: torch.Tensor) -> torch.Tensor:
+    def __call__(self, waveform: Floats) -> Floats:
         """float32 ([clips,] bins, frames), or (samples,) for a waveform."""
         if self.input.seconds:
             waveform = fit_length(waveform, round(self.input.seconds * self.input.sample_rate_hz))
@@ -47,41 +47,42 @@ _WHISPER = MelSpectrogram(
 )
 
 
-def _imagebind(waveform: torch.Tensor) -> torch.Tensor:
+def _imagebind(waveform: Floats) -> Floats:
     """(3, 128, 204): 2 s from the start, the middle and the end."""
     length = 2 * _RATE_HZ
     last = max(0, len(waveform) - length)
     clips = [waveform[start : start + length] for start in (0, last // 2, last)]
-    return torch.stack([kaldi_fbank(_IMAGEBIND, clip) for clip in clips])
+    return np.stack([kaldi_fbank(_IMAGEBIND, clip) for clip in clips])
 
 
-@functools.cache
-def _vggish_filters() -> torch.Tensor:
-    # Like Kaldi's and unlike librosa's, VGGish's triangles are straight on the mel scale.
-    filters, _ = kaldi.get_mel_banks(64, 512, _RATE_HZ, 125.0, 7500.0, 100.0, -500.0, 1.0)
-    return fit_length(filters, 257).T
-
-
-def _vggish(waveform: torch.Tensor) -> torch.Tensor:
+def _vggish(waveform: Floats) -> Floats:
     """(patches, 64, 96). A sound shorter than one patch is padded with silence."""
-    frames = at_least(waveform, 95 * 160 + 400).unfold(0, 400, 160) * torch.hann_window(400)
-    mel = torch.fft.rfft(frames, 512).abs() @ _vggish_filters()
-    patches: torch.Tensor = (mel + 0.01).log().unfold(0, 96, 96)
-    return patches.contiguous()
+    frames = sliding_window_view(at_least(waveform, 95 * 160 + 400), 400)[::160]
+    frames = frames[: len(frames) // 96 * 96].reshape(-1, 96, 400)
+    magnitudes = np.abs(np.fft.rfft(frames * np.hanning(401)[:400], 512))[..., :256]
+    mel = mel_filters(64, 125.0, 7500.0) @ magnitudes.swapaxes(1, 2)
+    patches: Floats = np.log(mel + 0.01).astype(np.float32)
+    return patches
 
 
-def _vggsound(waveform: torch.Tensor) -> torch.Tensor:
+def _vggsound(waveform: Floats) -> Floats:
     """(257, 1004): SciPy's default spectrogram of 10 s, the sound repeated to fill them."""
-    length, size = 10 * _RATE_HZ, 512
-    looped = waveform.double().repeat(-(-length // len(waveform)))[:length].clamp(-1, 1)
-    frames = looped.unfold(0, size, size - 353)
-    from_edge = size / 2 - (torch.arange(size, dtype=torch.float64) - size / 2).abs()
-    tukey = 0.5 - 0.5 * torch.cos(torch.pi * (from_edge / (size / 8)).clamp(max=1))
-    spectrum = torch.fft.rfft((frames - frames.mean(dim=1, keepdim=True)) * tukey)
-    density = spectrum.abs().square() / (_RATE_HZ * tukey.square().sum())
+    size = 512
+    looped = np.resize(waveform, 10 * _RATE_HZ).astype(np.float64).clip(-1, 1)
+    frames = sliding_window_view(looped, size)[:: size - 353]
+    from_edge = size / 2 - np.abs(np.arange(size) - size / 2)
+    tukey = 0.5 - 0.5 * np.cos(np.pi * (from_edge / (size / 8)).clip(max=1))
+    spectrum = np.fft.rfft((frames - frames.mean(axis=1, keepdims=True)) * tukey)
+    density = np.abs(spectrum) ** 2 / (_RATE_HZ * (tukey**2).sum())
     density[:, 1:-1] *= 2
-    logs: torch.Tensor = (density + 1e-7).log().T
-    return ((logs - logs.mean()) / (logs.std(correction=0) + 1e-9)).float().contiguous()
+    logs = np.log(density + 1e-7).T
+    return np.ascontiguousarray((logs - logs.mean()) / (logs.std() + 1e-9), np.float32)
+
+
+def _mel_spectrogram(settings: MelSpectrogram, waveform: Floats) -> Floats:
+    from raypipe.audio.spectra import mel_spectrogram  # which loads torch
+
+    return mel_spectrogram(settings, waveform)
 
 
 _PRESETS: dict[str, AudioInput | AudioFeatures] = {
@@ -110,5 +111,5 @@ def features_for(setting: str | AudioInput) -> AudioFeatures:
     if isinstance(found, MelSpectrogram):
         if found.frames:
             max_samples = min(max_samples, found.frames * found.hop_samples + found.fft_samples)
-        return AudioFeatures(found, functools.partial(mel_spectrogram, found), max_samples)
-    return AudioFeatures(found, torch.Tensor.contiguous, max_samples)
+        return AudioFeatures(found, functools.partial(_mel_spectrogram, found), max_samples)
+    return AudioFeatures(found, np.ascontiguousarray, max_samples)

@@ -3,8 +3,10 @@
 import argparse
 from typing import NoReturn
 
-# Flag, the setting it stands for, its value in the help (None for a switch), and the help.
-RUN_FLAGS = [
+Flag = tuple[str, str, str | None, str]
+"""The flag, the setting it stands for, its value in the help (None for a switch), and the help."""
+
+_CLIP_FLAGS: list[Flag] = [
     ("--root", "root", "DIR", "where relative paths start (default: the manifest's folder)"),
     ("--frames", "clip.frames", "N", "frames per clip; 0 for audio only (default: 16)"),
     ("--fps", "clip.fps", "F", "take frames at this rate, instead of spreading them evenly"),
@@ -15,9 +17,14 @@ RUN_FLAGS = [
         "PRESET",
         "ast (default), cavmae, beats, imagebind, whisper, vggish, vggsound, waveform or none",
     ),
+]
+RUN_FLAGS: list[Flag] = [
+    *_CLIP_FLAGS,
     ("--format", "format", "parquet|webdataset", "shard format (default: parquet)"),
     ("--decoder", "decoder", "auto|nvdec|cpu", "(default: auto, which is NVDEC if there is one)"),
     ("--engines-per-gpu", "engines_per_gpu", "N", "actors per GPU (default: its NVDEC engines)"),
+    ("--hybrid", "hybrid", None, "decode on spare cores as well as on NVDEC"),
+    ("--split-seconds", "split_seconds", "S|auto|none", "cut long videos into windows"),
     ("--shard-size", "shard_size", "N", "rows per shard (default: up to 256)"),
     ("--max-failed", "max_failed", "FRACTION", "share of rows that may fail (default: 0.25)"),
     ("--address", "address", "ADDRESS", "a Ray cluster to join (default: RAY_ADDRESS, else none)"),
@@ -32,6 +39,30 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"raypipe: {message} (see `{self.prog} --help`)\n")
 
 
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"should be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _add_job_flags(command: argparse.ArgumentParser, flags: list[Flag]) -> None:
+    command.add_argument(
+        "--config", metavar="FILE", help="a YAML job file, which the flags override"
+    )
+    for flag, setting, value, text in flags:
+        if value:
+            command.add_argument(flag, dest=setting, metavar=value, help=text)
+        else:
+            command.add_argument(flag, dest=setting, action="store_const", const=True, help=text)
+    command.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="a.b=VALUE",
+        help="any setting of a job file, such as clip.sampler=window",
+    )
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser("raypipe", description="From a pile of videos to training batches.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -44,19 +75,20 @@ def build_parser() -> argparse.ArgumentParser:
         "manifest", nargs="?", metavar="MANIFEST", help="a file, folder or quoted glob"
     )
     run.add_argument("output", nargs="?", metavar="OUT", help="a folder: local, s3:// or gs://")
-    run.add_argument("--config", metavar="FILE", help="a YAML job file, which the flags override")
-    for flag, setting, value, text in RUN_FLAGS:
-        if value:
-            run.add_argument(flag, dest=setting, metavar=value, help=text)
-        else:
-            run.add_argument(flag, dest=setting, action="store_const", const=True, help=text)
-    run.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="a.b=VALUE",
-        help="any setting of a job file, such as clip.sampler=window",
+    _add_job_flags(run, RUN_FLAGS)
+
+    preview = add("preview", "write a page that shows what the model will see")
+    preview.add_argument(
+        "manifest", nargs="?", metavar="OUT|MANIFEST", help="a job's folder, or what `run` takes"
     )
+    preview.add_argument("--clips", type=_positive, default=12, metavar="N", help="(default: 12)")
+    preview.add_argument(
+        "--page", metavar="FILE", help="(default: OUT/_preview.html, else raypipe-preview.html)"
+    )
+    _add_job_flags(preview, _CLIP_FLAGS)
+
+    doctor = add("doctor", "check the packages, the driver and each GPU's decoding")
+    doctor.add_argument("--json", action="store_true")
 
     demo = add("demo", "generate a few clips and run the main job on them")
     demo.add_argument("output", nargs="?", metavar="OUT", default="raypipe-demo")

@@ -1,6 +1,7 @@
 """One function per command. Each returns the exit status, and imports only what it needs."""
 
 import json
+import os
 import sys
 import time
 from argparse import Namespace
@@ -13,7 +14,9 @@ from raypipe.config import Job
 from raypipe.config.yaml_file import parse_yaml, read_yaml
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError
 from raypipe.shards.output import Output
+from raypipe.shards.plan import Plan
 from raypipe.storage import locations
+from raypipe.storage.folder import open_folder
 from raypipe.summary import summarise
 
 _DEMO_CLIPS = {"red": (0.0, 220), "yellow": (0.15, 330), "green": (0.33, 440), "blue": (0.6, 660)}
@@ -44,7 +47,7 @@ def job_from(options: Namespace) -> Job:
             for name in ("sampler", "fps", "stride", "windows"):
                 clip.pop(name, None)
     for name in ("manifest", "output", *(setting for _, setting, _, _ in RUN_FLAGS)):
-        if given[name] is not None:
+        if given.get(name) is not None:
             _assign(settings, name, given[name])
     for assignment in options.set:
         name, equals, text = assignment.partition("=")
@@ -53,7 +56,9 @@ def job_from(options: Namespace) -> Job:
         # A file-name pattern opens with a brace, which YAML would take for a mapping.
         is_text = name.strip() in ("read.pattern", "read.separator")
         _assign(settings, name.strip(), text if is_text else parse_yaml(text, f"--set {name}"))
-    if "manifest" not in settings or "output" not in settings:
+    if options.command == "preview" and "manifest" not in settings:
+        raise ConfigError("preview needs OUT or MANIFEST, or a --config file that sets a manifest")
+    if options.command == "run" and not ("manifest" in settings and "output" in settings):
         raise ConfigError("run needs MANIFEST and OUT, or a --config file that sets both")
     return Job.from_settings(settings)
 
@@ -120,6 +125,36 @@ def verify(options: Namespace) -> int:
         if report.pending:
             print(f"Run the job again to write the other {report.pending:,} rows")
     return 1 if report.pending else 0
+
+
+def preview(options: Namespace) -> int:
+    from raypipe.cli.previewing import preview_manifest, preview_shards
+
+    target = Path(options.page or "raypipe-preview.html")
+    is_folder = locations.scheme_of(options.manifest or "") not in locations.HTTP_SCHEMES
+    if options.manifest and is_folder and Plan.read(open_folder(options.manifest)):
+        page = preview_shards(Output.open(options.manifest), options.clips)
+        local = locations.local_path(locations.absolute(options.manifest))
+        if local and not options.page and os.access(local, os.W_OK):
+            target = Path(local, "_preview.html")
+    else:
+        page = preview_manifest(job_from(options), options.clips)
+    target.write_text(page, "utf-8", errors="replace")
+    print(target)
+    return 0
+
+
+def doctor(options: Namespace) -> int:
+    from raypipe.doctor import examine
+
+    findings = []
+    for finding in examine():
+        findings.append(finding)
+        if not options.json:
+            print(finding, flush=True)
+    if options.json:
+        print(json.dumps([each._asdict() for each in findings], indent=1))
+    return int(any(each.level == "FAIL" for each in findings))
 
 
 def probe(options: Namespace) -> int:

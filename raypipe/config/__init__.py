@@ -1,7 +1,16 @@
 """Settings. All are frozen, and unknown keys are refused."""
 
 from raypipe.config.audio import KaldiFbank, MelSpectrogram, Waveform
+from raypipe.config.augment import Augment
 from raypipe.config.clip import ClipSpec
 from raypipe.config.job import Job, ManifestOptions
 
-__all__ = ["ClipSpec", "Job", "KaldiFbank", "ManifestOptions", "MelSpectrogram", "Waveform"]
+__all__ = [
+    "Augment",
+    "ClipSpec",
+    "Job",
+    "KaldiFbank",
+    "ManifestOptions",
+    "MelSpectrogram",
+    "Waveform",
+]

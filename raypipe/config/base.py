@@ -73,6 +73,11 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
+def empty_is_default(value: Any) -> Any:
+    """A YAML section with nothing under it."""
+    return {} if value is None else value
+
+
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]

@@ -1,12 +1,13 @@
 """`ClipSpec`: what one sample holds."""
 
-import pkgutil
+import importlib.util
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
-from raypipe.config.audio import AudioSetting, parse_audio
+from raypipe.config.audio import AudioSetting, Waveform, parse_audio
+from raypipe.config.augment import Augment
 from raypipe.config.base import (
     Count,
     Fit,
@@ -14,9 +15,11 @@ from raypipe.config.base import (
     PositiveCount,
     Settings,
     Size,
+    empty_is_default,
     parse_size,
     suggestion,
 )
+from raypipe.config.plugins import Plugin, find_callable, name_of
 from raypipe.limits import MAX_SAMPLE_FRAMES
 
 SamplerName = Literal["uniform", "fps", "segments", "window", "random_frame", "times", "indices"]
@@ -44,6 +47,47 @@ class ClipSpec(Settings):
     video_stream: Count | None = None
     """0 is the first video stream, cover art aside. The default is FFmpeg's choice."""
     keep_truncated: bool = False
+    count_frames: bool = False
+    """Read the whole file even for a short span, so that frame numbers are always counted."""
+    tolerance_seconds: Annotated[float, Field(ge=0)] = 0.0
+    """How far a sample may move to reach a frame that is cheaper to decode."""
+    fast: bool = False
+    """Allow inexact short cuts in decoding."""
+    augment: Annotated[Augment, BeforeValidator(empty_is_default)] = Augment()
+    video_transform: Plugin | None = None
+    """Takes and gives a clip's `video`."""
+    transform: Plugin | None = None
+    """Takes and gives the whole sample."""
+    motion_vectors: bool = False
+    motion_block_pixels: PositiveCount = 16
+    flow: Literal["dis"] | Callable[..., Any] | None = None
+    flow_to: Literal["next_sample", "next_frame"] = "next_sample"
+
+    @property
+    def changes_values(self) -> bool:
+        """Whether anything is computed from the decoded arrays, a `transform` aside."""
+        augment = self.augment
+        changes = (
+            augment.color_jitter,
+            augment.normalize,
+            augment.time_mask,
+            augment.frequency_mask,
+        )
+        extras = (*changes, self.flow, self.video_transform)
+        return augment.layout != "TCHW" or any(each is not None for each in extras)
+
+    @property
+    def array_names(self) -> list[str]:
+        """The arrays that a sample holds, before a user's `transform`."""
+        has_video = self.frames != 0
+        groups = {
+            ("video", "timestamps", "frame_indices", "frame_valid"): has_video,
+            ("audio",): self.audio is not None,
+            ("crop_box", "flipped"): self.augment.moves_pixels,
+            ("motion_vectors", "motion_valid"): self.motion_vectors,
+            ("flow", "flow_confidence"): self.flow is not None,
+        }
+        return [name for names, present in groups.items() if present for name in names]
 
     @model_validator(mode="before")
     @classmethod
@@ -64,20 +108,22 @@ class ClipSpec(Settings):
         if ":" not in str(sampler):
             hint = suggestion(str(sampler), get_args(SamplerName))
             raise ValueError(f"unknown sampler {sampler!r}; {hint}")
-        try:
-            function = pkgutil.resolve_name(sampler)
-        except (ImportError, AttributeError) as error:
-            raise ValueError(f"cannot import {sampler!r}: {error}") from error
-        if not callable(function):
-            raise ValueError(f"{sampler!r} is not a function")
-        return function
+        return find_callable(sampler)
 
-    @field_serializer("sampler", when_used="json")
-    def _name_sampler(self, sampler: Any) -> str:
-        if isinstance(sampler, str):
-            return sampler
-        named = sampler if hasattr(sampler, "__qualname__") else type(sampler)
-        return f"{named.__module__}:{named.__qualname__}"
+    @field_validator("flow", mode="before")
+    @classmethod
+    def _find_flow(cls, flow: Any) -> Any:
+        if flow is None or str(flow).lower() in ("none", "false", "no"):
+            return None
+        if isinstance(flow, str) and flow != "dis" and ":" not in flow:
+            raise ValueError(f"should be 'dis', a model or 'module:name', not {flow!r}")
+        if flow == "dis" and not importlib.util.find_spec("cv2"):
+            raise ValueError("'dis' needs OpenCV: pip install opencv-python-headless")
+        return flow if flow == "dis" else find_callable(flow)
+
+    @field_serializer("sampler", "flow", when_used="json-unless-none")
+    def _name_callable(self, value: Any) -> str:
+        return name_of(value)
 
     @model_validator(mode="after")
     def _refuse_settings_without_effect(self) -> Self:
@@ -97,4 +143,24 @@ class ClipSpec(Settings):
             raise ValueError("frames=0 with no audio leaves nothing to load")
         if self.frames == 0 and (self.sampler != "uniform" or self.span_unit == "frames"):
             raise ValueError("frames=0 reads no video, so it takes no sampler and no span_unit")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_extras_without_input(self) -> Self:
+        augment = self.augment
+        changes_video = augment.model_dump(
+            exclude_defaults=True, exclude={"time_mask", "frequency_mask"}
+        )
+        needs_video = self.motion_vectors or self.flow or self.video_transform or changes_video
+        if self.frames == 0 and needs_video:
+            raise ValueError("frames=0 reads no video, so it has none to augment and no motion")
+        if augment.crops and self.size is None:
+            raise ValueError("a random crop needs a size")
+        if (augment.time_mask or augment.frequency_mask) and self.audio is None:
+            raise ValueError("time_mask and frequency_mask need audio")
+        is_waveform = self.audio == "waveform" or isinstance(self.audio, Waveform)
+        if augment.frequency_mask and is_waveform:
+            raise ValueError("a waveform has no frequency axis to mask")
+        if self.flow and self.flow_to == "next_sample" and self.frames == 1:
+            raise ValueError("flow between samples needs two frames; or set flow_to to next_frame")
         return self

@@ -1,12 +1,21 @@
 """`Job`: a manifest, a `ClipSpec`, and where the shards go."""
 
+import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from raypipe.config.base import DecoderChoice, Positive, PositiveCount, Settings, one_line
+from raypipe.config.base import (
+    DecoderChoice,
+    Positive,
+    PositiveCount,
+    Settings,
+    empty_is_default,
+    one_line,
+)
 from raypipe.config.clip import ClipSpec
 from raypipe.config.yaml_file import read_yaml
 from raypipe.errors import ConfigError
@@ -26,8 +35,17 @@ def _fraction(value: Any) -> Any:
     return value
 
 
-def _empty_is_default(value: Any) -> Any:
-    return {} if value is None else value
+def _none_as_a_word(value: Any) -> Any:
+    return None if str(value).lower() in ("none", "false", "no", "off") else value
+
+
+def _split(value: Any) -> Any:
+    if (value := _none_as_a_word(value)) in (None, "auto"):
+        return value
+    with suppress(TypeError, ValueError):
+        if 0 < float(value) < math.inf:
+            return float(value)
+    raise ValueError(f"should be auto, none or a number of seconds above 0, not {value!r}")
 
 
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_location)]
@@ -47,13 +65,16 @@ class ManifestOptions(Settings):
 
 
 class Job(Settings):
-    """Everything `run` needs. See docs/settings.md."""
+    """Everything that `run` and `stream` need. See docs/settings.md."""
 
     manifest: Location
-    output: Location
+    output: Location | None = None
+    """Only `run` needs one."""
     root: Location | None = None
-    read: Annotated[ManifestOptions, BeforeValidator(_empty_is_default)] = ManifestOptions()
-    clip: Annotated[ClipSpec, BeforeValidator(_empty_is_default)] = ClipSpec()
+    read: Annotated[ManifestOptions, BeforeValidator(empty_is_default)] = ManifestOptions()
+    clip: Annotated[ClipSpec, BeforeValidator(empty_is_default)] = ClipSpec()
+    split_seconds: Annotated[Literal["auto"] | float | None, BeforeValidator(_split)] = "auto"
+    """Cut each video into windows of this length, each a sample. See docs/long-videos.md."""
     format: ShardFormat = "parquet"
     frame_format: Literal["raw", "jpeg"] = "raw"
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 90
@@ -68,11 +89,31 @@ class Job(Settings):
     decoder: DecoderChoice = "auto"
     engines_per_gpu: Annotated[int, Field(ge=1, le=64)] | None = None
     """Actors on each GPU. The default is the number of NVDEC engines that the driver reports."""
+    decoders_per_actor: Annotated[int, Field(ge=1, le=64)] = 1
+    """NVDEC decoders that run as threads in one process, and share its CUDA context."""
+    hybrid: bool = False
+    """Also decode on the cores that the NVDEC engines leave free."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """Where an actor puts a sample for the user's transforms and flow model."""
     max_actors: PositiveCount | None = None
     address: str | None = None
     """A Ray cluster to join. The default is the one this job was submitted to, if any."""
     progress: bool = True
     ray_logs: bool = False
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        augment = self.clip.augment
+        if self.frame_format == "jpeg" and (augment.normalize or augment.layout != "TCHW"):
+            raise ValueError("JPEG frames are uint8 TCHW, so they take no normalize and no layout")
+        if self.hybrid and (self.decoder == "cpu" or self.decoders_per_actor > 1):
+            raise ValueError("hybrid goes with neither decoder: cpu nor decoders_per_actor")
+        if self.device == "cuda" and (self.hybrid or self.decoder == "cpu"):
+            raise ValueError("only NVDEC actors have a GPU, so device: cuda needs them all to be")
+        lists_frames = self.clip.sampler in ("times", "indices") or self.clip.span_unit == "frames"
+        if isinstance(self.split_seconds, float) and lists_frames:
+            raise ValueError("split_seconds cannot cut rows that list times or count in frames")
+        return self
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:

@@ -25,19 +25,64 @@ def output_shape(size: Size, native: Shape) -> Shape:
     return Shape(size, size) if isinstance(size, int) else Shape(*size)
 
 
+class Region(NamedTuple):
+    """Edges, as shares of a picture's height and width."""
+
+    top: float
+    left: float
+    bottom: float
+    right: float
+
+    def _flipped(self, orientation: Orientation) -> "Region":
+        top, left, bottom, right = self
+        if orientation.flip_horizontal:
+            left, right = 1 - right, 1 - left
+        if orientation.flip_vertical:
+            top, bottom = 1 - bottom, 1 - top
+        return Region(top, left, bottom, right)
+
+    def _transposed(self, orientation: Orientation) -> "Region":
+        return (
+            Region(self.left, self.top, self.right, self.bottom) if orientation.transpose else self
+        )
+
+    def to_upright(self, orientation: Orientation) -> "Region":
+        return self._transposed(orientation)._flipped(orientation)
+
+    def to_stored(self, orientation: Orientation) -> "Region":
+        return self._flipped(orientation)._transposed(orientation)
+
+
+def _even_cut(start: float, stop: float, length: int) -> slice:
+    """Even, so that subsampled chroma is cut at the same place."""
+    size = min(max(2, 2 * round((stop - start) * length / 2)), length - length % 2) or length
+    first = min(2 * round(start * length / 2), (length - size) // 2 * 2)
+    return slice(first, first + size)
+
+
 @dataclass(frozen=True)
 class Framing:
-    """What every picture of one request is brought to."""
+    """What a picture is brought to: cut, scaled, turned upright, and cropped to its centre."""
 
     output: Shape
     fit: Fit
     orientation: Orientation
+    region: Region | None = None
+    """The part of the stored picture that fills the output. `fit` then plays no part."""
+
+    def cut(self, stored: Shape) -> tuple[slice, slice]:
+        """The rows and columns of a stored picture that are scaled."""
+        if self.region is None:
+            return slice(0, stored.height), slice(0, stored.width)
+        top, left, bottom, right = self.region
+        return _even_cut(top, bottom, stored.height), _even_cut(left, right, stored.width)
 
     def scaled_shape(self, stored: Shape, pixel_aspect: Fraction) -> Shape:
-        """The size to scale a stored picture to, before `finish`."""
+        """The size to scale the `cut` to, before `finish`."""
         shown = displayed_shape(stored, pixel_aspect, self.orientation)
         height, width = self.output
-        if self.fit == "crop":  # the long side rounds down, as in torchvision's Resize
+        if self.fit == "crop" and self.region is None:
+            # The long side rounds down, as in torchvision's Resize.
             height, width = (
                 max(height, width * shown.height // shown.width),
                 max(width, height * shown.width // shown.height),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -30,6 +31,15 @@ class FrameIndex:
     """The container's clock when the first frame is shown."""
     surveyed: bool
     """Whether this comes from decoding the stream, as its timestamps could not be trusted."""
+    frames_before: int = 0
+    """Where only a stretch of the file was read: the number of its first frame in the whole."""
+    is_counted: bool = True
+    """False if `frames_before` follows from the frame rate."""
+
+    @cached_property
+    def key_frames(self) -> NDArray[np.int64]:
+        """The frames at which decoding can start, rising."""
+        return np.flatnonzero(np.isin(self.positions, self.entries))
 
     def needs_earlier_gop(self, position: int, entry: int) -> bool:
         """Whether a packet after `entry` is a leading picture that predicts from before it."""
@@ -41,11 +51,16 @@ def _needs_earlier_gop(ranks: list[int], traits: list[int], position: int, entry
 
 
 def index_from_timestamps(
-    packets: PacketStore, traits: list[int], hidden: set[int], tick: Fraction
+    packets: PacketStore,
+    traits: list[int],
+    hidden: set[int],
+    tick: Fraction,
+    origin_ticks: int | None,
 ) -> FrameIndex | None:
     """For streams with one picture per packet and distinct, true timestamps. None if none shows.
 
-    `hidden` holds the positions that an edit list leaves out.
+    `hidden` holds the positions that an edit list leaves out. `origin_ticks` is the timestamp of
+    the file's first frame, if that is not among these packets.
     """
     pts = np.array(packets.pts, np.int64)
     order = np.argsort(pts)
@@ -62,8 +77,9 @@ def index_from_timestamps(
     ]
     if not shown:
         return None
-    timeline = _timeline(pts[shown], packets.durations[shown[-1]], tick)
-    origin_seconds = float(int(pts[shown[0]]) * tick)
+    origin_ticks = int(pts[shown[0]]) if origin_ticks is None else origin_ticks
+    timeline = _timeline(pts[shown] - origin_ticks, packets.durations[shown[-1]], tick)
+    origin_seconds = float(origin_ticks * tick)
     return FrameIndex(np.array(shown), ranks, traits, entries, timeline, origin_seconds, False)
 
 
@@ -84,7 +100,7 @@ def index_from_survey(
     ranks = [-1] * len(packets)
     for rank, position in enumerate(shown):
         ranks[position] = rank
-    timeline = _timeline(ticks, packets.durations[slots[-1]], tick)
+    timeline = _timeline(ticks - ticks[0], packets.durations[slots[-1]], tick)
     origin_seconds = float(int(ticks[0]) * tick)
     return FrameIndex(np.array(shown), ranks, traits, entries, timeline, origin_seconds, True)
 

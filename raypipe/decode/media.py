@@ -9,9 +9,10 @@ from av.stream import Discard, Disposition, Stream
 from av.video.stream import VideoStream
 
 from raypipe.decode.packets import demux
+from raypipe.decode.seeking import is_worth_seeking, read_span
 from raypipe.decode.sound import AudioTrack
 from raypipe.decode.source import Source, SourceLike
-from raypipe.decode.track import VideoTrack
+from raypipe.decode.track import Tuning, VideoTrack
 from raypipe.decode.truncation import is_truncated
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
@@ -20,7 +21,10 @@ _MPEG_STREAMS = ("mpegts", "mpeg")  # can be cut anywhere without a mark, and jo
 
 
 class MediaFile:
-    """`video` and `audio` are None where the file has no such stream, or it was not asked for."""
+    """`video` and `audio` are None where the file has no such stream, or it was not asked for.
+
+    With `span`, (start, end) in seconds, they may hold only that stretch and a margin.
+    """
 
     def __init__(
         self,
@@ -29,19 +33,30 @@ class MediaFile:
         audio: bool,
         video_stream: int | None = None,
         keep_truncated: bool = False,
+        tuning: Tuning = Tuning(),  # noqa: B008
+        span: tuple[float, float] | None = None,
     ) -> None:
         self.video: VideoTrack | None = None
         self.audio: AudioTrack | None = None
+        self.is_whole = True
         with ExitStack() as stack:
             self._source = source if isinstance(source, Source) else Source(source)
             stack.callback(self._source.close)
-            self.name = self._source.name
+            self.name, self.identity = self._source.name, self._source.identity
             self.container = stack.enter_context(self._source.open_container())
             if self.container.format.name in _TEXT_FORMATS:
                 raise DecodeError("unreadable", self.name, "it is a text file")
             self.truncated = is_truncated(self._source, self.container)
-            if not self.truncated or keep_truncated:
-                self._demux(audio, video_stream)
+            if span and not self.truncated and is_worth_seeking(self.container, span):
+                pictures, sound = self._choose_streams(audio, video_stream)
+                found = read_span(self._source, pictures, sound, tuning, span) if pictures else None
+                if found:
+                    (self.video, self.audio), self.is_whole = found, False
+                else:
+                    self.container = stack.enter_context(self._source.open_container())
+            if self.is_whole and (not self.truncated or keep_truncated):
+                self._demux(*self._choose_streams(audio, video_stream), tuning)
+            self.has_audio = bool(self.audio if audio else self.container.streams.audio)
             if self.truncated and not (keep_truncated and (self.video or self.audio)):
                 cause = f"the file stops early, after {self._source.size_bytes:,} bytes"
                 raise DecodeError("truncated", self.name, cause)
@@ -50,20 +65,27 @@ class MediaFile:
                     stack.callback(track.packets.close)
             self._resources = stack.pop_all()
 
-    def _demux(self, with_audio: bool, video_stream: int | None) -> None:
+    def _choose_streams(
+        self, with_audio: bool, video_stream: int | None
+    ) -> tuple[VideoStream | None, av.AudioStream | None]:
         container = self.container
         pictures = _choose_video(self.name, container, video_stream)
         sound = container.streams.best("audio") if with_audio else None
         if with_audio and sound is None and container.streams.audio:
             sound = container.streams.audio[0]  # FFmpeg's choice passes over what it cannot decode
         assert sound is None or isinstance(sound, av.AudioStream)
-        video = VideoTrack(self._source, pictures) if pictures else None
+        for stream in container.streams:
+            if stream is not pictures and stream is not sound:
+                stream.discard = Discard.all
+        return pictures, sound
+
+    def _demux(
+        self, pictures: VideoStream | None, sound: av.AudioStream | None, tuning: Tuning
+    ) -> None:
+        container = self.container
+        video = VideoTrack(self._source, pictures, tuning) if pictures else None
         audio = AudioTrack(self._source, sound) if sound else None
         streams: list[Stream] = [stream for stream in (pictures, sound) if stream]
-        for stream in container.streams:
-            if stream not in streams:
-                stream.discard = Discard.all
-
         last_is_partial = False
         video_index = pictures.index if pictures else -1
         try:
@@ -87,7 +109,6 @@ class MediaFile:
         self.audio = audio if audio and audio.packets else None
         if self.video and self.audio and container.format.name in _MPEG_STREAMS:
             self.audio.restart_shifts_seconds = self.video.restart_shifts_seconds()
-        self.has_audio = bool(self.audio if with_audio else container.streams.audio)
 
     def require_video(self) -> VideoTrack:
         if self.video is None and self.truncated:

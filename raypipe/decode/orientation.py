@@ -3,7 +3,7 @@
 import io
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import av
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import torch
 
-Pictures = TypeVar("Pictures", "torch.Tensor", NDArray[np.uint8])
+Pictures = TypeVar("Pictures", "torch.Tensor", NDArray[Any])
 _FITS_IN_MP4 = ("h264", "hevc", "av1", "vp9", "mpeg4", "mpeg2video", "mpeg1video")
 
 

@@ -1,7 +1,8 @@
 """One stream's packets, by position in decode order."""
 
+from array import array
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import Any, TypeAlias
 
 import av
@@ -15,7 +16,8 @@ from raypipe.errors import DecodeError
 Packet: TypeAlias = "av.Packet[Any]"  # generic only to type checkers
 
 KEPT_BYTES = 128 << 20
-"""A stream up to this size is read once and held. Beyond it, packets are read again on demand."""
+KEPT_PACKETS = 8192
+"""A stream up to both sizes is read once and held. Later packets are read again on demand."""
 RESTART_SECONDS = 0.5
 """A timestamp that goes back by more than this belongs to a new recording."""
 _SEEK_MARGIN_SECONDS = 1
@@ -32,13 +34,15 @@ def demux(container: InputContainer, streams: list[Stream]) -> Iterator[Packet]:
 
 
 class PacketStore:
-    """Holds every packet's facts, and as many of the packets as `KEPT_BYTES` allows."""
+    """Holds every packet's facts, and as many of the packets as the limits allow."""
 
     def __init__(self, source: Source, stream: Stream) -> None:
         self.pts: list[int | None] = []
         self.dts: list[int | None] = []
         self.durations: list[int] = []
-        self._places: list[tuple[int | None, int]] = []  # byte offset and size
+        self.offsets = array("q")
+        """In the file, or -1."""
+        self.sizes = array("q")
         self._kept: list[Packet] = []
         self._total_bytes = 0
         self._source, self.stream_index = source, stream.index
@@ -51,14 +55,16 @@ class PacketStore:
         self.pts.append(packet.pts)
         self.dts.append(packet.dts)
         self.durations.append(packet.duration or 0)
-        self._places.append((packet.pos, packet.size))
-        self._total_bytes += packet.size
-        if self._total_bytes <= KEPT_BYTES:
+        offset, size = packet.pos, packet.size
+        self.offsets.append(-1 if offset is None else offset)
+        self.sizes.append(size)
+        self._total_bytes += size
+        if self._total_bytes <= KEPT_BYTES and len(self._kept) < KEPT_PACKETS:
             self._kept.append(packet)
 
     def keep(self, count: int) -> None:
         """Forget all but the first `count` packets."""
-        for column in (self.pts, self.dts, self.durations, self._places, self._kept):
+        for column in (self.pts, self.dts, self.durations, self.offsets, self.sizes, self._kept):
             del column[count:]
 
     def fetch(self, positions: Sequence[int]) -> Iterator[tuple[int, Packet]]:
@@ -80,13 +86,15 @@ class PacketStore:
         try:
             position = first
             for packet in self._seek(first):
-                if position == len(self) or packet.size != self._places[position][1]:
+                if position == len(self) or packet.size != self.sizes[position]:
                     break
                 yield position, packet
                 position += 1
             self.close()
-            for counted, packet in enumerate(self._demux()):
-                if counted >= len(self) or packet.size != self._places[counted][1]:
+            # The packets that were indexed need not begin at the top of the file.
+            ours = dropwhile(lambda each: 0 <= (each.pos or -1) < self.offsets[0], self._demux())
+            for counted, packet in enumerate(ours):
+                if counted >= len(self) or packet.size != self.sizes[counted]:
                     break
                 if counted >= position:
                     yield counted, packet
@@ -95,8 +103,8 @@ class PacketStore:
         raise DecodeError("unreadable", self._source.name, "the file changed while it was open")
 
     def _seek(self, position: int) -> Iterator[Packet]:
-        pts, (offset, size) = self.pts[position], self._places[position]
-        if pts is None or offset is None:
+        pts, offset, size = self.pts[position], self.offsets[position], self.sizes[position]
+        if pts is None or offset < 0:
             return iter(())
         container = self._open()
         stream = container.streams[self.stream_index]

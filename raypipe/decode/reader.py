@@ -1,22 +1,34 @@
 """`VideoReader`: random access to the frames of one video."""
 
+import math
 import operator
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Self, SupportsFloat, SupportsIndex, get_args
+from dataclasses import replace
+from typing import NamedTuple, Self, SupportsFloat, SupportsIndex, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from raypipe.arrays import as_tensor
 from raypipe.config.base import DecoderChoice, Fit, parse_size
+from raypipe.decode.cursor import Cursor
 from raypipe.decode.frames import FrameDecoder
-from raypipe.decode.geometry import output_shape
+from raypipe.decode.geometry import Framing, output_shape
 from raypipe.decode.media import MediaFile
 from raypipe.decode.source import SourceLike
 from raypipe.errors import ConfigError, DecodeError, OutOfRangeError
 
-_ITERATION_BYTES = 256 << 20
+_PLANNED_FRAMES = 512
+
+
+class Frame(NamedTuple):
+    pixels: torch.Tensor
+    """uint8 (H, W, 3)."""
+    number: int
+    seconds: float
+    """When it appears."""
 
 
 class VideoReader:
@@ -44,8 +56,7 @@ class VideoReader:
             raise ConfigError(f"size {error}") from None
         if fit not in get_args(Fit):
             raise ConfigError(f"fit should be 'crop' or 'stretch', not {fit!r}")
-        self._fit = fit
-        self._decode = FrameDecoder(decoder, device)
+        self._decode = FrameDecoder(decoder, torch.device(device))
         self.decoder = "nvdec" if self._decode.uses_nvdec() else "cpu"
         """Which decoder made the latest frames: "nvdec" or "cpu"."""
         self.fallback_reason = ""
@@ -58,11 +69,13 @@ class VideoReader:
         try:
             self._track = self._media.require_video()
             self._timeline = self._track.index.timeline
-            self.height, self.width = output_shape(self._size, self._track.native_shape)
+            self.height, self.width = shape = output_shape(self._size, self._track.native_shape)
+            self._framing = Framing(shape, fit, self._track.orientation)
+            self._cursor = Cursor(self._decode, self._track, self._framing)
+            self.get_batch([])  # settles `decoder` for a file that NVDEC cannot take
         except DecodeError:
-            self.close()
+            self._media.close()
             raise
-        self.get_batch([])  # settles `decoder` for a file that NVDEC cannot take
 
     def __len__(self) -> int:
         return len(self._timeline)
@@ -78,6 +91,11 @@ class VideoReader:
         return self._timeline.duration
 
     @property
+    def key_frames(self) -> list[int]:
+        """The numbers of the frames at which decoding can start."""
+        return [int(number) for number in self._track.index.key_frames]
+
+    @property
     def truncated(self) -> bool:
         """Whether the file stops early. Only ever true with `keep_truncated`."""
         return self._media.truncated
@@ -88,9 +106,43 @@ class VideoReader:
         return self.get_batch([key])[0]
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        step = max(1, _ITERATION_BYTES // (3 * self.height * self.width))
-        for start in range(0, len(self), step):
-            yield from self[start : start + step]
+        return (self[number] for number in range(len(self)))
+
+    def at_rate(self, fps: float, start: float = 0.0, end: float | None = None) -> Iterator[Frame]:
+        """The frames on screen at start + i / fps seconds, before `end`, in constant memory."""
+        if not 0 < fps < math.inf:
+            raise ConfigError(f"fps should be above 0, not {fps!r}")
+        stop = self.duration if end is None else min(end, self.duration)
+        if not 0 <= start < stop:
+            cause = f"{start:g} to {stop:g} s was asked for, and it lasts {self.duration:g} s"
+            raise OutOfRangeError.of(self._media.name, cause)
+        count = replace(self._timeline, duration=stop).count_at_rate(fps, start)
+        return self._frames_at_rate(fps, start, count)
+
+    def _frames_at_rate(self, fps: float, start: float, count: int) -> Iterator[Frame]:
+        for first in range(0, count, _PLANNED_FRAMES):
+            steps = np.arange(first, min(first + _PLANNED_FRAMES, count))
+            numbers, repeats = np.unique(
+                self._timeline.indices_at(start + steps / fps), return_counts=True
+            )
+            for at, number in enumerate(ahead := numbers.tolist()):
+                pixels = self._read([number], ahead[at:])[0]
+                for left in reversed(range(repeats[at])):
+                    yield Frame(
+                        pixels.clone() if left else pixels, number, float(self.timestamps[number])
+                    )
+
+    def _read(self, numbers: list[int], ahead: list[int] | None = None) -> torch.Tensor:
+        with self._lock:
+            if self._closed:
+                raise ValueError("the VideoReader is closed")
+            pixels = self._cursor.read_on(numbers, ahead, on_nvdec=self.decoder == "nvdec")
+            if pixels is None:
+                framings = [self._framing] * max(1, len(numbers))
+                frames = self._decode(self._track, numbers, framings, channels_last=True)
+                self.decoder, self.fallback_reason = frames.decoder, frames.fallback_reason
+                pixels = as_tensor(frames.pixels).permute(0, 2, 3, 1)
+        return as_tensor(pixels).to(self._decode.device)
 
     def get_batch(self, indices: Iterable[SupportsIndex]) -> torch.Tensor:
         """Frames by number, in any order, with repeats. Negative numbers count from the end."""
@@ -99,13 +151,7 @@ class VideoReader:
             if not -len(self) <= number < len(self):
                 cause = f"frame {number} was asked for, and it has {len(self)}"
                 raise OutOfRangeError.of(self._media.name, cause)
-        numbers = [number % len(self) for number in numbers]
-        with self._lock:
-            if self._closed:
-                raise ValueError("the VideoReader is closed")
-            frames = self._decode(self._track, numbers, self._size, self._fit, channels_last=True)
-        self.decoder, self.fallback_reason = frames.decoder, frames.fallback_reason
-        return frames.pixels.permute(0, 2, 3, 1)
+        return self._read([number % len(self) for number in numbers])
 
     def frames_at(self, seconds: Iterable[SupportsFloat] | float) -> torch.Tensor:
         """The frames on screen at these times. A single time gives a single frame."""
@@ -121,6 +167,7 @@ class VideoReader:
     def close(self) -> None:
         with self._lock:
             self._closed = True
+            self._cursor.close()
             self._media.close()
 
     def __enter__(self) -> Self:
@@ -130,5 +177,5 @@ class VideoReader:
         self.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_media"):
-            self._media.close()
+        if hasattr(self, "_cursor"):
+            self.close()

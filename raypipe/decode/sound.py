@@ -1,5 +1,6 @@
 """A demuxed audio stream, decoded to mono and placed by its timestamps."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
@@ -24,6 +25,13 @@ _JITTER_FRAMES = 9
 _BATCH_SAMPLES = 1 << 15  # larger batches leave the cache, and cost twice as much
 
 _Timed = tuple[float | None, av.AudioFrame]
+_Piece = tuple[float, int, NDArray[np.float32]]
+"""When its stretch begins, how many samples into that it lies, and its mono samples."""
+
+
+class Channel(AudioInput):
+    number: int | None
+    """Take this channel alone, whatever `channels` says."""
 
 
 class AudioTrack:
@@ -36,6 +44,8 @@ class AudioTrack:
         self._context = stream.codec_context
         self._context.thread_count = 1
         self._tick_seconds = float(stream.time_base or Fraction(1, stream.rate or 1))
+        self.sample_rate_hz, self.channels = stream.rate, stream.layout.nb_channels
+        """As the stream begins."""
         self._declared_start = stream.start_time
         self.packets = PacketStore(source, stream)
         self.restart_shifts_seconds: list[float] = []
@@ -62,6 +72,10 @@ class AudioTrack:
         return (first or 0) * self._tick_seconds
 
     @property
+    def first_packet_seconds(self) -> float:
+        return float(self._starts[0])
+
+    @property
     def end_seconds(self) -> float:
         """When the last packet ends."""
         starts = self._starts
@@ -80,8 +94,8 @@ class AudioTrack:
         frames = self._decode(range(max(0, int(first)), int(stop)), starts)
 
         waveform = np.zeros(samples, np.float32)
-        for piece_seconds, piece in _resample(_mark_breaks(frames), form):
-            at = round((piece_seconds - start_seconds) * rate)
+        for stretch_seconds, offset, piece in _resample(_mark_breaks(frames), form, start_seconds):
+            at = round((stretch_seconds - start_seconds) * rate) + offset
             low, high = max(at, 0), min(at + len(piece), samples)
             if low < high:
                 waveform[low:high] = piece[low - at : high - at]
@@ -155,15 +169,15 @@ def _mark_breaks(frames: Iterable[tuple[float, av.AudioFrame]]) -> Iterator[_Tim
 
 
 def _resample(
-    frames: Iterable[_Timed], form: AudioInput
-) -> Iterator[tuple[float, NDArray[np.float32]]]:
-    """(time, mono samples). Frames are pooled, as a call per frame costs more than the work."""
+    frames: Iterable[_Timed], form: AudioInput, wanted_seconds: float
+) -> Iterator[_Piece]:
+    """Frames are pooled, as a call per frame costs more than the work."""
     stretch: _Stretch | None = None
     for start_seconds, frame in frames:
         if start_seconds is not None:
             if stretch:
                 yield from stretch.drain(final=True)
-            stretch = _Stretch(start_seconds, form)
+            stretch = _Stretch(start_seconds, form, wanted_seconds - start_seconds)
         assert stretch is not None
         stretch.pool.write(frame)
         if stretch.pool.samples >= _BATCH_SAMPLES:
@@ -175,35 +189,53 @@ def _resample(
 class _Stretch:
     """Sound without a break, in one format."""
 
-    def __init__(self, start_seconds: float, form: AudioInput) -> None:
+    def __init__(self, start_seconds: float, form: AudioInput, lead_seconds: float) -> None:
+        """`lead_seconds` is how much of its beginning is not wanted."""
         self.pool = av.AudioFifo()
         self._form = form
         rate = form.sample_rate_hz
-        self._written, self._start_seconds = 0, round(start_seconds * rate) / rate
+        self._written, self._start_seconds = 0, start_seconds
+        self._lead_seconds = lead_seconds
         # Without the limit, a mix to floating point is louder than its channels.
         options = {"rematrix_maxval": "1"}
         self._resampler = av.AudioResampler("flt", "mono", rate, options=options, threads=1)
 
-    def drain(self, final: bool) -> Iterator[tuple[float, NDArray[np.float32]]]:
+    def drain(self, final: bool) -> Iterator[_Piece]:
+        if self._lead_seconds > _MARGIN_SECONDS / 2:
+            self._align()
         pooled = self.pool.read()
         frames = self._resampler.resample(self._select_channels(pooled)) if pooled else []
         if final:
             frames += self._resampler.resample(None)
         for frame in filter(None, frames):
-            seconds = self._start_seconds + self._written / self._form.sample_rate_hz
-            yield seconds, _packed_samples(frame)[:, 0]
+            yield self._start_seconds, self._written, _packed_samples(frame)[:, 0]
             self._written += frame.samples
+
+    def _align(self) -> None:
+        """Begin at an input sample that falls on an output sample, by dropping a few.
+
+        The resampler's phase is then that of a read from the top, so spans join without a seam.
+        """
+        rate_in, rate_out = self.pool.sample_rate, self._form.sample_rate_hz
+        period = rate_in // math.gcd(rate_in, rate_out)
+        drops = np.arange(min(period, rate_in // 20, self.pool.samples))
+        phases = (self._lead_seconds - drops / rate_in) * rate_out
+        if drop := int(np.abs(phases - phases.round()).argmin()) if len(drops) else 0:
+            self.pool.read(drop)
+            self._start_seconds += drop / rate_in
+        self._lead_seconds = 0
 
     def _select_channels(self, frame: av.AudioFrame) -> av.AudioFrame:
         """Leave a known layout for FFmpeg to mix. Channels with no layout count equally."""
         frame.pts = None
         count = frame.layout.nb_channels
         has_layout = not frame.layout.name.endswith("channels") and count <= 8
-        if count == 1 or (self._form.channels == "mix" and has_layout):
+        number = 0 if self._form.channels == "first" else getattr(self._form, "number", None)
+        if count == 1 or (number is None and has_layout):
             return frame
         converter = av.AudioResampler("flt", threads=1)
         channels = _packed_samples(converter.resample(frame)[0])
-        mono = channels[:, 0].copy() if self._form.channels == "first" else channels.mean(axis=1)
+        mono = channels.mean(axis=1) if number is None else channels[:, number % count].copy()
         selected = av.AudioFrame.from_ndarray(mono[None], "flt", "mono")
         selected.sample_rate = frame.sample_rate
         return selected

@@ -46,6 +46,11 @@ class Source:
             raise TypeError(f"expected a path, URL, bytes or file object, not {source!r}")
         self._file.seek(0, os.SEEK_END)
         self.size_bytes = self._file.tell()
+        self.identity: object = None
+        """Equal for two sources of the same path, unless the file has changed. Else None."""
+        if isinstance(source, str | os.PathLike):
+            changed_ns = os.fstat(self._descriptor).st_mtime_ns if self._descriptor else None
+            self.identity = (self.name, self.size_bytes, changed_ns)
         if not self.size_bytes:
             self.close()
             raise DecodeError("empty", self.name, "the file is empty")

@@ -1,5 +1,6 @@
 """When each frame is on screen."""
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
@@ -12,10 +13,13 @@ _FLOAT_SLACK_SECONDS = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """The frames of a video, or of a span of one, in the order they are shown."""
+    """The frames of a video, or of a span of one, in the order they are shown.
+
+    Time 0 is the first of them, except in the index of a stretch that was reached by seeking.
+    """
 
     timestamps: NDArray[np.float64]
-    """Seconds at which each frame appears, rising from 0. Shape (frames,), read-only."""
+    """Seconds at which each frame appears, rising. Shape (frames,), read-only."""
     duration: float
     """Seconds until the last frame leaves the screen."""
     slack_seconds: float = _FLOAT_SLACK_SECONDS
@@ -26,8 +30,8 @@ class Timeline:
 
     @classmethod
     def from_ticks(cls, ticks: NDArray[np.int64], last_ticks: float, tick: Fraction) -> Self:
-        """From rising container timestamps and the last frame's length, in units of `tick`."""
-        seconds = (ticks - ticks[0]).astype(np.float64) * tick.numerator / tick.denominator
+        """From rising times since the first frame, and the last frame's length, in ticks."""
+        seconds = ticks.astype(np.float64) * tick.numerator / tick.denominator
         steps = np.diff(ticks)
         # Matroska stores 30 fps as steps of 33 and 34 ms. Taken at their word, those times would
         # make sampling at 30 fps repeat some frames and skip others.
@@ -44,6 +48,10 @@ class Timeline:
     def is_variable_rate(self) -> bool:
         steps = np.diff(self.timestamps)
         return len(steps) > 1 and bool(np.ptp(steps) > 2 * self.slack_seconds)
+
+    def count_at_rate(self, fps: float, start_seconds: float = 0.0) -> int:
+        """How many of the times start + i / fps fall before the end."""
+        return max(1, math.ceil((self.duration - start_seconds - 2 * self.slack_seconds) * fps))
 
     def indices_at(self, seconds: ArrayLike) -> NDArray[np.int64]:
         """The frame on screen at each time. Times outside the video give the nearest end."""

@@ -1,11 +1,13 @@
 """A demuxed video stream: its packets, its format and its index."""
 
+import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cached_property
 from operator import itemgetter
+from typing import NamedTuple
 
 import av
 from av.video.stream import VideoStream
@@ -25,10 +27,21 @@ _PROGRESSIVE = (0, 1)  # field orders: unknown, progressive
 _NO_DISPLAY_TIMES = ("avi", "asf")
 
 
+class Tuning(NamedTuple):
+    """How libavcodec is to decode. It cannot be changed once a picture has been decoded."""
+
+    motion_vectors: bool = False
+    deblock_below_side: float = math.inf
+    """Pictures whose short side is at least this are decoded without the loop filter."""
+
+
 class VideoTrack:
     """Feed it every packet with `add`; the rest is worked out on first use."""
 
-    def __init__(self, source: Source, stream: VideoStream) -> None:
+    def __init__(
+        self, source: Source, stream: VideoStream, tuning: Tuning, head: "VideoTrack | None" = None
+    ) -> None:
+        """`head` is the start of the stream, for a track that begins at a later key frame."""
         self.name = source.name
         context = stream.codec_context
         if context is None:
@@ -49,15 +62,23 @@ class VideoTrack:
         self.packets = PacketStore(source, stream)
         extradata = context.extradata or b""
         self.bitstream = open_bitstream(self.codec, extradata, context.codec.intra_only)
+        self._headers = [(0, self.bitstream.headers)]
+        self._origin_ticks: int | None = None
+        if head:
+            self.bitstream = head.bitstream
+            self._origin_ticks = head.packets.pts[head.index.positions[0]]
         self._traits: list[int] = []
         self._hidden: set[int] = set()
         self._marked_corrupt: list[int] = []
-        self._headers = [(0, self.bitstream.headers)]
 
         context.thread_count = 1  # parallel across files, which wastes nothing
         context.options = {"max_pixels": str(limits.MAX_CODED_PIXELS)}
         if self.codec == "hevc":  # its decoder otherwise passes over damage without a sign
             context.options["err_detect"] = "explode"
+        if tuning.motion_vectors:
+            context.options["flags2"] = "+export_mvs"
+        if min(self._declared) >= tuning.deblock_below_side:
+            context.options["skip_loop_filter"] = "all"
 
     def add(self, packet: Packet) -> None:
         position = len(self.packets)
@@ -87,6 +108,11 @@ class VideoTrack:
     def headers_at(self, position: int) -> bytes:
         """The stream headers that a decoder needs in order to start at this packet."""
         return self._headers[bisect_right(self._headers, position, key=itemgetter(0)) - 1][1]
+
+    @property
+    def unhidden_count(self) -> int:
+        """The packets that no edit list leaves out."""
+        return len(self._traits) - len(self._hidden)
 
     @property
     def format_changes(self) -> bool:
@@ -126,7 +152,9 @@ class VideoTrack:
     def index(self) -> FrameIndex:
         limits.check_picture(self.name, *self._declared)
         if self.timestamps_are_trusted:
-            index = index_from_timestamps(self.packets, self._traits, self._hidden, self.tick)
+            index = index_from_timestamps(
+                self.packets, self._traits, self._hidden, self.tick, self._origin_ticks
+            )
         else:
             index = self._survey()
         if index is None:

@@ -37,9 +37,7 @@ def is_truncated(source: Source, container: InputContainer) -> bool:
 def _mp4(source: Source) -> bool:
     offset = 0
     while len(header := source.read_at(offset, 16)) >= 8:
-        size, kind = struct.unpack_from(">I4s", header)
-        if size == 1:
-            size = int.from_bytes(header[8:].ljust(8, b"\xff"))
+        size, kind = _box(header)
         if size < 8:
             return False
         if offset + size > source.size_bytes:
@@ -51,6 +49,22 @@ def _mp4(source: Source) -> bool:
         if kind == b"moof" and offset + 8 > source.size_bytes:
             return True
     return False
+
+
+def is_fragmented_mp4(source: Source) -> bool:
+    offset = 0
+    while len(header := source.read_at(offset, 16)) >= 8:
+        size, kind = _box(header)
+        if kind == b"moof" or size < 8:
+            return kind == b"moof"
+        offset += size
+    return False
+
+
+def _box(header: bytes) -> tuple[int, bytes]:
+    """The size and kind of the MP4 box that begins with these 8 to 16 bytes."""
+    size, kind = struct.unpack_from(">I4s", header)
+    return (int.from_bytes(header[8:].ljust(8, b"\xff")) if size == 1 else size), kind
 
 
 def _indexed_bytes(sidx: bytes) -> int:

@@ -5,16 +5,18 @@ import pickle
 import socket
 import time
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
 import pyarrow as pa
-import ray
 
 from raypipe.columns import Manifest
-from raypipe.distributed.child import portable
-from raypipe.distributed.supervisor import Supervisor
+from raypipe.distributed.child import Request, portable
+from raypipe.distributed.metrics import Metrics
+from raypipe.distributed.preflight import LocalVideos
+from raypipe.distributed.seat import Briefing, take_seat
 from raypipe.errors import DecodeError, JobError
 from raypipe.shards.plan import Plan
 from raypipe.shards.read import read_records
@@ -25,6 +27,7 @@ from raypipe.storage import locations
 from raypipe.storage.folder import Folder
 
 _TALLY_SECONDS = 0.5
+_SHARED_DISK_LAG_SECONDS = 65  # NFS may cache a folder's listing for a minute
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,14 @@ class Assignment:
     folder: Folder
     plan: Plan
     schema: pa.Schema
-    loader_setup: bytes
-    timeout_seconds: float
-    source_folder: str | None
-    """A local folder that holds the videos. If it vanishes, a mount has failed."""
+    briefing: Briefing
+    videos: LocalVideos | None
+    witness: str | None
+    """A file that only this run has made in a local `folder`, so that no copy can pass for it."""
+    home: str | None
+    """The user's home folder, where credentials are, if Ray was started with another."""
+    refused: dict[str, DecodeError]
+    """By key: rows that fail without being loaded."""
 
 
 @dataclass(frozen=True)
@@ -60,35 +67,41 @@ class Task:
         return pa.table({"task": [pickle.dumps(self)]})
 
 
-class Tally:
-    """Counts the clips of unfinished shards, for the progress bar."""
-
-    def __init__(self) -> None:
-        self._counts: dict[int, tuple[int, int]] = {}
-
-    def note(self, shard: int, done: int, failed: int) -> None:
-        self._counts[shard] = done, failed
-
-    def counts(self) -> dict[int, tuple[int, int]]:
-        return self._counts
-
-
 class ShardActor:
     def __init__(self, assignment: Assignment, tally: Any) -> None:
+        if assignment.home:
+            os.environ["HOME"] = assignment.home
         self._assignment, self._tally = assignment, tally
-        self._supervisor = Supervisor(assignment.loader_setup, assignment.timeout_seconds)
-        gpus = "".join(f" gpu {gpu}" for gpu in ray.get_gpu_ids())
-        self._name = f"{socket.gethostname()} process {os.getpid()}{gpus}"
+        self._supervisor, self._name = take_seat(assignment.briefing)
+        self._metrics = Metrics()
+        self._sees_storage = False
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         """Exactly one row comes back, so a task that Ray repeats cannot double or lose any."""
         result: Receipt | Exception
         try:
+            if not self._sees_storage:
+                self._check_storage_is_shared()
+                self._sees_storage = True
             result = self._write(pickle.loads(batch["task"][0].as_py()))
         except Exception as error:  # noqa: BLE001 - the driver raises it, without Ray's wrapping
-            self._supervisor.close()
+            self._supervisor.drop_child()
             result = portable(error)
         return pa.table({"result": [pickle.dumps(result)]})
+
+    def _check_storage_is_shared(self) -> None:
+        given, host = self._assignment, socket.gethostname()
+        remedy = "keep it on a file system that all nodes share, or in s3:// or gs://"
+        if given.witness:
+            deadline = time.monotonic() + _SHARED_DISK_LAG_SECONDS
+            while not os.path.exists(given.witness):
+                if time.monotonic() > deadline or not os.path.isdir(str(given.folder)):
+                    raise JobError(
+                        f"node {host} does not see the driver's {given.folder}; {remedy}"
+                    )
+                time.sleep(1)
+        if given.videos and not os.path.exists(given.videos.example):
+            raise JobError(f"node {host} does not see {given.videos.example}; {remedy}")
 
     def _write(self, task: Task) -> Receipt:
         given = self._assignment
@@ -96,6 +109,8 @@ class ShardActor:
         self._supervisor.seconds.update(task.earlier.seconds if task.earlier else {})
         receipt = Receipt(task.shard, given.plan.digest, actor=self._name)
         write_shard(given.folder, given.plan, given.schema, receipt, self._outcomes(task, receipt))
+        earlier = task.earlier.seconds if task.earlier else {}
+        self._metrics.add_seconds(Counter(receipt.seconds) - Counter(earlier))
         return receipt
 
     def _outcomes(self, task: Task, receipt: Receipt) -> Iterator[tuple[str, Record | DecodeError]]:
@@ -106,7 +121,9 @@ class ShardActor:
             failed_keys = {failure["key"] for failure in task.earlier.failures}
             wanted = [row for row in rows if row["key"] in failed_keys]
             kept = read_records(given.folder, given.plan.shard_name(task.shard))
-        loaded, wanted_keys = self._supervisor.load(wanted), {row["key"] for row in wanted}
+        wanted_keys = {row["key"] for row in wanted}
+        wanted = [row for row in wanted if row["key"] not in given.refused]
+        loaded = self._supervisor.load(Request("record", wanted))
 
         done = failed = 0
         noted = time.monotonic()
@@ -115,7 +132,8 @@ class ShardActor:
                 # A retry that was cut short may have added samples that `earlier` does not know.
                 yield row["key"], next(each for each in kept if each["key"] == row["key"])
                 continue
-            outcome = next(loaded)
+            outcome = given.refused.get(row["key"]) or next(loaded)
+            self._metrics.count(outcome)
             done += 1
             if isinstance(outcome, DecodeError):
                 failed += 1
@@ -127,7 +145,7 @@ class ShardActor:
         receipt.seconds = dict(self._supervisor.seconds)
 
     def _check_source_folder(self, error: DecodeError) -> None:
-        folder = self._assignment.source_folder
+        folder = self._assignment.videos and self._assignment.videos.folder
         is_local = not locations.scheme_of(error.path)
         if folder and is_local and error.kind == "missing" and _is_empty(folder):
             raise JobError(f"{socket.gethostname()} cannot see the videos in {folder}")

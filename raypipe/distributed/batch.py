@@ -11,13 +11,15 @@ from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine
 from raypipe.distributed import preflight
 from raypipe.distributed.cluster import cluster_address, ray_session
+from raypipe.distributed.measuring import find_windows
 from raypipe.distributed.progress import Counts, Progress
-from raypipe.errors import ConfigError, FailureBudgetError, JobError
+from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError
 from raypipe.manifest import load_manifest
-from raypipe.shards import lock
-from raypipe.shards.output import FAILURES_FILE, Output, Report, own_files
-from raypipe.shards.plan import PLAN_FILE, Plan
-from raypipe.storage.folder import Folder, LocalFolder, open_folder
+from raypipe.shards import lock, resume
+from raypipe.shards.output import FAILURES_FILE, Output, Report
+from raypipe.shards.plan import Plan
+from raypipe.splitting import split_rows, window_seconds
+from raypipe.storage.folder import open_folder
 from raypipe.summary import describe_bytes
 
 # Past its failure budget, a job with fewer rows than this to go still finishes them, so that
@@ -33,24 +35,28 @@ def run(job: Job) -> Report:
     Raises `ConfigError` for a bad setting, `JobError` or `OSError` for a bad machine, and
     `FailureBudgetError`, which holds the report, if more than `max_failed` of the rows failed.
     """
+    if job.output is None:
+        raise ConfigError("output: is required to run a job")
     manifest = load_manifest(job.manifest, job.root, job.read, audio_files=job.clip.frames == 0)
     preflight.check_settings(job, manifest)
-    folder, plan = open_folder(job.output), Plan.of(job, manifest)
-    output = _existing_output(job, folder, plan)
+    folder = open_folder(job.output)
+    plan = Plan.of(job, manifest, window_seconds(job, len(manifest)))
+    output = resume.existing_output(job, folder, plan)
     if output is None or _shards_to_write(job, output):
         address = cluster_address(job)
         machine = preflight.local_machine(job) if address is None else None
         preflight.check_address(address)
-        source_folder = preflight.find_videos(job, manifest)
-        _create(folder)
+        videos = preflight.find_videos(job, manifest)
+        resume.create(folder)
         with lock.exclusive(folder) as check_lock:
             # Another run may have changed the folder before this one held it.
-            output = _existing_output(job, folder, plan) or _start_afresh(folder, plan)
+            output = resume.existing_output(job, folder, plan)
+            output = output or resume.start_afresh(folder, _plan_windows(job, manifest, plan))
             try:
-                _write_shards(job, manifest, output, machine, source_folder, check_lock)
+                _write_shards(job, manifest, output, machine, videos, check_lock)
             finally:
                 _tidy(output)
-            output = Output(folder, plan)  # what counts is what is there, not what was reported
+            output = Output(folder, output.plan)  # what is there counts, not what was reported
             output.update_failures_file()
             folder.clear_drafts()
     else:
@@ -73,40 +79,23 @@ def _is_over_budget(job: Job, failed: int, rows: int) -> bool:
     return failed / rows > job.max_failed
 
 
-def _existing_output(job: Job, folder: Folder, plan: Plan) -> Output | None:
-    """The folder's state if this job can go on in it, and None if it must start afresh."""
-    if isinstance(folder, LocalFolder) and os.path.isfile(folder.location):
-        raise ConfigError(f"{folder} is a file; the output must be a folder")
-    if PLAN_FILE not in (names := own_files(folder)):
-        if names:
-            raise ConfigError(f"{folder} holds {names[0]}, which is not raypipe's; use another")
-        return None
-    if job.overwrite or set(names) <= {PLAN_FILE, FAILURES_FILE}:  # then there is nothing to lose
-        return None
-    earlier = Plan.read(folder) or plan
-    if differences := plan.differences_from(earlier):
-        raise ConfigError(
-            f"{folder} holds another job: {'; '.join(differences)}. "
-            "Use another folder, or --overwrite"
-        )
-    output = Output(folder, plan, checksums="suspect")
-    output.clear_marks(list(output.finished))
-    return output
+def _plan_windows(job: Job, manifest: Manifest, plan: Plan) -> Plan:
+    if (seconds := plan.settings["split_seconds"]) is None:
+        return plan
+    return plan.with_windows(find_windows(job, manifest.rows(), seconds), job)
 
 
-def _create(folder: Folder) -> None:
-    if isinstance(folder, LocalFolder):
-        try:
-            os.makedirs(folder.location, exist_ok=True)
-        except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
-            raise ConfigError(f"cannot create {folder}: {error.strerror}") from None
-
-
-def _start_afresh(folder: Folder, plan: Plan) -> Output:
-    for name in own_files(folder):
-        folder.remove(name)
-    folder.write(PLAN_FILE, plan.to_json())
-    return Output(folder, plan)
+def _late_long_videos(job: Job, manifest: Manifest, output: Output) -> dict[str, DecodeError]:
+    """Failed rows that can be read by now, but need windows that the plan has no place for."""
+    if not job.retry_failed or (seconds := output.plan.settings.get("split_seconds")) is None:
+        return {}
+    failed = {each["key"] for receipt in output.finished.values() for each in receipt.failures}
+    rows = [row for row in manifest.rows() if row["key"] in failed]
+    cause = "it needs splitting, and could not be read when this job began; give it its own job"
+    return {
+        rows[at]["key"]: DecodeError("too-large", rows[at]["path"], cause)
+        for at, _ in find_windows(job, rows, seconds)
+    }
 
 
 def _tidy(output: Output) -> None:
@@ -135,7 +124,7 @@ def _write_shards(
     manifest: Manifest,
     output: Output,
     machine: Machine | None,
-    source_folder: str | None,
+    videos: preflight.LocalVideos | None,
     check_lock: Callable[[], None],
 ) -> None:
     def say(message: str) -> None:
@@ -145,6 +134,11 @@ def _write_shards(
     folder, plan = output.folder, output.plan
     if not (shards := _shards_to_write(job, output)):
         return
+    refused = _late_long_videos(job, manifest, output)
+    if plan.windows:
+        seconds = plan.settings["split_seconds"]
+        say(f"{len(plan.windows):,} long videos are split into windows of {seconds:g} s")
+        manifest = split_rows(manifest, plan.windows, seconds)
     size_bytes = preflight.sample_bytes(job)
     expected = f", about {describe_bytes(size_bytes * plan.rows)}" if size_bytes else ""
     done = f" ({len(output.finished):,} finished already)" if output.finished else ""
@@ -152,27 +146,28 @@ def _write_shards(
     folder.clear_drafts()
     output.forget(list(output.damaged))
 
-    with ray_session(job, machine.gpus if machine else 0):
+    with ray_session(job, machine):
         # Only now, as Ray reads its settings when it is imported.
-        import ray.cloudpickle
+        import ray
 
-        from raypipe.distributed import actor, pool
+        from raypipe.distributed import actor, pool, seat, sizing
         from raypipe.shards.parquet import schema_for
 
         tasks = [
             actor.Task.of(shard, manifest.part(plan.row_slice(shard)), output.finished.get(shard))
             for shard in shards
         ]
-        actors = pool.size_pool(job, machine, len(tasks))
-        where = "NVDEC" if actors.decoder == "nvdec" else "the CPU"
-        say(f"Decoding on {where} ({actors.reason}); actors: {actors.actors}")
+        actors = sizing.size_pool(job, machine, len(tasks), say)
+        say(actors.describe())
         assignment = actor.Assignment(
             folder,
             plan,
-            schema_for(manifest, plan.settings) if job.format == "parquet" else None,
-            ray.cloudpickle.dumps((job.clip, actors.decoder, plan.settings)),
-            job.timeout_seconds,
-            source_folder,
+            schema_for(manifest, job) if job.format == "parquet" else None,
+            seat.briefing_for(job, actors.seating),
+            videos,
+            folder.leave_witness(),
+            os.path.expanduser("~") if machine else None,
+            refused,
         )
         has_tally = job.progress and plan.settings["shard_size"] > _SHARD_ROWS_WORTH_A_TALLY
         tally = pool.start_tally() if has_tally else None

@@ -1,5 +1,7 @@
 """Joins the Ray cluster that a job was submitted to, or starts one that stays on this machine."""
 
+import atexit
+import gc
 import logging
 import os
 import secrets
@@ -8,14 +10,16 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from raypipe.config import Job
+from raypipe.decode.nvdec.driver import Machine
+from raypipe.distributed.preflight import check_address
 from raypipe.errors import JobError
 
-_OBJECT_STORE_BYTES = 256 << 20  # only manifest rows and receipts pass through it
+_OBJECT_STORE_BYTES = 256 << 20  # in a batch job, only rows and receipts pass through it
 # A client keeps the first token it reads, so every embedded Ray of this process shares one.
 _TOKEN = secrets.token_hex(32)
 
@@ -43,8 +47,21 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports make many objects and no garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
 def _quiet_loggers() -> Iterator[None]:
-    import ray.data  # noqa: F401 - which sets its loggers up, once
+    with _collector_paused():
+        import ray.data  # noqa: F401 - which sets its loggers up, once
 
     loggers = [logging.getLogger(name) for name in ("ray", "ray.data", "ray.data.exceptions")]
     levels = {
@@ -108,8 +125,11 @@ def _init(address: str, ray_logs: bool, **options: Any) -> None:
 
 
 @contextmanager
-def ray_session(job: Job, local_gpus: int) -> Iterator[None]:
-    """Connected to Ray within the block. What this starts, it also stops."""
+def ray_session(job: Job, machine: Machine | None, for_training: bool = False) -> Iterator[None]:
+    """Connected to Ray within the block. What this starts, it also stops.
+
+    `machine` describes this one, for an embedded Ray. A trainer's workers print what they like.
+    """
     address = cluster_address(job)
     with ExitStack() as stack:
         if address is None:
@@ -120,23 +140,52 @@ def ray_session(job: Job, local_gpus: int) -> Iterator[None]:
                 "RAY_AUTH_TOKEN": _TOKEN,
             }
             stack.enter_context(_environment(closed))
-        import ray
+        with _collector_paused():
+            import ray
 
-        if not job.ray_logs:
-            stack.enter_context(_quiet_loggers())
         if address is None:
-            _start_embedded(stack, local_gpus, job.ray_logs)
+            _start_embedded(stack, job, machine, for_training)
         elif address:
             stack.callback(ray.shutdown)
             try:
-                _init(address, job.ray_logs)
+                _init(address, job.ray_logs or for_training)
             except (ConnectionError, ray.exceptions.AuthenticationError) as error:
                 cause = " ".join(str(error).split())
                 raise JobError(f"cannot join the Ray cluster at {address}: {cause}") from None
+        if not job.ray_logs and not for_training:
+            stack.enter_context(_quiet_loggers())
         yield
 
 
-def _start_embedded(stack: ExitStack, gpus: int, ray_logs: bool) -> None:
+@contextmanager
+def _without_idle_services(is_quiet: bool) -> Iterator[None]:
+    """One node needs neither Ray's autoscaler nor its dashboard, and a quiet one no log relay.
+
+    They slow the start, and `ray.init` has no switch for them. A Ray that lacks these methods
+    just starts them.
+    """
+    from unittest.mock import patch
+
+    from ray._private.node import Node
+
+    with ExitStack() as stack:
+        for name in ("start_monitor", "start_api_server", *["start_log_monitor"] * is_quiet):
+            stack.enter_context(patch.object(Node, name, lambda *_, **__: None, create=True))
+        yield
+
+
+def connect_until_exit(job: Job) -> None:
+    """For training, where Ray must outlast the call that needs it."""
+    if (address := cluster_address(job)) != "":
+        check_address(address)
+        stack = ExitStack()
+        stack.enter_context(ray_session(job, None, for_training=True))
+        atexit.register(stack.close)
+
+
+def _start_embedded(
+    stack: ExitStack, job: Job, machine: Machine | None, for_training: bool
+) -> None:
     import ray
     from ray._private import ray_constants
 
@@ -151,13 +200,20 @@ def _start_embedded(stack: ExitStack, gpus: int, ray_logs: bool) -> None:
     # Packages installed for the user must still be found from the other home.
     user_base = os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local"))
     stack.callback(ray.shutdown)
+    # A runtime environment costs every worker a second start, so a job's actors set HOME.
+    options: dict[str, Any] = {"runtime_env": {"env_vars": {"HOME": real_home}}}
+    if not for_training:
+        assert machine is not None
+        options = {"num_gpus": machine.gpus, "object_store_memory": _OBJECT_STORE_BYTES}
+        if job.hybrid:
+            engines = machine.gpus * (job.engines_per_gpu or machine.engines)
+            options["num_cpus"] = max(engines, ray._private.utils.get_num_cpus())
     # Interrupted halfway, a start would leave processes that nothing stops.
-    with _signals_deferred(), _environment({"HOME": home, "PYTHONUSERBASE": user_base}):
-        _init(
-            "local",
-            ray_logs,
-            num_gpus=gpus,
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            runtime_env={"env_vars": {"HOME": real_home}},  # actors need it for credentials
-        )
+    is_quiet = not (job.ray_logs or for_training)
+    environment = {"HOME": home, "PYTHONUSERBASE": user_base}
+    with (
+        _signals_deferred(),
+        _environment(environment if for_training else environment | {"OPENBLAS_NUM_THREADS": "1"}),
+        nullcontext() if job.ray_logs else _without_idle_services(is_quiet),
+    ):
+        _init("local", not is_quiet, include_dashboard=False, **options)

@@ -1,74 +1,25 @@
-"""Sizes the actor pool, and maps it over the shards with Ray Data."""
+"""Maps the actor pool over the shards with Ray Data."""
 
 import pickle
 from collections.abc import Generator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import ray
 import ray.data
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raypipe.config import Job
-from raypipe.decode.nvdec.driver import Machine, describe_machine
-from raypipe.distributed.actor import Assignment, ShardActor, Tally, Task
-from raypipe.errors import ConfigError, JobError
+from raypipe.distributed.actor import Assignment, ShardActor, Task
+from raypipe.distributed.capacity import actor_options, on_node, own_node_id
+from raypipe.distributed.progress import Tally
+from raypipe.distributed.sizing import Pool
+from raypipe.errors import JobError
 from raypipe.shards.receipts import Receipt
 
-_PROBE_SECONDS = 300
 _SHORT_SHARD_ROWS = 32
-
-
-class Pool(NamedTuple):
-    decoder: Literal["cpu", "nvdec"]
-    actors: int
-    resources: dict[str, float]
-    reason: str
-
-
-def _describe_cluster() -> Machine:
-    """The GPUs of all nodes, with the smallest engine count among them."""
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
-    if not nodes:
-        return Machine(0, 0, "the Ray cluster has no GPU")
-    # One call a worker, so that the CUDA context goes with it.
-    probe = ray.remote(num_cpus=0, num_gpus=0.01, max_calls=1)(describe_machine)
-    asked = [probe.options(scheduling_strategy=_on_node(node["NodeID"])).remote() for node in nodes]
-    try:
-        machines = ray.get(asked, timeout=_PROBE_SECONDS)
-    except ray.exceptions.GetTimeoutError:
-        raise JobError(f"a node's GPUs were all busy for {_PROBE_SECONDS} s") from None
-    for node, machine in zip(nodes, machines, strict=True):
-        if machine.problem:
-            return Machine(0, 0, f"on {node['NodeManagerHostname']}, {machine.problem}")
-    gpus = sum(int(node["Resources"]["GPU"]) for node in nodes)
-    return Machine(gpus, min(machine.engines for machine in machines), "")
-
-
-def _on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(node_id, soft=False)
-
-
-def size_pool(job: Job, local: Machine | None, tasks: int) -> Pool:
-    """One actor per NVDEC engine, else one per core. `local` describes an embedded Ray's node."""
-    limit = min(tasks, job.max_actors or tasks)
-    reason = "as asked" if job.decoder == "cpu" else "the job reads no video"
-    if job.decoder != "cpu" and job.clip.frames != 0:
-        machine = local or _describe_cluster()
-        if not (reason := machine.problem):
-            engines = job.engines_per_gpu or machine.engines
-            # These actors reserve no core: the engines bound the pool, however few cores there are.
-            resources = {"num_cpus": 0, "num_gpus": 1 / engines}
-            reason = f"{machine.gpus} x {engines} engines"
-            return Pool("nvdec", min(limit, machine.gpus * engines), resources, reason)
-        if job.decoder == "nvdec":
-            raise ConfigError(f"decoder is nvdec, but {reason}; use auto or cpu")
-    cores = max(1, int(ray.cluster_resources().get("CPU", 0)))
-    return Pool("cpu", min(limit, cores), {"num_cpus": 1}, reason)
 
 
 def start_tally() -> Any:
     """A handle to a `Tally` beside the driver, where no lost worker node can take it along."""
-    here = _on_node(ray.get_runtime_context().get_node_id())
+    here = on_node(own_node_id())
     return ray.remote(Tally).options(num_cpus=0, scheduling_strategy=here).remote()
 
 
@@ -87,13 +38,22 @@ def run_tasks(
     # But where shards are long or few, the last ones would then wait while other actors idle.
     are_short = tasks[0].clips <= _SHORT_SHARD_ROWS and len(tasks) >= 8 * pool.actors
     queued = 2 if are_short else 1
+    # The pool grows whenever all its actors are busy, and sheds none while shards are left.
+    context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.75 * queued
+    context.autoscaling_config.actor_pool_util_downscaling_threshold = 1e-9
+    compute = ray.data.ActorPoolStrategy(
+        min_size=1,
+        initial_size=pool.actors,
+        max_size=pool.max_actors,
+        max_tasks_in_flight_per_actor=queued,
+    )
     dataset = dataset.map_batches(
         ShardActor,
         fn_constructor_args=(assignment, tally),
         batch_size=1,
         batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(size=pool.actors, max_tasks_in_flight_per_actor=queued),
-        **pool.resources,
+        compute=compute,
+        **actor_options(pool.request),
     )
     try:
         for batch in dataset.iter_batches(

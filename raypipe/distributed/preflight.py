@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+from typing import NamedTuple
 
 from raypipe import limits
 from raypipe.columns import Manifest
@@ -19,12 +20,20 @@ _AUDIO_BYTES = {"ast": 4 * 128 * 1024, "cavmae": 4 * 128 * 1024, "whisper": 4 * 
 _AUDIO_BYTES |= {"imagebind": 4 * 3 * 128 * 204, "vggsound": 4 * 257 * 1004}
 
 
+class LocalVideos(NamedTuple):
+    folder: str
+    """Holds them all. If it vanishes, a mount has failed."""
+    example: str
+    """One that the driver has seen."""
+
+
 def sample_bytes(job: Job) -> int | None:
     """A stored sample's size, where the settings alone decide it."""
     clip = job.clip
     audio_bytes = _AUDIO_BYTES.get(str(clip.audio)) if clip.audio else 0
     is_fixed = clip.frames == 0 or (clip.frames and clip.size and job.frame_format == "raw")
-    if audio_bytes is None or not is_fixed:
+    has_plugins = clip.transform is not None or clip.video_transform is not None
+    if audio_bytes is None or not is_fixed or has_plugins:
         return None
     return _video_bytes(job) + clip.windows * audio_bytes // (
         2 if job.audio_dtype == "float16" else 1
@@ -34,7 +43,12 @@ def sample_bytes(job: Job) -> int | None:
 def _video_bytes(job: Job) -> int:
     size = job.clip.size or 0
     pixels = size * size if isinstance(size, int) else size[0] * size[1]
-    return job.clip.windows * (job.clip.frames or 0) * 3 * pixels
+    return (
+        job.clip.windows
+        * (job.clip.frames or 0)
+        * pixels
+        * (3 * job.clip.augment.bytes_per_value + (12 if job.clip.flow else 0))
+    )
 
 
 def check_settings(job: Job, manifest: Manifest) -> None:
@@ -53,15 +67,14 @@ def check_settings(job: Job, manifest: Manifest) -> None:
                 raise ConfigError(f"{job.manifest}: row {key}: {error}") from None
 
 
-def find_videos(job: Job, manifest: Manifest) -> str | None:
-    """Stop if no video is where the manifest says. Gives the local folder that holds them."""
+def find_videos(job: Job, manifest: Manifest) -> LocalVideos | None:
+    """Stop if no video is where the manifest says."""
     every: list[str] = manifest.columns["path"]
     paths = every[:_PROBED_ROWS] + every[_PROBED_ROWS :: max(1, len(every) // (2 * _PROBED_ROWS))]
     if found := remote.first_existing(paths):
-        is_local = found.startswith("/")
-        return (
-            _common_folder([path for path in every if path.startswith("/")]) if is_local else None
-        )
+        if not found.startswith("/"):
+            return None
+        return LocalVideos(_common_folder([path for path in every if path.startswith("/")]), found)
     if job.max_failed == 1 or len(every) < _MIN_ROWS_FOR_ROOT_CHECK:
         return None
     raise JobError(

@@ -15,6 +15,19 @@ _LOG_LINE_SECONDS = 30
 _FIGURES = " {n:,}/{total:,} clips, {rate_noinv_fmt}{postfix}, {remaining} left"
 
 
+class Tally:
+    """An actor that counts the clips of unfinished shards."""
+
+    def __init__(self) -> None:
+        self._counts: dict[int, tuple[int, int]] = {}
+
+    def note(self, shard: int, done: int, failed: int) -> None:
+        self._counts[shard] = done, failed
+
+    def counts(self) -> Counts:
+        return self._counts
+
+
 class _Lines:
     """Turns a bar's redrawing into lines."""
 

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -9,23 +10,24 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from raypipe import pulse
-from raypipe.columns import Row
-from raypipe.distributed.child import SELF_TEST, Answer
+from raypipe.distributed.child import SLOTS, Answer, Request
 from raypipe.errors import DecodeError, GpuError, JobError
-from raypipe.shards.records import Record
 
 _START_SECONDS = 600  # importing torch from a cold network disk can take minutes
 _STORAGE_STALL_SECONDS = 300
 _MAX_OUTSIDE_KILLS = 4
 _POLL_SECONDS = 0.2
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# glibc would return each clip's pictures to the kernel, and fault them in again for the next.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 _CHILD_PROGRAM = """# raypipe decoder
 import sys; sys.path.append({!r}); from raypipe.distributed.child import main; main()"""
 
@@ -36,20 +38,28 @@ class _ChildLostError(Exception):
         self.how = how
 
 
+def _memory_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("raypipe"), "r+b")
+    return tempfile.TemporaryFile()
+
+
 class _Child:
-    def __init__(self, spawner: ThreadPoolExecutor) -> None:
+    def __init__(self, spawner: ThreadPoolExecutor, environment: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
-        with theirs, tempfile.TemporaryFile() as shared:
+        self._slots = [_memory_file() for _ in range(SLOTS)]
+        self.is_ready = False
+        with theirs, _memory_file() as shared:
             shared.truncate(pulse.SIZE_BYTES)
             self._pulse = pulse.Pulse(mmap.mmap(shared.fileno(), pulse.SIZE_BYTES))
-            descriptors = (theirs.fileno(), shared.fileno())
+            descriptors = [theirs.fileno(), *(each.fileno() for each in (shared, *self._slots))]
             program = _CHILD_PROGRAM.format(str(Path(__file__).parents[2]))
             self._process = spawner.submit(
                 subprocess.Popen,
                 [sys.executable, "-c", program, *map(str, (os.getpid(), *descriptors))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env={**_ALLOCATOR, **os.environ, **_ONE_THREAD, **environment},
             ).result()
         self.connection = Connection(ours.detach())
 
@@ -71,12 +81,16 @@ class _Child:
                 cause = f"decoding made no progress for {quiet_seconds:.0f} s"
                 raise _ChildLostError("timeout", cause)
         try:
-            message: Answer | Exception = self.connection.recv()
+            message: int | Exception = self.connection.recv()
         except (EOFError, OSError):
             raise self._cause_of_death() from None
         if isinstance(message, Exception):
             raise message
-        return message
+        slot = self._slots[message]
+        with mmap.mmap(slot.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            answer: Answer = pickle.loads(data)
+        self.send("read")
+        return answer
 
     def _cause_of_death(self) -> _ChildLostError:
         with suppress(subprocess.TimeoutExpired):
@@ -90,6 +104,8 @@ class _Child:
     def kill(self) -> None:
         self._process.kill()
         self.connection.close()
+        for slot in self._slots:
+            slot.close()
         with suppress(subprocess.TimeoutExpired):  # stuck in a driver, it may not die at once
             self._process.wait(10)
 
@@ -97,95 +113,111 @@ class _Child:
 class Supervisor:
     """Keeps one child, and with it the decoders, from shard to shard.
 
-    `setup` is the pickled (spec, decoder, plan's settings).
+    `setup` is a pickled `Setup`, and `environment` adds to the child's.
     """
 
-    def __init__(self, setup: bytes, timeout_seconds: float) -> None:
+    def __init__(
+        self, setup: bytes, timeout_seconds: float, environment: Mapping[str, str] | None = None
+    ) -> None:
         self._setup, self._timeout_seconds = setup, timeout_seconds
+        self._environment = environment or {}
         self._child: _Child | None = None
+        self._is_closed = False
         # The kernel ends a child when the *thread* that started it ends, so that must be one
         # that lasts as long as this process.
         self._spawner = ThreadPoolExecutor(1, "raypipe-spawner")
         self.seconds: Counter[str] = Counter()
 
+    def start(self) -> _Child:
+        """Begin to start a child, if there is none, without waiting for it."""
+        if self._is_closed:
+            raise JobError("the decoder process was stopped")
+        if self._child is None:
+            self._child = _Child(self._spawner, self._environment)
+            self._child.send(sys.path)
+            self._child.send(self._setup, pickled=True)
+        return self._child
+
+    def drop_child(self) -> None:
+        """The next request starts a new one."""
+        child, self._child = self._child, None
+        if child:
+            child.kill()
+
     def close(self) -> None:
-        if self._child:
-            self._child.kill()
-            self._child = None
+        self._is_closed = True
+        self.drop_child()
 
     def _running_child(self) -> _Child:
         for tries_left in reversed(range(_MAX_OUTSIDE_KILLS)):
-            if self._child:
+            if (child := self.start()).is_ready:
                 break
-            self._child = _Child(self._spawner)
-            self._child.send(sys.path)
-            self._child.send(self._setup, pickled=True)
             try:
-                self._child.receive(_START_SECONDS)
+                child.receive(_START_SECONDS)
             except _ChildLostError as lost:
-                self.close()
+                self.drop_child()
                 if lost.how != "killed" or not tries_left:
                     raise JobError(f"the decoder process does not start: {lost}") from None
-        assert self._child is not None
-        return self._child
+            else:
+                child.is_ready = True
+                break
+        return child
 
-    def _receive(self, child: _Child) -> Record | DecodeError:
+    def _receive(self, child: _Child) -> Any:
         answer = child.receive(self._timeout_seconds)
         self.seconds.update(answer.seconds)
-        assert answer.outcome is not None
         return answer.outcome
 
-    def load(self, rows: Sequence[Row]) -> Iterator[Record | DecodeError]:
+    def load(self, request: Request) -> Iterator[Any]:
         """One outcome per row, in order. A bad machine raises `JobError` or `GpuError`."""
-        done = 0
+        rows, done = request.rows, 0
         try:
             while done < len(rows):
                 try:
                     child = self._running_child()
-                    child.send(rows[done:])
+                    child.send(request._replace(rows=rows[done:]))
                     while done < len(rows):
                         outcome = self._receive(child)
                         done += 1
                         yield outcome
                 except (_ChildLostError, GpuError):
                     # The child works ahead, so the row in hand is only a suspect.
-                    self.close()
-                    outcome = self._load_alone(rows[done])
+                    self.drop_child()
+                    outcome = self._load_alone(request._replace(rows=[rows[done]]))
                     done += 1
                     yield outcome
         finally:
             if done < len(rows):  # its later answers would pass for the next request's
-                self.close()
+                self.drop_child()
 
-    def _load_alone(self, row: Row) -> Record | DecodeError:
+    def _load_alone(self, request: Request) -> Any:
+        path = request.rows[0]["path"]
         for _ in range(_MAX_OUTSIDE_KILLS):
             child = self._running_child()
-            child.send([row])
+            child.send(request)
             try:
                 return self._receive(child)
             except _ChildLostError as error:
-                self.close()
+                self.drop_child()
                 lost = error
             if lost.how != "killed":
                 break
             time.sleep(_POLL_SECONDS)
         if lost.how == "storage":
-            raise JobError(f"reading {row['path']} stalled: {lost}")
+            raise JobError(f"reading {path} stalled: {lost}")
         self._check_machine()
-        return DecodeError(
-            "timeout" if lost.how == "timeout" else "crashed", row["path"], str(lost)
-        )
+        return DecodeError("timeout" if lost.how == "timeout" else "crashed", path, str(lost))
 
     def _check_machine(self) -> None:
         """A clip is blamed only if this machine can still decode a sound one."""
         for tries_left in reversed(range(_MAX_OUTSIDE_KILLS)):
             child = self._running_child()
-            child.send(SELF_TEST)
+            child.send(Request("self-test", [{}]))
             try:
                 child.receive(max(self._timeout_seconds, 20))
                 return
             except _ChildLostError as lost:
-                self.close()
+                self.drop_child()
                 if lost.how != "killed" or not tries_left:
                     cause = f"{socket.gethostname()} cannot decode even a generated clip: {lost}"
                     raise JobError(cause) from None

@@ -2,13 +2,14 @@
 
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.columns import ARRAY_COLUMNS, VALUE_COLUMNS, Manifest
+from raypipe.columns import ARRAY_COLUMNS, EXTRAS_COLUMN, VALUE_COLUMNS, Manifest
+from raypipe.config import Job
 from raypipe.shards.plan import FORMAT_VERSION
 from raypipe.shards.records import Record
 
@@ -16,17 +17,17 @@ _ROW_GROUP_BYTES = 16 << 20  # what a writer or a reader holds at once
 _JSON_TEXT = {b"raypipe.encoding": b"json"}
 
 
-def schema_for(manifest: Manifest, settings: Mapping[str, Any]) -> pa.Schema:
+def schema_for(manifest: Manifest, job: Job) -> pa.Schema:
     """Worked out from the whole manifest, so that all shards agree and read as one table."""
     fields = [_field_for(name, column) for name, column in manifest.columns.items()]
     fields += [
         (name, pa.bool_() if kind is bool else pa.string()) for name, kind in VALUE_COLUMNS.items()
     ]
-    clip = settings["clip"]
-    for name in ARRAY_COLUMNS:
-        if clip["audio"] is not None if name == "audio" else clip["frames"] != 0:
-            is_jpeg = name == "video" and settings["frame_format"] == "jpeg"
-            fields.append((name, pa.list_(pa.binary()) if is_jpeg else pa.binary()))
+    for name in job.clip.array_names:
+        is_jpeg = name == "video" and job.frame_format == "jpeg"
+        fields.append((name, pa.list_(pa.binary()) if is_jpeg else pa.binary()))
+    if job.clip.transform is not None:
+        fields.append((EXTRAS_COLUMN, pa.map_(pa.string(), pa.binary())))
     return pa.schema(fields, metadata={"raypipe.format_version": str(FORMAT_VERSION)})
 
 

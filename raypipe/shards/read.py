@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import Literal
 
-from raypipe.columns import ARRAY_COLUMNS, Sample
+import numpy as np
+
+from raypipe.columns import Sample
 from raypipe.errors import ConfigError, JobError
 from raypipe.shards import parquet, webdataset
 from raypipe.shards.output import SHARD_NAME, Output
@@ -32,12 +34,13 @@ def read_shards(
     """
     if arrays not in ("torch", "numpy"):
         raise ConfigError(f"arrays should be 'torch' or 'numpy', not {arrays!r}")
-    folder, names = _find_shards(locations.absolute(os.fspath(out)))
+    folder, names = find_shards(out)
     samples = (decode_record(record) for name in names for record in read_records(folder, name))
     return map(_with_tensors, samples) if arrays == "torch" else samples
 
 
-def _find_shards(location: str) -> tuple[Folder, list[str]]:
+def find_shards(out: str | os.PathLike[str]) -> tuple[Folder, list[str]]:
+    location = locations.absolute(os.fspath(out))
     if SHARD_NAME.fullmatch(name := locations.split_options(location)[0].rpartition("/")[2]):
         return open_folder(locations.parent(location)), [name]
     folder = open_folder(location)
@@ -59,5 +62,7 @@ def _with_tensors(sample: Sample) -> Sample:
     import torch
 
     return sample | {
-        name: torch.from_numpy(sample[name]) for name in ARRAY_COLUMNS if name in sample
+        name: torch.from_numpy(value)
+        for name, value in sample.items()
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
     }

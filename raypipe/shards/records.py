@@ -1,34 +1,78 @@
 """A sample as it is stored: arrays as `.npy` bytes, or the video as a list of JPEG files."""
 
 import io
-from collections.abc import Mapping
+import json
+import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raypipe.columns import ARRAY_COLUMNS, Sample
+from raypipe.arrays import as_numpy, is_array
+from raypipe.columns import (
+    ARRAY_COLUMNS,
+    COMPUTED_COLUMNS,
+    EXTRAS_COLUMN,
+    VALUE_COLUMNS,
+    Row,
+    Sample,
+    displaced_name,
+)
+from raypipe.config import Job
+from raypipe.errors import JobError
 
 Record = dict[str, Any]
 
 
-def encode_sample(sample: Sample, settings: Mapping[str, Any]) -> Record:
-    """`settings` are a plan's. The sample's tensors must be on the CPU."""
-    record = dict(sample)
-    for name in filter(sample.__contains__, ARRAY_COLUMNS):
-        array = np.asarray(sample[name])
-        if name == "audio" and settings["audio_dtype"] == "float16":
+def _to_npy(array: NDArray[Any]) -> bytes:
+    array, header = np.asarray(array, order="C"), io.BytesIO()
+    if array.dtype.hasobject:
+        raise TypeError("an array of Python objects cannot be stored")
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
+    return b"".join([header.getvalue(), array.reshape(-1).view(np.uint8).data])  # one copy
+
+
+def encode_sample(sample: Sample, row: Row, job: Job) -> Record:
+    """`row` is what the loader was given."""
+    record = {name: as_numpy(each) if is_array(each) else each for name, each in sample.items()}
+    if job.clip.transform is not None:
+        _set_extras_aside(record, row, job.clip.array_names)
+    for name in filter(record.__contains__, ARRAY_COLUMNS):
+        array = record[name]
+        if name == "audio" and job.audio_dtype == "float16":
             if np.abs(array).max() > np.finfo(np.float16).max:
                 raise OverflowError("these audio features exceed float16; set audio_dtype=float32")
             array = array.astype(np.float16)
-        if name == "video" and settings["frame_format"] == "jpeg":
+        if name == "video" and job.frame_format == "jpeg":
+            leading = np.shape(record.get("frame_indices", 0))
+            if array.dtype != np.uint8 or array.shape[:-2] != (*leading, 3):
+                raise JobError("JPEG needs a uint8 (3, H, W) picture for each of `frame_indices`")
             frames = array.reshape(-1, *array.shape[-3:])
-            record[name] = [_to_jpeg(frame, settings["jpeg_quality"]) for frame in frames]
+            record[name] = [_to_jpeg(frame, job.jpeg_quality) for frame in frames]
         else:
-            file = io.BytesIO()
-            np.save(file, np.ascontiguousarray(array), allow_pickle=False)
-            record[name] = file.getvalue()
+            record[name] = _to_npy(array)
     return record
+
+
+def _set_extras_aside(record: Record, row: Row, arrays: list[str]) -> None:
+    """Columns are fixed before any sample exists, so all that a transform adds shares one."""
+    extras = {}
+    row = {
+        displaced_name(name, row) if name in COMPUTED_COLUMNS else name: row[name] for name in row
+    }
+    for name, value in list(record.items()):
+        if name in arrays and is_array(value):
+            continue
+        if isinstance(value, VALUE_COLUMNS.get(name, ())) or (name in row and value is row[name]):
+            continue
+        if not re.fullmatch(r"[\w-]+", name):
+            raise JobError(f"a transform's key must be letters, digits, _ and -, not {name!r}")
+        if is_array(value) or isinstance(value, np.generic):
+            extras[f"{name}.npy"] = _to_npy(value)
+        else:
+            extras[f"{name}.json"] = json.dumps(value).encode()
+        del record[name]
+    record[EXTRAS_COLUMN] = sorted(extras.items())
 
 
 def decode_record(record: Record) -> Sample:
@@ -40,8 +84,11 @@ def decode_record(record: Record) -> Sample:
     if isinstance(record.get("video"), list):
         frames = np.stack([_from_jpeg(data) for data in record["video"]])
         sample["video"] = frames.reshape(*sample["frame_indices"].shape, *frames.shape[1:])
-    if "audio" in sample:
-        sample["audio"] = sample["audio"].astype(np.float32, copy=False)
+    if "audio" in sample and sample["audio"].dtype == np.float16:
+        sample["audio"] = sample["audio"].astype(np.float32)
+    for file_name, data in sample.pop(EXTRAS_COLUMN, ()):
+        name, _, kind = file_name.partition(".")
+        sample[name] = json.loads(data) if kind == "json" else np.load(io.BytesIO(data))
     return sample
 
 

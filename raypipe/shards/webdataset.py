@@ -8,8 +8,10 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from raypipe.columns import ARRAY_COLUMNS
+from raypipe.columns import ARRAY_COLUMNS, EXTRAS_COLUMN
 from raypipe.shards.records import Record
+
+_EXTRA = "extra."
 
 
 def _as_text(value: Any) -> str:
@@ -19,12 +21,14 @@ def _as_text(value: Any) -> str:
 
 def _members(record: Record) -> Iterator[tuple[str, bytes]]:
     values = {name: value for name, value in record.items() if name not in ARRAY_COLUMNS}
+    extras = values.pop(EXTRAS_COLUMN, ())
     yield "json", json.dumps(values, default=_as_text, sort_keys=True).encode()
     for name in filter(record.__contains__, ARRAY_COLUMNS):
         if isinstance(record[name], list):
             yield from ((f"{name}.{at:05d}.jpg", data) for at, data in enumerate(record[name]))
         else:
             yield f"{name}.npy", record[name]
+    yield from ((f"{_EXTRA}{name}", data) for name, data in extras)
 
 
 def write(file: IO[bytes], records: Iterable[Record]) -> None:
@@ -46,6 +50,9 @@ def read(file: IO[bytes]) -> Iterator[Record]:
                 assert contents is not None
                 if suffix == "json":
                     record |= json.load(contents)
+                elif suffix.startswith(_EXTRA):
+                    extra = suffix.removeprefix(_EXTRA), contents.read()
+                    record.setdefault(EXTRAS_COLUMN, []).append(extra)
                 elif suffix.endswith(".jpg"):
                     record.setdefault("video", []).append(contents.read())
                 else:

@@ -54,6 +54,13 @@ class Folder(ABC):
     def clear_drafts(self) -> None:  # noqa: B027
         """Remove what killed writers left behind."""
 
+    def leave_witness(self) -> str | None:
+        """The path of a new file by which other machines can tell that they share this folder.
+
+        It goes with the drafts. None where a location is the same for all machines.
+        """
+        return None
+
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
@@ -108,6 +115,10 @@ class LocalFolder(Folder):
         target = Path(self.location, name)
         target.parent.mkdir(exist_ok=True)
         os.replace(draft.name, target)
+
+    def leave_witness(self) -> str | None:
+        with self.draft() as witness:
+            return witness.name
 
     def clear_drafts(self) -> None:
         shutil.rmtree(Path(self.location, SCRATCH), ignore_errors=True)

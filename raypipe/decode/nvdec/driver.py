@@ -6,6 +6,7 @@ Run as a module, it prints `describe_machine()` as JSON.
 import ctypes
 import functools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -40,6 +41,13 @@ class Machine(NamedTuple):
     """Why NVDEC cannot be used, or ""."""
 
 
+_cuda_process_ids: set[int] = set()
+
+
+def was_forked_from_cuda() -> bool:
+    return bool(_cuda_process_ids) and os.getpid() not in _cuda_process_ids
+
+
 @functools.cache
 def wheel() -> Any:
     """The PyNvVideoCodec module. It cannot be imported without a driver, so this is lazy."""
@@ -54,6 +62,7 @@ def wheel() -> Any:
             f"the NVIDIA driver's video libraries cannot be used ({_summary(error)}); "
             "a container needs `video` in NVIDIA_DRIVER_CAPABILITIES"
         ) from None
+    _cuda_process_ids.add(os.getpid())
     return PyNvVideoCodec
 
 

@@ -14,7 +14,7 @@ from torch.utils import dlpack
 from raypipe.decode.geometry import Shape
 from raypipe.decode.nvdec import driver
 
-_MAX_IDLE_SESSIONS = 6
+_MAX_IDLE_SESSIONS = 6  # and one more for each further thread that decodes
 _USUAL_MAX_SIDE = 1920  # GPU memory grows with this; it admits 1080p, landscape or portrait
 
 
@@ -95,6 +95,10 @@ class Session:
             yield from self._feed(packet, base)
         yield from self._feed(self._nvc.PacketData(), base)  # an empty packet flushes
 
+    def flush(self) -> None:
+        """Abandon a run."""
+        driver.call(self._decoder.Decode, self._nvc.PacketData())
+
     def _feed(self, packet: Any, base: int) -> Iterator[tuple[int, torch.Tensor]]:
         for frame in driver.call(self._decoder.Decode, packet):
             yield frame.timestamp - base, dlpack.from_dlpack(frame)
@@ -102,12 +106,15 @@ class Session:
 
 class _Pool:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # collecting a forgotten reader gives its decoder back
         self.idle: list[Session] = []  # least recently used first
         self._inherited: list[Session] = []
+        self._in_use = self.most_in_use = 0
 
     def take(self, surface: SurfaceFormat, shape: Shape) -> Session | None:
         with self.lock:
+            self._in_use += 1
+            self.most_in_use = max(self.most_in_use, self._in_use)
             alike = [each for each in reversed(self.idle) if each.surface == surface]
             usable = [each for each in alike if each.shape == shape]
             usable += [each for each in alike if each.can_resize_to(shape)]
@@ -115,15 +122,16 @@ class _Pool:
                 self.idle.remove(usable[0])
             return usable[0] if usable else None
 
-    def give_back(self, session: Session) -> None:
+    def give_back(self, session: Session | None) -> None:
         with self.lock:
-            self.idle.append(session)
-            del self.idle[:-_MAX_IDLE_SESSIONS]
+            self._in_use -= 1
+            self.idle += [session] if session else []
+            del self.idle[: -(_MAX_IDLE_SESSIONS - 1 + self.most_in_use)]
 
     def forget_after_fork(self) -> None:
         """A child can neither use its parent's decoders nor destroy them."""
         self._inherited += self.idle
-        self.lock, self.idle = threading.Lock(), []
+        self.lock, self.idle = threading.RLock(), []
 
 
 _pool = _Pool()
@@ -135,6 +143,7 @@ def release_idle_sessions() -> None:
     """Destroy the kept decoders. At exit, this must happen before CUDA shuts down."""
     with _pool.lock:
         _pool.idle.clear()
+        _pool.most_in_use = 1
 
 
 @contextmanager
@@ -143,8 +152,12 @@ def borrow_session(surface: SurfaceFormat, shape: Shape) -> Iterator[Session]:
 
     After an exception it is not kept, since a decoder can stay broken.
     """
-    session = _pool.take(surface, shape) or Session(surface, shape)
-    if session.shape != shape:
-        session.resize(shape)
-    yield session
-    _pool.give_back(session)
+    kept, sound = _pool.take(surface, shape), None
+    try:
+        session = kept or Session(surface, shape)
+        if session.shape != shape:
+            session.resize(shape)
+        yield session
+        sound = session
+    finally:
+        _pool.give_back(sound)

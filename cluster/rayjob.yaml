@@ -1,0 +1,96 @@
+# A KubeRay RayJob that brings up a cluster, runs one job and removes the cluster. Replace the
+# values in CAPITALS; docs/clusters.md has the steps. No cloud launch has been run with this file.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: raypipe-vggsound
+spec:
+  entrypoint: >-
+    python -m raypipe run --config /opt/raypipe/jobs/vggsound.yaml
+    s3://YOUR_BUCKET/vggsound/vggsound.csv s3://YOUR_BUCKET/vggsound/shards
+  backoffLimit: 3    # a new try resumes the job
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 300
+  rayClusterSpec:
+    rayVersion: 2.61.0
+    authOptions: {mode: token}
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 120
+    headGroupSpec:
+      serviceType: ClusterIP    # the dashboard is not reachable from outside Kubernetes
+      rayStartParams:
+        num-cpus: "0"    # so that no decoding lands here
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: head
+              image: &image YOUR_REGISTRY/raypipe:0.1.0    # built from cluster/Dockerfile
+              envFrom: &credentials
+                - secretRef: {name: raypipe-storage, optional: true}
+              resources:
+                requests: {cpu: "2", memory: 8Gi}
+                limits: {cpu: "2", memory: 8Gi}
+    workerGroupSpecs:
+      # One group for each GPU model. `nvdec` is the engines of all the pod's GPUs.
+      - groupName: l4
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 8
+        rayStartParams:
+          resources: '"{\"nvdec\": 4}"'
+        template:
+          spec:
+            restartPolicy: Never
+            nodeSelector:
+              nvidia.com/gpu.product: NVIDIA-L4
+              # karpenter.sh/capacity-type: spot    # or your cloud's label for spot nodes
+            tolerations: &gpu-taint
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: worker
+                image: *image
+                envFrom: *credentials
+                env: &video
+                  - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility,video"}
+                resources:
+                  requests: {cpu: "6", memory: 20Gi, nvidia.com/gpu: "1"}
+                  limits: {cpu: "6", memory: 20Gi, nvidia.com/gpu: "1"}
+      - groupName: t4
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 8
+        rayStartParams:
+          resources: '"{\"nvdec\": 2}"'
+        template:
+          spec:
+            restartPolicy: Never
+            nodeSelector:
+              nvidia.com/gpu.product: Tesla-T4
+            tolerations: *gpu-taint
+            containers:
+              - name: worker
+                image: *image
+                envFrom: *credentials
+                env: *video
+                resources:
+                  requests: {cpu: "3", memory: 12Gi, nvidia.com/gpu: "1"}
+                  limits: {cpu: "3", memory: 12Gi, nvidia.com/gpu: "1"}
+      # Optional: raise maxReplicas for jobs with `hybrid` or `decoder: cpu`.
+      - groupName: cpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 0
+        rayStartParams: {}
+        template:
+          spec:
+            restartPolicy: Never
+            containers:
+              - name: worker
+                image: *image
+                envFrom: *credentials
+                resources:
+                  requests: {cpu: "16", memory: 16Gi}
+                  limits: {cpu: "16", memory: 16Gi}

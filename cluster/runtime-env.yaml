@@ -1,0 +1,20 @@
+# For `ray job submit --runtime-env cluster/runtime-env.yaml --working-dir .` on a cluster that has
+# only Ray. Each node installs these once; raypipe itself travels in the working folder.
+pip:
+  packages:
+    - av>=18.1,<19
+    - numpy>=2.0
+    - pandas
+    - pillow>=10.3
+    - pyarrow>=21
+    - pydantic>=2.9,<3
+    - PyNvVideoCodec>=3.0,<4; sys_platform == 'linux'
+    - PyYAML>=6.0
+    - requests>=2.31
+    - torch>=2.11
+    - torchaudio>=2.11
+    - tqdm>=4.66
+    - fsspec
+config:
+  setup_timeout_seconds: 1800    # torch's CUDA libraries are gigabytes
+excludes: [.venv, data, raypipe-demo]

@@ -1,0 +1,24 @@
+# Kinetics-400, 600 or 700: the centre 16 frames at stride 4 of each 10 s clip, as VideoMAE and
+# SlowFast see them.
+#
+#   raypipe run --config jobs/kinetics.yaml
+#
+# The manifest is the dataset's own train.csv or val.csv, as shipped. Its times are part of each
+# file's name, as in abcdefghijk_000017_000027.mp4, and are not offsets into the file.
+manifest: data/kinetics/train.csv
+output: data/kinetics/shards
+# root: data/kinetics/train    # if the clips are not in or just below the manifest's folder
+
+clip:
+  sampler: window
+  frames: 16
+  stride: 4
+  position: center
+  # windows: 4    # several views for testing, spread from end to end, from one decode
+  size: 224
+  audio: none
+
+# Shards hold one draw for ever. For new windows and crops in each epoch, stream instead:
+# see docs/training.md.
+frame_format: jpeg
+max_failed: 0.25

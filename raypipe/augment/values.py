@@ -1,0 +1,83 @@
+"""Colour jitter, normalising, layouts and audio masks, on the device that holds the tensor."""
+
+import numpy as np
+import torch
+
+from raypipe.config.augment import Augment, ColorJitter, Normalize
+
+_AXES = {"CTHW": (1, 0, 2, 3), "THWC": (0, 2, 3, 1)}
+_FRAMES_IN_CACHE = 2
+
+
+def jitter_colours(augment: Augment, clip: torch.Tensor, generator: np.random.Generator) -> None:
+    """Changes uint8 (T, 3, H, W) in place."""
+    if augment.color_jitter and generator.random() < augment.color_jitter.probability:
+        steps = draw_jitter(augment.color_jitter, generator)
+        for frames in clip.split(len(clip) if clip.is_cuda else _FRAMES_IN_CACHE):
+            frames.copy_(jitter(frames, steps))
+
+
+def to_model_input(augment: Augment, clip: torch.Tensor) -> torch.Tensor:
+    """From uint8 (T, 3, H, W) to the augment's type and layout, contiguous."""
+    if augment.normalize:
+        clip = _normalize(augment.normalize, clip)
+    if augment.layout != "TCHW":  # a user's transform may have left any shape
+        clip = clip.permute(_AXES[augment.layout])
+    return clip.contiguous()
+
+
+def _normalize(settings: Normalize, clip: torch.Tensor) -> torch.Tensor:
+    mean, std = torch.tensor([settings.mean, settings.std], device=clip.device)[..., None, None]
+    scaled = clip.float().mul(1 / (255 * std)).sub_(mean / std)
+    return scaled.half() if settings.dtype == "float16" else scaled
+
+
+def draw_jitter(settings: ColorJitter, generator: np.random.Generator) -> list[tuple[str, float]]:
+    """(adjustment, amount), in the random order in which they apply."""
+    steps = [
+        (name, generator.uniform(max(0, 1 - reach), 1 + reach))
+        for name in ("brightness", "contrast", "saturation")
+        if (reach := getattr(settings, name))
+    ]
+    if settings.hue:
+        steps.append(("hue", generator.uniform(-settings.hue, settings.hue)))
+    return [steps[at] for at in generator.permutation(len(steps))]
+
+
+def jitter(frames: torch.Tensor, steps: list[tuple[str, float]]) -> torch.Tensor:
+    """uint8 (T, 3, H, W) in and out."""
+    rgb = frames.float()
+    for name, amount in steps:
+        if name == "hue":
+            rgb = _turn_hue(rgb, amount)
+        elif name == "brightness":
+            rgb.mul_(amount)
+        else:
+            red, green, blue = rgb.split(1, dim=1)
+            grey = (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+            target = grey.mean(dim=(2, 3), keepdim=True) if name == "contrast" else grey
+            rgb.mul_(amount).add_(target, alpha=1 - amount)
+        rgb.clamp_(0, 255)
+    return rgb.round_().to(torch.uint8)
+
+
+def _turn_hue(rgb: torch.Tensor, turns: float) -> torch.Tensor:
+    red, green, blue = rgb.split(1, dim=1)
+    top = red.maximum(green).maximum(blue)
+    chroma = top - red.minimum(green).minimum(blue)
+    others = torch.where(top == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(top == red, green - blue, others) / chroma.clamp(min=1e-6) + 6 * turns
+    phase = (sixths + rgb.new_tensor([5, 3, 1])[:, None, None]) % 6
+    turned: torch.Tensor = top - chroma * phase.minimum(4 - phase).clamp_(0, 1)
+    return turned
+
+
+def mask_audio(augment: Augment, audio: torch.Tensor, generator: np.random.Generator) -> None:
+    """Zero random bands of float32 (..., bins, frames), or of a waveform, in place."""
+    for masks, axis in ((augment.time_mask, -1), (augment.frequency_mask, -2)):
+        for _ in range(masks.count if masks else 0):
+            assert masks
+            width = int(generator.integers(min(masks.width, audio.shape[axis]) + 1))
+            audio.narrow(
+                axis, int(generator.integers(audio.shape[axis] - width + 1)), width
+            ).zero_()

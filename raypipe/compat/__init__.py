@@ -1,0 +1,1 @@
+"""Stand-ins for other libraries, for programs that were written against them."""

@@ -1,0 +1,1 @@
+"""`raypipe preview`: what a model will see, as one self-contained HTML page."""

@@ -1,0 +1,45 @@
+"""Whether a job can go on in an output folder, and how one is claimed afresh."""
+
+import os
+
+from raypipe.config import Job
+from raypipe.errors import ConfigError
+from raypipe.shards.output import FAILURES_FILE, Output, own_files
+from raypipe.shards.plan import PLAN_FILE, Plan
+from raypipe.storage.folder import Folder, LocalFolder
+
+
+def existing_output(job: Job, folder: Folder, plan: Plan) -> Output | None:
+    """The folder's state if this job can go on in it, and None if it must start afresh."""
+    if isinstance(folder, LocalFolder) and os.path.isfile(folder.location):
+        raise ConfigError(f"{folder} is a file; the output must be a folder")
+    if PLAN_FILE not in (names := own_files(folder)):
+        if names:
+            raise ConfigError(f"{folder} holds {names[0]}, which is not raypipe's; use another")
+        return None
+    earlier = None if job.overwrite else Plan.read(folder)
+    if earlier is None or set(names) <= {PLAN_FILE, FAILURES_FILE}:  # there is nothing to lose
+        return None
+    if differences := plan.with_windows(earlier.windows, job).differences_from(earlier):
+        raise ConfigError(
+            f"{folder} holds another job: {'; '.join(differences)}. "
+            "Use another folder, or --overwrite"
+        )
+    output = Output(folder, earlier, checksums="suspect")
+    output.clear_marks(list(output.finished))
+    return output
+
+
+def create(folder: Folder) -> None:
+    if isinstance(folder, LocalFolder):
+        try:
+            os.makedirs(folder.location, exist_ok=True)
+        except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+            raise ConfigError(f"cannot create {folder}: {error.strerror}") from None
+
+
+def start_afresh(folder: Folder, plan: Plan) -> Output:
+    for name in own_files(folder):
+        folder.remove(name)
+    folder.write(PLAN_FILE, plan.to_json())
+    return Output(folder, plan)

@@ -1,0 +1,73 @@
+"""Samples to a batch, with the clips that failed flagged in their places."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from raypipe.arrays import Array, as_tensor, is_array
+from raypipe.columns import Row, Sample
+from raypipe.errors import DecodeError
+
+Batch = dict[str, Any]
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+def flagged(outcome: Sample | DecodeError, row: Row, blank: Sample) -> Sample:
+    """With `ok` and `error`. A failed clip keeps its row's columns, and has `blank`'s zeros."""
+    if not isinstance(outcome, DecodeError):
+        return outcome | {"ok": True, "error": ""}
+    # Where a user's transform changes a column's type, the blank shows what it becomes.
+    kept = {
+        name: row[name] for name in row if isinstance(row[name], type(blank.get(name, row[name])))
+    }
+    return blank | kept | {"ok": False, "error": f"{outcome.kind}: {outcome}"}
+
+
+def collate(samples: Sequence[Sample]) -> Batch:
+    """Arrays and numbers become tensors with a first axis of clips, and the rest become lists.
+
+    Arrays of unlike shapes are padded with zeros at the end of each axis. `frame_valid` then marks
+    the real frames, and `audio_lengths` gives the real length of each `audio`'s last axis.
+    """
+    is_ok = [sample.get("ok", True) for sample in samples]
+    batch: Batch = {}
+    for name in dict.fromkeys(name for sample in samples for name in sample):
+        values = [sample.get(name) for sample in samples]
+        known = [each for each, ok in zip(values, is_ok, strict=True) if ok and each is not None]
+        known = known or [each for each in values if each is not None]
+        if known and all(map(is_array, known)):
+            real = [each if ok else None for each, ok in zip(values, is_ok, strict=True)]
+            batch[name] = _stack(real, known)
+            if name == "audio":
+                lengths = [0 if each is None else each.shape[-1] for each in real]
+                batch["audio_lengths"] = torch.tensor(lengths)
+        else:
+            batch[name] = _numbers(values, is_ok, known)
+    return batch
+
+
+def _stack(arrays: Sequence["Array | None"], known: Sequence[Array]) -> torch.Tensor:
+    shape = tuple(max(sizes) for sizes in zip(*(each.shape for each in known), strict=True))
+    first = known[0]
+    like = as_tensor(np.empty(0, first.dtype) if isinstance(first, np.ndarray) else first)
+    out = like.new_empty((len(arrays), *shape))
+    for slot, array in zip(out, arrays, strict=True):
+        if array is None or array.shape != shape:
+            slot.zero_()
+        if isinstance(array, np.ndarray):  # which may be read-only, as torch's cannot
+            slot.numpy()[(*map(slice, array.shape), ...)] = array
+        elif array is not None:
+            slot[(*map(slice, array.shape), ...)] = array
+    return out
+
+
+def _numbers(values: list[Any], is_ok: list[bool], known: list[Any]) -> Any:
+    """A tensor, if every clip that loaded has a number."""
+    kinds = {type(each.item() if isinstance(each, np.generic) else each) for each in known}
+    has_gap = any(ok and each is None for each, ok in zip(values, is_ok, strict=True))
+    if not kinds or has_gap or not kinds <= _NUMBERS.keys():
+        return values
+    numbers = [each if isinstance(each, int | float | np.generic) else 0 for each in values]
+    return torch.tensor(numbers, dtype=_NUMBERS[max(kinds, key=list(_NUMBERS).index)])

@@ -1,0 +1,83 @@
+"""`ClipDataset`: a map-style torch Dataset over a manifest."""
+
+import operator
+import os
+import pickle
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from raypipe.columns import Row, Sample
+from raypipe.config import ClipSpec, ManifestOptions
+from raypipe.config.base import DecoderChoice
+from raypipe.errors import ConfigError, DecodeError
+from raypipe.loader import ClipLoader, RowLike, as_row
+from raypipe.manifest import read_manifest
+from raypipe.training.batches import flagged
+
+
+class ClipDataset(Dataset[Sample]):
+    """Samples as `ClipLoader` gives them, with `row`, `ok` and `error`. Batch them with `collate`.
+
+    `manifest` is what `read_manifest` takes, or rows, or paths. With `errors="flag"`, a clip that
+    fails has zeros for its arrays and is not `ok`; with "raise", it raises `DecodeError`.
+    """
+
+    def __init__(
+        self,
+        manifest: str | os.PathLike[str] | Iterable[RowLike],
+        spec: ClipSpec | None = None,
+        decoder: DecoderChoice = "cpu",
+        device: str | torch.device = "cpu",
+        *,
+        root: str | os.PathLike[str] | None = None,
+        options: ManifestOptions | None = None,
+        errors: Literal["flag", "raise"] = "flag",
+    ) -> None:
+        if errors not in ("flag", "raise"):
+            raise ConfigError(f"errors should be 'flag' or 'raise', not {errors!r}")
+        self._loader, self._errors = ClipLoader(spec, decoder, device), errors
+        if isinstance(manifest, str | os.PathLike):
+            audio_files = self._loader.spec.frames == 0
+            manifest = read_manifest(manifest, root, options, audio_files=audio_files)
+        # One buffer: forked workers would copy every Python object whose count they touch.
+        packed = [pickle.dumps(as_row(row)) for row in manifest]
+        self._rows, self._edges = b"".join(packed), np.cumsum([0, *map(len, packed)])
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._blank: Sample | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._epoch.share_memory_()  # a plain copy has a tensor of its own
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call it before iterating. It reaches workers that are running already."""
+        self._epoch.fill_(epoch)
+
+    def row(self, index: int) -> Row:
+        """The manifest's row, without loading its clip."""
+        index = range(len(self))[index]
+        row: Row = pickle.loads(self._rows[self._edges[index] : self._edges[index + 1]])
+        return row
+
+    def __getitem__(self, index: int) -> Sample:
+        row = self.row(index := range(len(self))[operator.index(index)])
+        try:
+            outcome = self._loader(row, int(self._epoch))
+        except DecodeError as error:
+            if self._errors == "raise":
+                raise
+            if self._blank is None:
+                self._blank = self._loader.blank(row)
+            blank = {
+                name: each.clone() if torch.is_tensor(each) else each
+                for name, each in self._blank.items()
+            }
+            return flagged(error, row, blank) | {"row": index}
+        return flagged(outcome, row, {}) | {"row": index}
