@@ -8,7 +8,7 @@ demo: .venv/.has-run
 	$(BIN)/raypipe demo
 
 test: .venv/.has-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
@@ -16,7 +16,7 @@ lint: .venv/.has-dev
 	$(BIN)/mypy
 
 bench: .venv/.has-bench
-	$(BIN)/python benchmarks/clip_job.py $(VIDEOS)
+	$(BIN)/python -m benchmarks $(VIDEOS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -85,8 +85,10 @@ def _torch() -> Iterator[Finding]:
 
 def _driver_version() -> str:
     number = ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
-    version = f"CUDA {number.value // 1000}.{number.value % 1000 // 10}"
+    version = "an unknown CUDA version"
+    ask = getattr(ctypes.CDLL("libcuda.so.1"), "cuDriverGetVersion", None)
+    if ask and ask(ctypes.byref(number)) == 0:
+        version = f"CUDA {number.value // 1000}.{number.value % 1000 // 10}"
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         named = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout.split()

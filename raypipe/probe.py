@@ -11,7 +11,7 @@ from raypipe.decode.source import SourceLike
 
 def probe(source: SourceLike) -> dict[str, Any]:
     """Facts about a file, as JSON values. Raises `DecodeError`, but not for truncation."""
-    with MediaFile(source, audio=True, keep_truncated=True) as media:
+    with MediaFile(source, audio=True, keep_truncated=True, quickly=False) as media:
         facts: dict[str, Any] = {"path": media.name, "container": media.container.format.name}
         facts["truncated"] = media.truncated
         if media.video:

@@ -26,7 +26,9 @@ def video(module, path, size):
     for move, amount in ((reader.seek_accurate, 33), (reader.skip_frames, 3), (reader.seek, 0)):
         move(amount)
         arrays.append(reader.next())
-    errors = [raised_by(call) for call in (lambda: reader[75], lambda: reader[74], reader.next)]
+    errors = [
+        raised_by(call) for call in (lambda: reader[len(reader)], lambda: reader[-1], reader.next)
+    ]
     times = [reader.get_frame_timestamp(at) for at in (3, [1, 2], range(3))]
     facts = len(reader), round(reader.get_avg_fps(), 4), reader.get_key_indices(), errors
     return list(map(plain, arrays)), times, facts

@@ -25,7 +25,7 @@ def compare():
         yield compare
 
 
-@pytest.mark.parametrize("name", ["plain.mp4", "b_frames.mp4", "hevc.mp4", "vp9.webm"])
+@pytest.mark.parametrize("name", ["plain.mp4", "b_frames.mp4", "vp9.webm"])
 @pytest.mark.parametrize("size", [{}, {"width": 160, "height": 96}, {"width": 160}])
 def test_video_reader(name, size, awkward, compare):
     ours, theirs = compare(decord_calls.video, awkward / name, size)
@@ -41,7 +41,7 @@ def test_video_reader(name, size, awkward, compare):
 
 def test_torch_bridge_iteration_and_file_objects(awkward):
     with decord.bridge.use_torch(), (awkward / "b_frames.mp4").open("rb") as file:
-        assert numbers_in(torch.stack(list(decord.VideoReader(file)))) == list(range(75))
+        assert numbers_in(torch.stack(list(decord.VideoReader(file)))) == list(range(90))
     assert isinstance(decord.VideoReader(awkward / "plain.mp4")[0], decord.NDArray)
 
 

@@ -344,3 +344,40 @@ def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     command = raypipe("demo", program=(tmp_path / "site" / "bin" / "raypipe",), **options)
     assert "5 rows: 4 ok, 1 failed" in command.stdout
     assert command.stdout.count("(16, 3, 224, 224)") == 4
+
+
+def test_a_long_video_spreads_over_the_actors_and_resumes(make_clip, tmp_path):
+    from tests.test_long import CLIPS
+
+    path = make_clip(CLIPS["mp4"])
+    rows = [{"key": "match", "path": path}, {"key": "late", "path": tmp_path / "late.mp4"}]
+    out = tmp_path / "out"
+    job = ["run", write_manifest(tmp_path / "m.jsonl", rows), out, "--fps=2", "--size=native"]
+    assert "14 rows: 13 ok, 1 failed" in raypipe(*job, "--decoder=cpu").stdout
+    samples, whole = list(read_shards(out)), results_in(out)
+    assert [(each["video_key"], each["window_index"]) for each in samples] == [
+        ("match", at) for at in range(13)
+    ]
+    expected = [25 * at // 2 for at in range(260)]
+    assert torch.cat([each["frame_indices"] for each in samples]).tolist() == expected
+    assert numbers_in(torch.cat([each["video"] for each in samples])) == [
+        at % 256 for at in expected
+    ]
+    assert "split_seconds was 10" in raypipe(*job, "--split-seconds=20", expect=2).stderr
+
+    (out / "shard-00005.parquet").unlink()
+    shutil.copy(path, tmp_path / "late.mp4")
+    assert "14 rows: 13 ok, 1 failed" in raypipe(*job, "--decoder=cpu", "--retry-failed").stdout
+    assert "needs splitting" in failures_in(out)[0]["message"]
+    assert results_in(out) | {"_failures.jsonl": ""} == whole | {"_failures.jsonl": ""}
+
+
+def test_preview_of_shards(copy):
+    from tests.test_seeing import Page
+
+    assert raypipe("preview", copy[1], "--clips=3").stdout == f"{copy[1] / '_preview.html'}\n"
+    page = Page(copy[1] / "_preview.html")
+    assert len(page.pictures) == 3 * (4 + 1)
+    assert numbers_in(np.stack(page.pictures[-5:-1])) == [9, 28, 46, 65]
+    assert all(text in page.text for text in ("85 ok", "label: 099", "Failures: 15"))
+    assert pq.read_table(copy[1]).num_rows == 85

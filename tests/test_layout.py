@@ -45,6 +45,7 @@ def test_imports_run_one_way_and_only_distributed_knows_ray():
         ("import raypipe", {"torch", "ray", "av", "numpy"}),
         ("import raypipe.cli; raypipe.cli.build_parser()", {"torch", "ray", "pydantic"}),
         ("from raypipe import run, Job, read_manifest, read_shards", {"torch", "ray"}),
+        ("import raypipe.loader, raypipe.shards.records", {"torch", "ray"}),
         ("import raypipe.probe", {"torch", "ray"}),
         ("import raypipe.distributed.pool", {"torch"}),
         ("from raypipe import ClipLoader, VideoReader", {"ray", "pyarrow", "PyNvVideoCodec"}),

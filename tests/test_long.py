@@ -93,7 +93,7 @@ def test_a_span_reads_little_of_the_file(kind, make_clip, monkeypatch, decoder):
 
 
 def test_a_fragmented_file_is_counted(make_clip, tmp_path):
-    options = {"movflags": "frag_keyframe+empty_moov+global_sidx"}
+    options = {"movflags": "frag_keyframe+dash+global_sidx"}
     path = remux(make_clip(CLIPS["variable mp4"]), tmp_path / "a.mp4", options=options)
     sample = ClipLoader(ClipSpec(size=None), "cpu")({"path": path, "start": 94, "end": 98})
     assert numbers_in(sample["video"]) == (sample["frame_indices"] % 256).tolist()
@@ -179,10 +179,10 @@ def test_reading_in_order_on_nvdec_keeps_one_decoder(standin, awkward):
     with standin.counting() as calls:
         for _ in range(2):
             with VideoReader(awkward / "b_frames.mp4", "nvdec") as reader:
-                assert numbers_in(torch.stack(list(reader))) == list(range(75))
+                assert numbers_in(torch.stack(list(reader))) == list(range(90))
                 assert numbers_in(torch.stack([reader[0], reader[1], reader[2]])) == [0, 1, 2]
     assert calls["created"] == 1
-    assert calls["decoded"] <= 2 * (75 + 12)
+    assert calls["decoded"] <= 2 * (90 + 12)
 
 
 def test_reading_on_reports_damage_as_a_single_request_does(awkward):

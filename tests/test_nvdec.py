@@ -148,7 +148,7 @@ def test_decoder_is_discarded_after_an_error(standin, awkward, monkeypatch):
 def test_cuda_fault_blames_the_machine_in_our_own_type(code, standin, awkward, monkeypatch):
     monkeypatch.setenv("STANDIN_DECODE_ERROR", str(code))
     with pytest.raises(GpuError, match=str(code)) as caught:
-        ClipLoader(SMALL, "auto")(awkward / "plain.mp4")
+        ClipLoader(SMALL, "nvdec")(awkward / "plain.mp4")
     assert b"PyNv" not in pickle.dumps(caught.value)
 
 
@@ -273,3 +273,17 @@ VideoReader({str(awkward / "plain.mp4")!r}, "nvdec")"""
     assert result.stdout == "cpu\ncpu\n"
     assert result.stderr.count("decoding on the CPU: there is no NVIDIA driver") == 1
     assert "GpuError: decoder='nvdec', but there is no NVIDIA driver" in result.stderr
+
+
+def test_threads_keep_one_decoder_each_and_the_rows_order(standin, awkward):
+    names = ["plain.mp4", "empty.mp4", "b_frames.mp4", "vfr.mp4"] * 5
+    loader = ClipLoader(ClipSpec(frames=4, size=(48, 64)), "nvdec")
+    with standin.counting() as calls:
+        outcomes = list(loader.map([awkward / name for name in names], threads=3))
+    assert 1 <= calls["created"] <= 3
+    assert calls["copied"] == 4 * 15
+    for name, outcome in zip(names, outcomes, strict=True):
+        if name == "empty.mp4":
+            assert outcome.kind == "empty"
+        else:
+            assert torch.equal(outcome["video"], loader(awkward / name)["video"])

@@ -1,6 +1,7 @@
 """Planned decoding equals in-order decoding, and does no more work than it must."""
 
 import random
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -111,3 +112,27 @@ def test_stream_too_large_to_hold_is_read_again(name, make_clip, monkeypatch, de
     reader = VideoReader(make_clip(Clip(name, video=video, audio=None)), decoder=decoder)
     for request in ([149, 3, 70], [23], [100, 101, 140], range(150)):
         assert numbers_in(reader.get_batch(request)) == list(request)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_header_tells_what_ffmpegs_trial_decode_does(seed, make_clip):
+    draw = random.Random(seed)
+    video = Video(
+        size=draw.choice([(64, 48), (70, 50), (128, 90)]),
+        holds=(1,) * 6,
+        b_frames=draw.choice([0, 2]),
+        matrix=draw.choice(["bt601", "bt709"]),
+        full_range=draw.random() < 0.5,
+        tagged=draw.random() < 0.7,
+        pixel_aspect=draw.choice([Fraction(1), Fraction(1), Fraction(7, 5), Fraction(4, 3)]),
+        clockwise=draw.choice([0, 90]),
+        options=(("profile", "baseline"),) if seed % 4 == 0 else (),
+    )
+    path, facts = make_clip(Clip("a.mp4", video=video, audio=None)), []
+    for quickly in (True, False):
+        with MediaFile(path, audio=False, quickly=quickly) as media:
+            was_decoded, track = bool(media.container.streams.video[0].pix_fmt), media.video
+            assert was_decoded == (not quickly or video.pixel_aspect == Fraction(4, 3))
+            names = ("native_shape", "pixel_format", "matrix", "full_range", "interlaced")
+            facts.append([getattr(track, name) for name in (*names, "orientation")])
+    assert facts[0] == facts[1]

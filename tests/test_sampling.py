@@ -56,6 +56,7 @@ def test_default_sample(awkward):
         "manifest_audio": "x",
         "has_audio": True,
         "truncated": False,
+        "frames_counted": True,
         "decoder": "cpu",
         "fallback_reason": "",
     }

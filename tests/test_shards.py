@@ -165,6 +165,27 @@ def test_nothing_is_published_by_a_write_that_stops(tmp_path, shard_format):
     assert not folder.list(recursive=True)
 
 
+def add_and_change(sample):
+    del sample["audio"]
+    return sample | {"label": 7, "mean": sample["video"].float().mean((2, 3)), "words": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"motion_vectors": True, "flow": "dis", "augment": {"flip": 0.5, "normalize": True}},
+        {"transform": add_and_change},
+    ],
+)
+def test_motion_augmentation_and_a_transforms_own_keys_are_stored(settings, write, tmp_path):
+    rows = [{"path": "/gone.mp4"}, {"label": "dog"}]
+    _, loaded = write(rows, ClipSpec(frames=3, size=32, **settings))
+    (sample,) = read_shards(tmp_path)
+    assert sample.keys() == loaded.keys()
+    for name, value in loaded.items():
+        assert np.array_equal(sample[name], value), name
+
+
 def test_default_shard_size(shard_format):
     assert [default_shard_size(rows) for rows in (5, 100, 1000, 200_000)] == [1, 1, 15, 256]
 

@@ -24,6 +24,7 @@ class MediaFile:
     """`video` and `audio` are None where the file has no such stream, or it was not asked for.
 
     With `span`, (start, end) in seconds, they may hold only that stretch and a margin.
+    For `quickly`, see `Source.open_container`.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class MediaFile:
         keep_truncated: bool = False,
         tuning: Tuning = Tuning(),  # noqa: B008
         span: tuple[float, float] | None = None,
+        quickly: bool = True,
     ) -> None:
         self.video: VideoTrack | None = None
         self.audio: AudioTrack | None = None
@@ -43,7 +45,7 @@ class MediaFile:
             self._source = source if isinstance(source, Source) else Source(source)
             stack.callback(self._source.close)
             self.name, self.identity = self._source.name, self._source.identity
-            self.container = stack.enter_context(self._source.open_container())
+            self.container = stack.enter_context(self._source.open_container(quickly))
             if self.container.format.name in _TEXT_FORMATS:
                 raise DecodeError("unreadable", self.name, "it is a text file")
             self.truncated = is_truncated(self._source, self.container)

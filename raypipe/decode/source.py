@@ -1,6 +1,7 @@
 """The bytes of one media file, wherever they are, and FFmpeg's view of them."""
 
 import errno
+import functools
 import io
 import os
 import stat
@@ -11,6 +12,7 @@ import av
 from av.container import InputContainer
 
 from raypipe import pulse
+from raypipe.decode.sps import usual_format
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 from raypipe.storage import locations, remote
 
@@ -88,13 +90,24 @@ class Source:
                 self._file.seek(offset)
                 return self._file.read(count)
 
-    def open_container(self) -> InputContainer:
-        """A demuxer with a read position of its own."""
+    def open_container(self, quickly: bool = True) -> InputContainer:
+        """A demuxer with a read position of its own.
+
+        With `quickly`, an MP4's H.264 streams may have no `pix_fmt`; `sps` then tells the format.
+        """
+        if quickly and self.read_at(4, 4) == b"ftyp":
+            container = self._open_container(_OPEN_OPTIONS | {"codec_whitelist": _all_but_h264()})
+            if all(map(_needs_no_decoding, container.streams.video)):
+                return container
+            container.close()
+        return self._open_container(_OPEN_OPTIONS)
+
+    def _open_container(self, options: dict[str, str]) -> InputContainer:
         try:
             return av.open(
                 _Cursor(self),
                 "r",
-                container_options=_OPEN_OPTIONS,
+                container_options=options,
                 metadata_errors="replace",
                 buffer_size=1 << 16,
             )
@@ -108,6 +121,19 @@ class Source:
         self._descriptor = None
         if self._owned:
             self._file.close()
+
+
+@functools.cache
+def _all_but_h264() -> str:
+    return ",".join(sorted(name for name in av.codecs_available if "264" not in name))
+
+
+def _needs_no_decoding(stream: av.VideoStream) -> bool:
+    context = stream.codec_context
+    if context is None or context.codec.canonical_name != "h264":
+        return True
+    found = usual_format(context.extradata or b"")
+    return found is not None and found.shape == (context.height, context.width)
 
 
 def _yes() -> bool:

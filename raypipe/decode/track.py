@@ -20,6 +20,7 @@ from raypipe.decode.orientation import Orientation, declared_orientation, frame_
 from raypipe.decode.packets import RESTART_SECONDS, Packet, PacketStore
 from raypipe.decode.plan import Run, plan_runs
 from raypipe.decode.source import Source
+from raypipe.decode.sps import PictureFormat, usual_format
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _FULL_RANGE = 2
@@ -54,6 +55,9 @@ class VideoTrack:
         self.pixel_format = context.pix_fmt or "unknown"
         self.matrix = context.colorspace
         self.full_range = context.color_range == _FULL_RANGE or self.pixel_format[:4] == "yuvj"
+        self._header_aspect = Fraction(1)
+        if self.codec == "h264" and not context.pix_fmt:
+            self._adopt(usual_format(context.extradata or b""))
         self.interlaced = context.field_order not in _PROGRESSIVE
         self._declared = Shape(context.height, context.width)
         self._reorder_depth = context.reorder_depth
@@ -79,6 +83,14 @@ class VideoTrack:
             context.options["flags2"] = "+export_mvs"
         if min(self._declared) >= tuning.deblock_below_side:
             context.options["skip_loop_filter"] = "all"
+
+    def _adopt(self, header: PictureFormat | None) -> None:
+        """For a stream that FFmpeg has not decoded. Its header overrides the container."""
+        if header:
+            self.full_range = self.full_range if header.full_range is None else header.full_range
+            self.matrix = self.matrix if header.matrix is None else header.matrix
+            self.pixel_format = "yuvj420p" if self.full_range else "yuv420p"
+            self._header_aspect = header.pixel_aspect or Fraction(1)
 
     def add(self, packet: Packet) -> None:
         position = len(self.packets)
@@ -270,8 +282,10 @@ class VideoTrack:
 
     def pixel_aspect(self, stored: Shape) -> Fraction:
         """The width of a pixel over its height, in this stream's pictures of the given size."""
-        declared = self._stream.sample_aspect_ratio or Fraction(1)
-        return declared if stored == self._declared else self._pixel_aspects.get(stored, declared)
+        declared = self._stream.sample_aspect_ratio
+        if declared and stored == self._declared:
+            return declared
+        return self._pixel_aspects.get(stored, declared or self._header_aspect)
 
     @cached_property
     def orientation(self) -> Orientation:

@@ -1,45 +1,77 @@
-"""What a Ray cluster has now, and what its autoscaler may add."""
+"""What a Ray cluster has now, and what its autoscaler can add."""
 
 import math
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raypipe.errors import JobError
+
 NVDEC = "nvdec"
 """The custom resource with which a node declares the engines of all its GPUs."""
+_VERDICT_SECONDS, _SILENCE_SECONDS = 600, 45
+
+
+def _cluster_status() -> Any:
+    """What `ray status` shows. Ray has no public call for it."""
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    reply = GetClusterStatusReply()
+    reply.ParseFromString(ray._private.worker.global_worker.gcs_client.get_cluster_status(60))
+    return reply
 
 
 class Capacity(NamedTuple):
     nodes: list[dict[str, Any]]
     """The live ones, as `ray.nodes()` gives them."""
-    node_types: list[tuple[dict[str, float], float]]
-    """The resources of each kind of node that the autoscaler knows, and its most nodes."""
+    autoscales: bool
 
     @classmethod
     def read(cls) -> Self:
-        # Ray has no public way to ask this, and Ray Data reads it from the same place.
-        config = ray._private.state.state.get_cluster_config()
-        node_types = [
-            (dict(group.resources), math.inf if group.max_count < 0 else group.max_count)
-            for group in (config.node_group_configs if config else ())
-            if group.max_count
-        ]
-        return cls([node for node in ray.nodes() if node["Alive"]], node_types)
+        # Only nodes that version 2 of the autoscaler manages have an instance id.
+        states = _cluster_status().cluster_resource_state.node_states
+        autoscales = any(state.instance_id for state in states)
+        return cls([node for node in ray.nodes() if node["Alive"]], autoscales)
 
-    def room_now(self, request: Mapping[str, float]) -> float:
+    def total(self, name: str) -> float:
+        return float(sum(node["Resources"].get(name, 0) for node in self.nodes))
+
+    def room(self, request: Mapping[str, float]) -> float:
         """How many actors that each ask for this fit the live nodes, were those empty."""
         return sum(_room(node["Resources"], request) for node in self.nodes)
 
-    def room_at_most(self, request: Mapping[str, float]) -> float:
-        rooms = ((_room(resources, request), most) for resources, most in self.node_types)
-        return max(self.room_now(request), sum(room * most for room, most in rooms if room))
+    def can_get(self, request: Mapping[str, float]) -> bool:
+        """Whether a node has these resources, or will.
 
-    def total_at_most(self, name: str) -> float:
-        now = sum(node["Resources"].get(name, 0) for node in self.nodes)
-        later = sum(each[name] * most for each, most in self.node_types if each.get(name))
-        return float(max(now, later))
+        The autoscaler does not tell which nodes it knows, so this asks it for one, and watches.
+        """
+        if self.room(request) or not self.autoscales:
+            return bool(self.room(request))
+        wanted = {name: amount for name, amount in request.items() if amount}
+        trial = ray.remote(**actor_options(request))(lambda: None).remote()
+        deadline = (asked_at := time.monotonic()) + _VERDICT_SECONDS
+        try:
+            while not ray.wait([trial], timeout=0.5)[0]:
+                state = _cluster_status().autoscaling_state
+                refused = state.infeasible_resource_requests
+                if any(dict(each.resources_bundle) == wanted for each in refused):
+                    return False
+                is_silent = not state.last_seen_cluster_resource_state_version
+                if is_silent and time.monotonic() > asked_at + _SILENCE_SECONDS:
+                    return False  # the nodes have instance ids, and yet no autoscaler runs
+                if state.pending_instances or state.pending_instance_requests:
+                    deadline = time.monotonic() + _VERDICT_SECONDS
+                if time.monotonic() > deadline:
+                    raise JobError(f"the autoscaler gives no node with {wanted}; see `ray status`")
+            ray.get(trial)
+        except ray.exceptions.TaskUnschedulableError:
+            return False
+        finally:
+            ray.cancel(trial)
+        return True
 
 
 def _room(resources: Mapping[str, float], request: Mapping[str, float]) -> float:

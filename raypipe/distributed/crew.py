@@ -111,8 +111,7 @@ class RankCrew:
         """One actor is enough to go on with. The others join in as they find room."""
         full_since = time.monotonic()
         while not ray.wait(placed, timeout=1)[0]:
-            capacity, free = Capacity.read(), ray.available_resources()
-            may_grow = capacity.room_at_most(request) > capacity.room_now(request)
+            free, may_grow = ray.available_resources(), Capacity.read().autoscales
             if may_grow or all(free.get(name, 0) >= request[name] for name in request):
                 full_since = time.monotonic()
             elif time.monotonic() - full_since > _NO_ROOM_SECONDS:

@@ -39,7 +39,7 @@ def run_tasks(
     are_short = tasks[0].clips <= _SHORT_SHARD_ROWS and len(tasks) >= 8 * pool.actors
     queued = 2 if are_short else 1
     # The pool grows whenever all its actors are busy, and sheds none while shards are left.
-    context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.75 * queued
+    context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.75 * queued / pool.headroom
     context.autoscaling_config.actor_pool_util_downscaling_threshold = 1e-9
     compute = ray.data.ActorPoolStrategy(
         min_size=1,

@@ -12,6 +12,7 @@ from raypipe.distributed.seat import Seating
 from raypipe.errors import ConfigError, JobError
 
 _PROBE_SECONDS = 300
+_HEADROOM = 4
 _SLIVER = {"GPU": 0.01}
 
 
@@ -22,6 +23,8 @@ class Pool(NamedTuple):
     actors: int
     """How many to start with."""
     max_actors: int
+    headroom: int
+    """How many actors to ask for, as a multiple of those at work."""
     reason: str
 
     def describe(self) -> str:
@@ -36,7 +39,7 @@ def _describe_cluster(capacity: Capacity, say: Callable[[str], None]) -> Machine
     probe = ray.remote(max_calls=1, **actor_options(_SLIVER))(describe_machine)
     nodes = [node for node in capacity.nodes if node["Resources"].get("GPU")]
     if not nodes:
-        say("Waiting for the autoscaler to bring up a GPU node")
+        say("Waiting for a GPU node")
         machine: Machine = ray.get(probe.remote())
         return machine
     asked = [probe.options(scheduling_strategy=on_node(node["NodeID"])).remote() for node in nodes]
@@ -58,14 +61,20 @@ def _choose(
     a_core = {"CPU": 1.0}
     if job.decoder == "cpu" or job.clip.frames == 0:
         return "cpu", a_core, "as asked" if job.decoder == "cpu" else "the job reads no video"
+    has_gpu = bool(capacity.total("GPU") or capacity.total(NVDEC))
+    if capacity.autoscales and not has_gpu:
+        say("Asking the autoscaler for a GPU node")
     # NVDEC actors reserve no core: the engines bound the pool, however few cores there are.
-    if capacity.total_at_most(NVDEC) and not job.hybrid:
-        return "engine", {NVDEC: job.decoders_per_actor}, f"the nodes' `{NVDEC}` resources"
-    is_bare_head = not capacity.node_types and not capacity.room_now(a_core)
-    if local or capacity.total_at_most("GPU") or (is_bare_head and job.decoder == "nvdec"):
-        machine = local or _describe_cluster(capacity, say)
+    if capacity.total(NVDEC) or (not has_gpu and capacity.can_get({NVDEC: 1})):
+        reason = f"the nodes' `{NVDEC}` resources"
+        if job.hybrid:
+            return "hybrid", a_core, reason
+        return "engine", {NVDEC: job.decoders_per_actor}, reason
+    is_bare_head = not (capacity.autoscales or has_gpu or capacity.total("CPU"))
+    if local or capacity.can_get({"GPU": 1}) or (is_bare_head and job.decoder == "nvdec"):
+        machine = local or _describe_cluster(Capacity.read(), say)
     elif is_bare_head:
-        cause = "the cluster has no worker, and does not say which kinds it can start"
+        cause = "the cluster has no worker, and no autoscaler that can be asked for a GPU"
         raise ConfigError(f"{cause}; set decoder to nvdec or cpu")
     else:
         machine = Machine(0, 0, "the Ray cluster has no GPU")
@@ -82,12 +91,12 @@ def _choose(
 
 def size_pool(job: Job, local: Machine | None, tasks: int, say: Callable[[str], None]) -> Pool:
     """One actor per NVDEC engine, else one per core. `local` describes an embedded Ray's node."""
+    seating, request, reason = _choose(job, local, Capacity.read(), say)
     capacity = Capacity.read()
-    seating, request, reason = _choose(job, local, capacity, say)
-    room = capacity.room_at_most(request)
-    if not room and (capacity.node_types or seating == "engine"):
+    if (capacity.autoscales or seating == "engine") and not capacity.can_get(request):
         raise ConfigError(f"no node of this cluster can give an actor {request}")
     limit = min(tasks, job.max_actors or tasks)
     # Actors that do not fit yet are what makes the autoscaler add nodes.
-    actors = int(max(1, min(limit, room)))
-    return Pool(seating, request, actors, actors if local else limit, reason)
+    headroom = _HEADROOM if capacity.autoscales else 1
+    actors = int(min(limit, headroom * max(1, capacity.room(request))))
+    return Pool(seating, request, actors, actors if local else limit, headroom, reason)

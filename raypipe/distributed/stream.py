@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 import pickle
 import zlib
 from collections import Counter
@@ -87,24 +88,33 @@ def _count_actors(
         )
         per_rank = Counter({"GPU" if scaling.use_gpu else "CPU": 1})
         per_rank = Counter({**per_rank, **(scaling.resources_per_worker or {})})
-        if (room := capacity.room_at_most(per_rank)) < ranks:
+        room = (
+            math.inf
+            if capacity.autoscales and capacity.can_get(per_rank)
+            else capacity.room(per_rank)
+        )
+        if room < ranks:
             cause = f"{ranks} workers ask for {dict(per_rank)} each"
-            raise ConfigError(f"{cause}, and the cluster has room for {room:g} at most")
+            raise ConfigError(f"{cause}, and the cluster has room for {room:g}")
     if request is None:
         return asked
     if job.decoder == "nvdec" and not (request.get("GPU") or request.get(NVDEC)):
         raise ConfigError(f"decoder is nvdec, so `resources` must hold GPU or {NVDEC}")
     left = (
-        (capacity.total_at_most(name) - ranks * per_rank[name]) / amount
+        (capacity.total(name) - ranks * per_rank[name]) / amount
         for name, amount in request.items()
         if amount
     )
-    room = min([capacity.room_at_most(request), *left]) + 1e-6
+    room = min([capacity.room(request), *left]) + 1e-6
+    if capacity.autoscales and capacity.can_get(request):
+        room = math.inf
     if room < ranks * (asked or 1):
         cause = f"{ranks * (asked or 1)} decoding actors ask for {request} each"
         raise ConfigError(f"{cause}, and beside the trainers there is room for {max(0, int(room))}")
-    if asked is None and (scaling is None or room == float("inf")):
-        raise ConfigError("with `resources`, pass `actors_per_rank` or `scaling`")
+    if asked is None and (scaling is None or room == math.inf):
+        raise ConfigError(
+            "with `resources`, pass `actors_per_rank`, or on a fixed cluster `scaling`"
+        )
     return asked or min(int(room) // ranks, job.max_actors or int(room))
 
 

@@ -1,0 +1,48 @@
+"""Measures raypipe against its peers, and prints Markdown tables.
+
+    python -m benchmarks [FOLDER] [--parts NAME ...]
+
+FOLDER is any manifest of videos with sound. Without one, clips are generated. Linux only.
+"""
+
+import argparse
+import os
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+PARTS = {
+    "clips": "per-clip work against torchcodec, decord2, OpenCV, SPDL and the floor",
+    "gpu": "NVDEC: kept and fresh decoders, engines, memory, and the GPU peers (needs no Ray)",
+    "jobs": "a whole job and a stream, against a DataLoader, plain Ray Data and bare loaders",
+    "long": "an hour-long video: spans, memory and cores",
+    "start": "from the command to the first clip, with 240,000 and 2.4 million rows",
+    "memory": "a worker's memory over 5,000 clips",
+}
+
+
+def main() -> None:
+    listing = "\n".join(f"  {name:7} {text}" for name, text in PARTS.items())
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog=f"parts:\n{listing}",
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("folder", nargs="?")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), metavar="NAME")
+    options = parser.parse_args()
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # before they are imported
+    from benchmarks.common import describe_machine, find_clips
+
+    print(describe_machine())
+    with tempfile.TemporaryDirectory() as generated:
+        paths = find_clips(options.folder, Path(generated))
+        for name in options.parts:
+            print(f"\n## {name}: {PARTS[name]}\n", flush=True)
+            with tempfile.TemporaryDirectory() as scratch:
+                import_module(f"benchmarks.{name}").report(paths, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""Clocks, tables and processes that the parts share."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from raypipe import read_manifest
+from raypipe.synthetic import write_clip
+
+if TYPE_CHECKING:
+    import psutil
+
+CORES = len(os.sched_getaffinity(0))
+_PACKAGES = ("av", "ray", "torch", "torchcodec", "decord2", "opencv-python-headless", "spdl")
+
+
+def describe_machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "")
+    versions = []
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    return f"{CORES} cores of {model or 'a processor with no name'}; {', '.join(versions)}"
+
+
+def find_clips(manifest: str | None, scratch: Path) -> list[str]:
+    for height in () if manifest else (144, 360, 720):
+        write_clip(scratch / f"{height}p.mp4", seconds=10, height=height, width=height * 16 // 9)
+    return [row["path"] for row in read_manifest(manifest or scratch)]
+
+
+def best_milliseconds(
+    ways: Mapping[Hashable, Callable[[], object]],
+    rounds: int = 3,
+    min_seconds: float = 4,
+    clock: Callable[[], float] = time.process_time,
+) -> dict[Hashable, float]:
+    """Interleaved, for long enough that each gets a quiet round on a shared machine."""
+    best, enough_at = dict.fromkeys(ways, float("inf")), time.monotonic() + min_seconds
+    for done in itertools.count():
+        if done >= rounds and time.monotonic() > enough_at:
+            break
+        for name, way in ways.items():
+            start = clock()
+            way()
+            best[name] = min(best[name], 1000 * (clock() - start))
+    return best
+
+
+def heading(*cells: object) -> None:
+    print(f"\n| {' | '.join(map(str, cells))} |\n|---|{'--:|' * (len(cells) - 1)}", flush=True)
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+@contextmanager
+def running(*arguments: object, cores: int = CORES) -> Iterator["psutil.Popen"]:
+    """Python with these arguments, on that many cores. It is interrupted if it is still running."""
+    import psutil
+
+    def prepare() -> None:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    command = [sys.executable, *map(str, arguments)]
+    process = psutil.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, preexec_fn=prepare
+    )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            process.send_signal(signal.SIGINT)
+        process.wait()
+
+
+def timed(*arguments: object) -> tuple[float, str]:
+    """The seconds that Python takes with these arguments, and what it prints."""
+    began = time.monotonic()
+    with running(*arguments) as process:
+        printed = process.communicate()[0].decode()
+    assert process.returncode == 0, f"{arguments} failed"
+    return time.monotonic() - began, printed
+
+
+def job(*arguments: object) -> tuple[object, ...]:
+    return "-m", "raypipe", "run", *arguments, "--set=progress=no"
+
+
+def decoders_of(driver: "psutil.Process") -> list["psutil.Process"]:
+    import psutil
+
+    found = []
+    with suppress(psutil.Error):
+        for process in driver.children(recursive=True):
+            with suppress(psutil.Error):
+                if "# raypipe decoder" in " ".join(process.cmdline()):
+                    found.append(process)
+    return found
+
+
+def has_opened_a_clip(process: "psutil.Process") -> bool:
+    with suppress(OSError):
+        descriptors = Path(f"/proc/{process.pid}/fd").iterdir()
+        return any(each.readlink().suffix == ".mp4" for each in descriptors)
+    return False
+
+
+def megabytes(pid: int, *fields: str) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return sum(int(status.partition(f"{field}:")[2].split()[0]) for field in fields) * 1024 / 1e6

@@ -1,0 +1,51 @@
+"""Runs the examples in the docs."""
+
+import re
+import shutil
+
+import pytest
+import yaml
+
+from raypipe import Job
+from raypipe.synthetic import write_clip
+from tests.jobs import REPOSITORY, raypipe
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+# One Ray for all of them, and the files that they speak of.
+PROGRAM = """
+import sys, raypipe
+raypipe.stream(raypipe.Job(manifest="videos"))
+raypipe.run(raypipe.Job(manifest="videos/list.csv", output="shards"))
+raypipe.run(raypipe.Job(manifest="videos/list.csv", output="tars", format="webdataset"))
+for example in sys.argv[1:]:
+    exec(compile(open(example).read(), example, "exec"), {"__name__": "__main__"})
+    print("ran", example)
+"""
+
+
+def blocks(language):
+    for page in PAGES:
+        found = re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+        yield from ((f"{page.stem}-{at}", text) for at, text in enumerate(found))
+
+
+@pytest.mark.ray
+def test_python_examples_run(tmp_path):
+    write_clip(match := tmp_path / "match.mp4", seconds=5, height=144, width=256)
+    (videos := tmp_path / "videos").mkdir()
+    for name in ("a.mp4", "b.mp4"):
+        shutil.copy(match, tmp_path / name)
+        shutil.copy(match, videos / name)
+    (videos / "list.csv").write_text("path,label\na.mp4,cat\nb.mp4,dog\n")
+    shutil.copytree(REPOSITORY / "jobs", tmp_path / "jobs")
+    examples = dict(blocks("python"))
+    for name, text in examples.items():
+        (tmp_path / name).write_text(text)
+    printed = raypipe(*examples, program=("-c", PROGRAM), cwd=tmp_path).stdout
+    assert re.findall(r"^ran (.*)", printed, re.M) == list(examples)
+    assert len(examples) > 10
+
+
+@pytest.mark.parametrize(("name", "text"), list(blocks("yaml")), ids=lambda text: text[:12])
+def test_yaml_examples_are_valid_jobs(name, text):
+    assert Job(manifest="m", **yaml.safe_load(text)) != Job(manifest="m")
