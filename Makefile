@@ -2,13 +2,16 @@ PYTHON ?= $(shell python3 -c 'import sys; assert sys.version_info >= (3, 11)' 2>
 VIDEOS ?=
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: .venv/.has-run
 	$(BIN)/raypipe demo
 
 test: .venv/.has-dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow'
+
+test-all: .venv/.has-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from statistics import geometric_mean
 import torch
 
 from benchmarks import peers
-from benchmarks.common import best_milliseconds, heading, row
+from benchmarks.common import heading, paired_milliseconds, row
 from raypipe import ClipLoader, ClipSpec, DecodeError, VideoReader
 from raypipe.decode.media import MediaFile
 from raypipe.decode.plan import plan_runs
@@ -60,7 +60,7 @@ def race(path: str, samples: list[dict], own: Ways, only: str = "") -> tuple[dic
                 and (not has_audio or (sample["audio"] - audio).abs().mean() < 0.1)
                 for sample, (video, audio) in zip(samples, results, strict=True)
             )
-    times = {name: each / len(samples) for name, each in best_milliseconds(ways).items()}
+    times = {name: each / len(samples) for name, each in paired_milliseconds(ways, differs).items()}
     cells = {name: "fails" for name in peers.installed_peers() if name.startswith(only)}
     for key in sorted(differs, key=times.get, reverse=True):
         cells[key[0]] = f"{times[key]:.1f}{' *' * differs[key]}"
@@ -134,9 +134,8 @@ def extras(path: str) -> tuple[dict[str, str], dict[str, float]]:
         for each in sample["frame_indices"].tolist()
     ]
     ways = {"together": together, "apart": lambda: list(map(apart, rows))}
-    times = best_milliseconds(
-        ways | {"plain": ours(path), "vectors": ours(path, motion_vectors=True)}
-    )
+    times = paired_milliseconds(ways)
+    times |= paired_milliseconds({"plain": ours(path), "vectors": ours(path, motion_vectors=True)})
     return {}, {
         "Four windows / four reads": times["together"] / times["apart"],
         "With motion vectors / without": times["vectors"] / times["plain"],
@@ -145,7 +144,7 @@ def extras(path: str) -> tuple[dict[str, str], dict[str, float]]:
 
 def report(paths: list[str], scratch: Path) -> None:
     torch.set_num_threads(1)
-    print("Milliseconds of CPU time, the best of 3 or more rounds. * marks other output.")
+    print("Milliseconds of CPU time, from paired runs. * marks other output.")
     for title, measure in {
         "16 uniform frames at 224, and the AST filter bank": standard,
         "A window of 16 frames at stride 4, with no audio": window,

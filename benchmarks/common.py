@@ -3,10 +3,11 @@
 import itertools
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import psutil
 
 CORES = len(os.sched_getaffinity(0))
+_MIN_ROUNDS, _MIN_SECONDS = 5, 5
 _PACKAGES = ("av", "ray", "torch", "torchcodec", "decord2", "opencv-python-headless", "spdl")
 
 
@@ -38,22 +40,39 @@ def find_clips(manifest: str | None, scratch: Path) -> list[str]:
     return [row["path"] for row in read_manifest(manifest or scratch)]
 
 
-def best_milliseconds(
+def paired_milliseconds(
     ways: Mapping[Hashable, Callable[[], object]],
-    rounds: int = 3,
-    min_seconds: float = 4,
+    rivals: Collection[Hashable] = (),
     clock: Callable[[], float] = time.process_time,
 ) -> dict[Hashable, float]:
-    """Interleaved, for long enough that each gets a quiet round on a shared machine."""
-    best, enough_at = dict.fromkeys(ways, float("inf")), time.monotonic() + min_seconds
+    """The first way's median time, and for each other that times its median ratio to the first.
+
+    A shared machine changes speed from second to second, so each run is compared with runs of the
+    first just before and after it. Of the `rivals`, those far behind the best drop out early.
+    """
+
+    def measure(name: Hashable) -> float:
+        start = clock()
+        ways[name]()
+        return 1000 * (clock() - start)
+
+    first, *running = ways
+    own, ratios = [measure(first)], {name: [] for name in running}
+    enough_at = time.monotonic() + _MIN_SECONDS
     for done in itertools.count():
-        if done >= rounds and time.monotonic() > enough_at:
+        if done >= _MIN_ROUNDS and time.monotonic() > enough_at:
             break
-        for name, way in ways.items():
-            start = clock()
-            way()
-            best[name] = min(best[name], 1000 * (clock() - start))
-    return best
+        for name in running:
+            taken = measure(name)
+            own.append(measure(first))
+            ratios[name].append(taken / statistics.fmean(own[-2:]))
+        if done >= 1 and rivals:
+            best = min(statistics.median(ratios[name]) for name in rivals)
+            running = [
+                name for name in running if name not in rivals or min(ratios[name]) < 1.15 * best
+            ]
+    typical = statistics.median(own)
+    return {first: typical} | {name: typical * statistics.median(ratios[name]) for name in ratios}
 
 
 def heading(*cells: object) -> None:

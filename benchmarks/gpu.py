@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import peers
-from benchmarks.common import best_milliseconds, heading, row
+from benchmarks.common import heading, paired_milliseconds, row
 from raypipe import ClipLoader, ClipSpec, VideoReader
 from raypipe.decode.nvdec import driver, session
 
@@ -116,10 +116,10 @@ def compare(paths: list[str], device: str) -> None:
             except Exception as error:  # noqa: BLE001 - the peers' errors share no base
                 print(f"{name} fails on {path}: {error!r}", file=sys.stderr)
         working = {name: functools.partial(finished, ways[name], ask) for name in marks}
-        times = best_milliseconds(working, clock=time.perf_counter)
+        times = paired_milliseconds(working, clock=time.perf_counter) if len(working) > 1 else {}
         row(
             f"`{Path(path).stem[:13]}`",
-            *(f"{times[name]:.1f}{marks[name]}" if name in marks else "fails" for name in ways),
+            *(f"{times[name]:.1f}{marks[name]}" if name in times else "fails" for name in ways),
         )
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import av
 
 from benchmarks.common import (
-    best_milliseconds,
     decoders_of,
     heading,
     job,
     megabytes,
+    paired_milliseconds,
     row,
     running,
     timed,
@@ -82,7 +82,7 @@ def report(paths: list[str], scratch: Path) -> None:
             loader, {"path": path, "start": 3590, "end": 3600}
         )
     heading("The standard clip job on", "CPU ms", "Ratio")
-    for name, taken in (times := best_milliseconds(ways)).items():
+    for name, taken in (times := paired_milliseconds(ways)).items():
         row(name, f"{taken:.0f}", f"{taken / times['A 10 s file']:.2f}")
 
     (two_cores, hour_peak), (one_core, _) = (

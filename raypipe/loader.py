@@ -156,6 +156,8 @@ class ClipLoader:
             return {}
         for array in filter(is_array, sample.values()):
             array[...] = 0
+        # The example's own columns must not pass for another row's.
+        sample |= {name: _nothing_like(sample[name]) for name in row.keys() & sample.keys()}
         return sample | {"has_audio": False, "decoder": ""}
 
     @contextmanager
@@ -263,6 +265,10 @@ class ClipLoader:
                 name: as_numpy(each) if is_array(each) else each for name, each in sample.items()
             }
         return sample
+
+
+def _nothing_like(value: Any) -> Any:
+    return type(value)() if type(value) in (bool, int, float, str, list, dict) else value
 
 
 def _outcome(begun: _Begun) -> Sample | DecodeError:

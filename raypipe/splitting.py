@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
 
 from raypipe.audio import features_for
 from raypipe.columns import Manifest, Row, displaced_name
@@ -45,17 +46,14 @@ def split_above_seconds(job: Job, seconds: float) -> float:
 
 def measure(spec: ClipSpec, row: Row, above_seconds: float) -> tuple[float, float] | None:
     """The row's start and end in seconds, or None if it is no longer than `above_seconds`."""
-    source = Source(row["path"])
-    try:
+    with ExitStack() as stack:
+        source = stack.enter_context(closing(Source(row["path"])))
         with source.open_container() as container:
             stated = stated_seconds(container)
             has_table = container.format.name.split(",")[0] in ("mov", "matroska")
-    except BaseException:
-        source.close()
-        raise
-    if has_table and stated and stated <= above_seconds:
-        source.close()
-        return None
+        if has_table and stated and stated <= above_seconds:
+            return None
+        stack.pop_all()
     with MediaFile(
         source,
         audio=spec.frames == 0,

@@ -23,6 +23,7 @@ def close_off():
     for name in list(os.environ):
         if name.startswith(("RAY_", "AWS_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import raypipe
     os.environ.update(
         HOME=str(home),
         RAY_USAGE_STATS_ENABLED="0",

@@ -349,3 +349,17 @@ def test_several_video_streams(tmp_path, decoder):
     with pytest.raises(DecodeError, match="it has 2") as caught:
         VideoReader(path, decoder, video_stream=2)
     assert caught.value.kind == "no-video"
+
+
+@pytest.mark.parametrize("window", ["hanning", "povey"])
+def test_the_numpy_filter_bank_is_torchaudios(window):
+    from torchaudio.compliance import kaldi
+
+    from raypipe.audio import features_for
+
+    samples = np.random.default_rng(0).uniform(-0.5, 0.5, 48_000).astype(np.float32)
+    theirs = kaldi.fbank(torch.from_numpy(samples)[None], num_mel_bins=128, window_type=window)
+    ours = features_for(KaldiFbank(window=window))(samples)
+    # As energies too, since the logarithm magnifies float32 rounding in nearly empty bins.
+    np.testing.assert_allclose(np.exp(ours), theirs.exp().T, rtol=1e-3, atol=1e-5)
+    assert np.abs(ours - theirs.T.numpy()).mean() < 1e-4

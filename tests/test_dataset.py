@@ -40,7 +40,9 @@ def test_set_epoch_reaches_persistent_workers(start, rows):
 
 
 def test_a_failed_clip_is_flagged_or_raised(rows):
+    rows[1] |= {"error": "the manifest's", "start": 1.5}
     batch = collate([ClipDataset(rows, SPEC)[1]] * 2)
+    assert (batch["manifest_error"][0], batch["start"][0]) == ("the manifest's", 1.5)
     assert (batch["video"].shape, batch["audio"].shape) == ((2, 4, 3, 48, 64), (2, 128, 1024))
     assert not any(batch[name].any() for name in ("ok", "video", "frame_valid", "has_audio"))
     assert (batch["key"], batch["error"][0][:6]) == (["empty"] * 2, "empty:")

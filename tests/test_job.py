@@ -174,7 +174,9 @@ def test_overwrite_removes_only_our_files(copy, awkward):
     assert numbers_in(sample["video"]) == [9, 28, 46, 65]
 
 
-@pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
+@pytest.mark.parametrize(
+    "shard_format", ["parquet", pytest.param("webdataset", marks=pytest.mark.slow)]
+)
 def test_failure_budget_and_retry_failed(shard_format, awkward, tmp_path):
     names = [f"{at}.mp4" for at in range(6)]
     for name in names[::2]:

@@ -77,3 +77,35 @@ def test_motion_reaches_a_stream_and_a_ray_dataset(tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": write_pan(tmp_path / "a.mp4")}])
     printed = raypipe(manifest, tmp_path / "out", program=("-c", MOTION)).stdout
     assert "same motion_vectors motion_valid flow flow_confidence [True, False]" in printed
+
+
+BESIDE_A_TRAINER = """
+import os, sys, time, ray, raypipe
+manifest, log = sys.argv[1:]
+
+def noting(timeline, generator):
+    print(os.getpid(), file=open(log, "a"))
+    return [4]
+
+@ray.remote(num_cpus=1, num_gpus=1)
+def trainer(batches):
+    batch = next(iter(batches))
+    while len(open(log).readlines()) < 12:
+        time.sleep(0.1)
+    time.sleep(2)
+    pids = open(log).readlines()
+    return batch["decoder"], len(pids), len(set(pids))
+
+ray.init("local", num_cpus=1, num_gpus=1, include_dashboard=False)
+clip = raypipe.ClipSpec(sampler=noting, size=32, audio=None)
+job = raypipe.Job(manifest=manifest, clip=clip, decoders_per_actor=2)
+print(*ray.get(trainer.remote(raypipe.stream(job, 3).iterator())))
+"""
+
+
+def test_nvdec_beside_a_slow_trainer_that_holds_the_whole_node(standin, awkward, tmp_path):
+    manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 99)
+    options = {"program": ("-c", BESIDE_A_TRAINER), "environment": standin.environment(ENGINES=2)}
+    printed = raypipe(manifest, tmp_path / "log", **options).stdout
+    # Four batches are decoded and no more, by two threads of one process.
+    assert "['nvdec', 'nvdec', 'nvdec'] 12 1\n" in printed

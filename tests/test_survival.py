@@ -87,8 +87,15 @@ class Place:
         }
 
 
-@pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
-@pytest.mark.parametrize("storage", ["disk", "s3"])
+@pytest.mark.parametrize(
+    ("storage", "shard_format"),
+    [
+        ("disk", "parquet"),
+        ("s3", "webdataset"),
+        pytest.param("disk", "webdataset", marks=pytest.mark.slow),
+        pytest.param("s3", "parquet", marks=pytest.mark.slow),
+    ],
+)
 def test_kill_child_actor_and_driver(
     shard_format, storage, manifest, undisturbed, tmp_path, request
 ):

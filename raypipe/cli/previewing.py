@@ -49,7 +49,8 @@ def preview_manifest(job: Job, count: int) -> str:
     if seconds and (windows := find_windows(job, part.rows(), seconds)):
         part = split_rows(part, windows, seconds)
     rows = [part.row(at) for at in spread(len(part), count)]
-    with closing(Supervisor(pickle.dumps(Setup(job, job.decoder)), job.timeout_seconds)) as child:
+    decoder = job.decoder if preflight.local_machine(job).gpus else "cpu"
+    with closing(Supervisor(pickle.dumps(Setup(job, decoder)), job.timeout_seconds)) as child:
         outcomes = list(child.load(Request("sample", rows)))
     failures = [
         {"key": row["key"], "kind": outcome.kind, "message": str(outcome)}

@@ -187,12 +187,12 @@ class RankBatches:
         samples = []
         for number in ticket.rows:
             if number == PADDING:
-                sample = self._blank | {"key": "", "path": "", "ok": False, "error": ""}
+                sample = flagged(self._blank, number, {}, {}) | {"key": "", "path": "", "ok": False}
             elif isinstance(outcome := next(outcomes), DecodeError):
-                sample = flagged(outcome, self._manifest.row(number), self._blank)
+                sample = flagged(outcome, number, self._manifest.row(number), self._blank)
             else:
-                sample = flagged(outcome, {}, {})
-            samples.append(sample | {"row": number})
+                sample = flagged(outcome, number, {}, {})
+            samples.append(sample)
         batch = collate(samples) | {"epoch": ticket.after.epoch}
         return {
             name: each.pin_memory() if pinned and torch.is_tensor(each) else each

@@ -7,22 +7,31 @@ import numpy as np
 import torch
 
 from raypipe.arrays import Array, as_tensor, is_array
-from raypipe.columns import Row, Sample
+from raypipe.columns import Row, Sample, displaced_name
 from raypipe.errors import DecodeError
 
 Batch = dict[str, Any]
+_OWN_KEYS = ("row", "ok", "error", "epoch", "audio_lengths")
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-def flagged(outcome: Sample | DecodeError, row: Row, blank: Sample) -> Sample:
-    """With `ok` and `error`. A failed clip keeps its row's columns, and has `blank`'s zeros."""
-    if not isinstance(outcome, DecodeError):
-        return outcome | {"ok": True, "error": ""}
-    # Where a user's transform changes a column's type, the blank shows what it becomes.
-    kept = {
-        name: row[name] for name in row if isinstance(row[name], type(blank.get(name, row[name])))
+def flagged(outcome: Sample | DecodeError, number: int, row: Row, blank: Sample) -> Sample:
+    """With `row`, `ok` and `error`. A failed clip has its row's columns, and `blank`'s zeros."""
+    sample, error = outcome, ""
+    if isinstance(sample, DecodeError):
+        error = f"{sample.kind}: {sample}"
+        # Where a user's transform changes a column's type, the blank shows what it becomes.
+        kept = {
+            name: each
+            for name, each in row.items()
+            if blank.get(name) is None or isinstance(each, type(blank[name]))
+        }
+        sample = blank | kept
+    own = {
+        displaced_name(name, sample) if name in _OWN_KEYS else name: each
+        for name, each in sample.items()
     }
-    return blank | kept | {"ok": False, "error": f"{outcome.kind}: {outcome}"}
+    return own | {"row": number, "ok": not error, "error": error}
 
 
 def collate(samples: Sequence[Sample]) -> Batch:

@@ -79,5 +79,5 @@ class ClipDataset(Dataset[Sample]):
                 name: each.clone() if torch.is_tensor(each) else each
                 for name, each in self._blank.items()
             }
-            return flagged(error, row, blank) | {"row": index}
-        return flagged(outcome, row, {}) | {"row": index}
+            return flagged(error, index, row, blank)
+        return flagged(outcome, index, row, {})
