@@ -41,8 +41,6 @@ class Assignment:
     videos: LocalVideos | None
     witness: str | None
     """A file that only this run has made in a local `folder`, so that no copy can pass for it."""
-    home: str | None
-    """The user's home folder, where credentials are, if Ray was started with another."""
     refused: dict[str, DecodeError]
     """By key: rows that fail without being loaded."""
 
@@ -69,8 +67,6 @@ class Task:
 
 class ShardActor:
     def __init__(self, assignment: Assignment, tally: Any) -> None:
-        if assignment.home:
-            os.environ["HOME"] = assignment.home
         self._assignment, self._tally = assignment, tally
         self._supervisor, self._name = take_seat(assignment.briefing)
         self._metrics = Metrics()

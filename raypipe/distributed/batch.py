@@ -1,6 +1,5 @@
 """`run`: a manifest in, shards out. Running a job again finishes it."""
 
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -166,7 +165,6 @@ def _write_shards(
             seat.briefing_for(job, actors.seating),
             videos,
             folder.leave_witness(),
-            os.path.expanduser("~") if machine else None,
             refused,
         )
         has_tally = job.progress and plan.settings["shard_size"] > _SHARD_ROWS_WORTH_A_TALLY

@@ -17,10 +17,11 @@ _VERDICT_SECONDS, _SILENCE_SECONDS = 600, 45
 
 def _cluster_status() -> Any:
     """What `ray status` shows. Ray has no public call for it."""
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+    from ray.core.generated import autoscaler_pb2
 
-    reply = GetClusterStatusReply()
-    reply.ParseFromString(ray._private.worker.global_worker.gcs_client.get_cluster_status(60))
+    reply = vars(autoscaler_pb2)["GetClusterStatusReply"]()
+    worker: Any = ray._private.worker.global_worker
+    reply.ParseFromString(worker.gcs_client.get_cluster_status(60))
     return reply
 
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -158,18 +158,14 @@ def ray_session(job: Job, machine: Machine | None, for_training: bool = False) -
 
 
 @contextmanager
-def _without_idle_services(is_quiet: bool) -> Iterator[None]:
-    """One node needs neither Ray's autoscaler nor its dashboard, and a quiet one no log relay.
-
-    They slow the start, and `ray.init` has no switch for them. A Ray that lacks these methods
-    just starts them.
-    """
+def _without(services: list[str]) -> Iterator[None]:
+    """`ray.init` has no switch for these methods of its node, each of which starts a process."""
     from unittest.mock import patch
 
     from ray._private.node import Node
 
     with ExitStack() as stack:
-        for name in ("start_monitor", "start_api_server", *["start_log_monitor"] * is_quiet):
+        for name in services:
             stack.enter_context(patch.object(Node, name, lambda *_, **__: None, create=True))
         yield
 
@@ -188,32 +184,35 @@ def _start_embedded(
 ) -> None:
     import ray
     from ray._private import ray_constants
+    from ray._private.node import Node
 
     # Ray reads the loopback switch when it is imported, which the caller may have done already.
     stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False
-    # Even with reports off, the head asks the cloud metadata addresses where it runs, unless this
-    # file is in its home. It looks after `init` has returned, so the file must stay to the end.
-    home = stack.enter_context(tempfile.TemporaryDirectory(prefix="raypipe-home-"))
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-    real_home = os.path.expanduser("~")
-    # Packages installed for the user must still be found from the other home.
-    user_base = os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local"))
-    stack.callback(ray.shutdown)
-    # A runtime environment costs every worker a second start, so a job's actors set HOME.
-    options: dict[str, Any] = {"runtime_env": {"env_vars": {"HOME": real_home}}}
+    options: dict[str, Any] = {}
     if not for_training:
         assert machine is not None
         options = {"num_gpus": machine.gpus, "object_store_memory": _OBJECT_STORE_BYTES}
         if job.hybrid:
             engines = machine.gpus * (job.engines_per_gpu or machine.engines)
             options["num_cpus"] = max(engines, ray._private.utils.get_num_cpus())
-    # Interrupted halfway, a start would leave processes that nothing stops.
+
     is_quiet = not (job.ray_logs or for_training)
-    environment = {"HOME": home, "PYTHONUSERBASE": user_base}
-    with (
-        _signals_deferred(),
-        _environment(environment if for_training else environment | {"OPENBLAS_NUM_THREADS": "1"}),
-        nullcontext() if job.ray_logs else _without_idle_services(is_quiet),
-    ):
+    environment = {} if for_training else {"OPENBLAS_NUM_THREADS": "1"}
+    # One node needs neither an autoscaler nor a dashboard, and they slow its start.
+    services = ["start_monitor", "start_api_server", *["start_log_monitor"] * is_quiet]
+    if job.ray_logs or not hasattr(Node, "start_api_server"):
+        # Even with reports off, the dashboard's process asks the cloud metadata addresses where it
+        # runs, unless this file is in its home. It looks after `init` has returned.
+        services = []
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="raypipe-home-"))
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        real_home = os.path.expanduser("~")
+        # Packages installed for the user must still be found from the other home.
+        user_base = os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local"))
+        environment |= {"HOME": home, "PYTHONUSERBASE": user_base}
+        options["runtime_env"] = {"env_vars": {"HOME": real_home}}  # actors need its credentials
+    stack.callback(ray.shutdown)
+    # Interrupted halfway, a start would leave processes that nothing stops.
+    with _signals_deferred(), _environment(environment), _without(services):
         _init("local", not is_quiet, include_dashboard=False, **options)
