@@ -39,9 +39,12 @@ class Opener:
     def open(self, row: Row, source: Source) -> MediaFile:
         """Takes over `source`. Pass the result to `release` or close it."""
         with self._lock:
-            if self._idle and self._idle[-1][0] == source.identity:
-                source.close()
-                return self._idle.pop()[1]
+            is_kept = self._idle and self._idle[-1][0] == source.identity
+            kept = self._idle.pop()[1] if is_kept else None
+        if kept:
+            source.close()
+            kept.reset()
+            return kept
         self.close()
         spec = self._spec
         fast_side = largest_zoomed_side(spec) * _FAST_MIN_REDUCTION if spec.fast else math.inf

@@ -156,3 +156,9 @@ def test_a_job_tells_one_transform_from_another():
 def test_contradictions_are_refused(settings, message):
     with pytest.raises(ValidationError, match=message):
         Job(manifest="m", **settings)
+
+
+def test_a_picture_is_not_scaled_to_one_twice(awkward):
+    to_float = v2.ToDtype(torch.float32, scale=True)
+    with pytest.raises(TypeError, match="normalize takes uint8"):
+        load(awkward / "plain.mp4", video_transform=to_float, augment={"normalize": True})

@@ -5,6 +5,7 @@ import itertools
 from contextlib import contextmanager
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -250,3 +251,20 @@ def test_fast_is_close_and_only_applies_when_scaling_down(tmp_path):
         )
         assert torch.equal(exact, fast) == is_exact
         assert (exact.float() - fast).square().mean() < 255**2 / 10**3.8
+
+
+def test_a_kept_files_sound_does_not_depend_on_the_spans_before(tmp_path):
+    """AAC fills some bands from a noise generator, which a flush does not reset."""
+    noise = np.random.default_rng(0).uniform(-0.3, 0.3, (1, 32 * 44100)).astype(np.float32)
+    with av.open(path := tmp_path / "a.ts", "w") as container:
+        video = container.add_stream("mpeg2video", 25, width=64, height=48)
+        audio = container.add_stream("aac", 44100, layout="mono", bit_rate=32000)
+        sound = av.AudioFrame.from_ndarray(noise, "fltp", "mono")
+        sound.sample_rate, sound.pts = 44100, 0
+        black = [av.VideoFrame.from_ndarray(np.zeros((48, 64, 3), np.uint8)) for _ in range(800)]
+        made = [packet for frame in [*black, None] for packet in video.encode(frame)]
+        made += [*audio.encode(sound), *audio.encode(None)]
+        container.mux(sorted(made, key=lambda each: each.dts * each.time_base))
+    rows = [{"path": path, "start": at, "end": at + 2} for at in (3, 20)]
+    loader = ClipLoader(ClipSpec(frames=1, size=8, audio="waveform"), "cpu")
+    assert torch.equal(list(loader.map(rows))[1]["audio"], loader(rows[1])["audio"])

@@ -27,8 +27,10 @@ def to_model_input(augment: Augment, clip: torch.Tensor) -> torch.Tensor:
 
 
 def _normalize(settings: Normalize, clip: torch.Tensor) -> torch.Tensor:
+    if clip.dtype != torch.uint8:
+        raise TypeError(f"normalize takes uint8, and the video_transform gave {clip.dtype}")
     mean, std = torch.tensor([settings.mean, settings.std], device=clip.device)[..., None, None]
-    scaled = clip.float().mul(1 / (255 * std)).sub_(mean / std)
+    scaled = clip.float().mul_(1 / (255 * std)).sub_(mean / std)
     return scaled.half() if settings.dtype == "float16" else scaled
 
 

@@ -41,6 +41,7 @@ class MediaFile:
         self.video: VideoTrack | None = None
         self.audio: AudioTrack | None = None
         self.is_whole = True
+        self._for_audio = ExitStack()
         with ExitStack() as stack:
             self._source = source if isinstance(source, Source) else Source(source)
             stack.callback(self._source.close)
@@ -126,7 +127,14 @@ class MediaFile:
             return self.video.origin_seconds
         return self.audio.start_seconds if self.audio else 0.0
 
+    def reset(self) -> None:
+        """What is read from now on is as if the file had just been opened."""
+        if self.audio:
+            self._for_audio.close()
+            self.audio.use_decoder_of(self._for_audio.enter_context(self._source.open_container()))
+
     def close(self) -> None:
+        self._for_audio.close()
         self._resources.close()
 
     def __enter__(self) -> Self:

@@ -11,6 +11,7 @@ from statistics import median_low
 import av
 import numpy as np
 from av.audio.stream import AudioStream
+from av.container import InputContainer
 from numpy.typing import NDArray
 
 from raypipe.config.audio import AudioInput
@@ -50,6 +51,16 @@ class AudioTrack:
         self.packets = PacketStore(source, stream)
         self.restart_shifts_seconds: list[float] = []
         """What the video adds to its timestamps after each restart of the clock."""
+
+    def use_decoder_of(self, container: InputContainer) -> None:
+        """Forget earlier reads, given the same file opened anew.
+
+        A flush is not enough: AAC keeps the state of its noise generator.
+        """
+        stream = container.streams[self.packets.stream_index]
+        assert isinstance(stream, AudioStream)
+        self._context = stream.codec_context
+        self._context.thread_count = 1
 
     @cached_property
     def _starts(self) -> NDArray[np.float64]:
