@@ -45,7 +45,7 @@ def test_a_failed_clip_is_flagged_or_raised(rows):
     assert (batch["manifest_error"][0], batch["start"][0]) == ("the manifest's", 1.5)
     assert (batch["video"].shape, batch["audio"].shape) == ((2, 4, 3, 48, 64), (2, 128, 1024))
     assert not any(batch[name].any() for name in ("ok", "video", "frame_valid", "has_audio"))
-    assert (batch["key"], batch["error"][0][:6]) == (["empty"] * 2, "empty:")
+    assert (batch["key"], batch["error"][0][:6]) == (["empty_1_5-"] * 2, "empty:")
     with pytest.raises(DecodeError):
         ClipDataset(rows, SPEC, errors="raise")[1]
 
