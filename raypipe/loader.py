@@ -11,6 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from raypipe import limits, pulse
 from raypipe.arrays import Array, as_numpy, is_array
 from raypipe.audio import features_for
@@ -75,12 +77,14 @@ class ClipLoader:
         return self.spec.frames != 0 and self._decode.uses_nvdec()
 
     def prepare(self) -> str:
-        """Look for the GPU and build the user's models now, instead of at the first clip.
+        """Look for the GPU, and load what the spec needs, now instead of at the first clip.
 
         Gives the reason, if `auto` has taken the CPU.
         """
         self.uses_nvdec()
         self._get_finisher()
+        if self.spec.audio is not None:  # some load torch, which no clip's deadline should cover
+            features_for(self.spec.audio)(np.zeros(1, np.float32))
         return self._decode.why_not_nvdec
 
     def _get_finisher(self) -> "Finisher | None":

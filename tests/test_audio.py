@@ -4,6 +4,7 @@ import random
 import warnings
 import wave
 from fractions import Fraction
+from typing import get_args
 
 import av
 import numpy as np
@@ -13,6 +14,7 @@ from torchaudio.compliance import kaldi
 
 from raypipe import ClipLoader, ClipSpec, DecodeError, VideoReader
 from raypipe.config import KaldiFbank, MelSpectrogram, Waveform
+from raypipe.config.audio import PresetName
 from raypipe.decode import packets
 from raypipe.decode.track import VideoTrack
 from tests.clips import Audio, Clip, Video, beep_seconds, numbers_in, remux
@@ -363,3 +365,10 @@ def test_the_numpy_filter_bank_is_torchaudios(window):
     # As energies too, since the logarithm magnifies float32 rounding in nearly empty bins.
     np.testing.assert_allclose(np.exp(ours), theirs.exp().T, rtol=1e-3, atol=1e-5)
     assert np.abs(ours - theirs.T.numpy()).mean() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "audio", [*get_args(PresetName), KaldiFbank(snip_edges=False), MelSpectrogram()]
+)
+def test_preparing_works_with_any_features(audio):
+    assert ClipLoader(ClipSpec(audio=audio), "cpu", arrays="numpy").prepare() == ""

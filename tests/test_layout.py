@@ -56,6 +56,18 @@ def test_what_an_import_loads(code, absent):
     assert not absent.intersection(loaded)
 
 
+@pytest.mark.parametrize(("audio", "loads_torch"), [("ast", False), ("whisper", True)])
+def test_torch_is_loaded_before_the_first_clip_or_never(audio, loads_torch, awkward):
+    code = f"""
+import sys, raypipe
+loader = raypipe.ClipLoader(raypipe.ClipSpec(audio={audio!r}), "cpu", arrays="numpy")
+for step in (loader.prepare, lambda: loader(sys.argv[1])):
+    step()
+    print("torch" in sys.modules)"""
+    printed = command(awkward / "plain.mp4", program=("-c", code)).stdout
+    assert printed.split() == [str(loads_torch)] * 2
+
+
 def test_every_public_name_resolves():
     assert all(getattr(raypipe, name).__name__ == name for name in raypipe.__all__)
 

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import av
@@ -69,6 +70,8 @@ class FrameDecoder:
         reason = _FORKED if is_forked else driver.why_unavailable(self._gpu)
         if reason and self._choice == "nvdec":
             raise GpuError(f"decoder='nvdec', but {reason}; use decoder='auto' or 'cpu'")
+        if not reason:  # it loads torch, which no clip's deadline should cover
+            import_module("raypipe.decode.nvdec.backend")
         if self._choice == "auto":
             if not reason:
                 from raypipe.decode.nvdec.check import quick_check
