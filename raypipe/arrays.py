@@ -4,7 +4,7 @@ Importing torch costs a process seconds and hundreds of megabytes, and a job on 
 often do without it. Only NVDEC's pictures start out as tensors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -33,6 +33,10 @@ def as_numpy(array: Array) -> NDArray[Any]:
         return array
     lacks_numpy_type = str(array.dtype) == "torch.bfloat16"
     return (array.float() if lacks_numpy_type else array).detach().cpu().numpy()
+
+
+def with_numpy(sample: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: as_numpy(each) if is_array(each) else each for name, each in sample.items()}
 
 
 def stack(arrays: Sequence[Array]) -> Array:

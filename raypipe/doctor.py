@@ -107,8 +107,7 @@ def _gpus() -> Iterator[Finding]:
         yield Finding("FAIL", "driver", machine.problem, remedy)
         return
     yield Finding("ok", "driver", f"{_driver_version()}; GPUs: {machine.gpus}")
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    for name in listed.split(",")[: machine.gpus] if listed else map(str, range(machine.gpus)):
+    for name in driver.visible_gpus(machine.gpus)[: machine.gpus]:
         lines, problem = _python("-m", "raypipe.doctor", name, CUDA_VISIBLE_DEVICES=name)
         for line in lines:
             if line.startswith(_MARK):

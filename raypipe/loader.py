@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from raypipe import limits, pulse
-from raypipe.arrays import Array, as_numpy, is_array
+from raypipe.arrays import Array, is_array, with_numpy
 from raypipe.audio import features_for
 from raypipe.columns import COMPUTED_COLUMNS, Row, Sample, displaced_name
 from raypipe.config import ClipSpec
@@ -99,8 +99,11 @@ class ClipLoader:
     def __call__(self, row: RowLike, epoch: int = 0) -> Sample:
         """Load one path, URL or manifest row. A bad file raises `DecodeError`."""
         row = as_row(row)
+        return self._load(row, epoch, row["path"])
+
+    def _load(self, row: Row, epoch: int, file: str | bytes) -> Sample:
         with ThreadPoolExecutor(1, "raypipe") as helpers:
-            opening = functools.partial(self._open, row, epoch, lambda: Source(row["path"]))
+            opening = functools.partial(self._open, row, epoch, lambda: Source(file))
             return self._begin(row, epoch, opening, helpers, keep_open=False)()
 
     def map(
@@ -153,9 +156,7 @@ class ClipLoader:
         row |= dict.fromkeys(row.keys() & {"start", "end"})
         row |= {name: [0] for name in ("times", "indices") if name == relaxed.sampler}
         try:
-            with ThreadPoolExecutor(1, "raypipe") as helpers:
-                opening = functools.partial(loader._open, row, 0, lambda: Source(file.getvalue()))
-                sample = loader._begin(row, 0, opening, helpers, keep_open=False)()
+            sample = loader._load(row, 0, file.getvalue())
         except DecodeError:
             return {}
         for array in filter(is_array, sample.values()):
@@ -264,11 +265,7 @@ class ClipLoader:
             "truncated": media.truncated,
         }
         sample = finisher.finish_sample(sample, epoch) if finisher else sample
-        if self._arrays == "numpy":
-            return {
-                name: as_numpy(each) if is_array(each) else each for name, each in sample.items()
-            }
-        return sample
+        return with_numpy(sample) if self._arrays == "numpy" else sample
 
 
 def _nothing_like(value: Any) -> Any:

@@ -10,6 +10,7 @@ from raypipe.config import ClipSpec
 from raypipe.decode.media import MediaFile
 from raypipe.decode.source import Source
 from raypipe.decode.track import Tuning
+from raypipe.sampling import has_span
 
 _FAST_MIN_REDUCTION = 1.15  # nearer to the output's size, missing deblocking shows
 _LONG_SECONDS = 30
@@ -19,7 +20,7 @@ def seekable_span(spec: ClipSpec, row: Row) -> tuple[float, float] | None:
     """The row's span, if it can be read without knowing the rest of the file."""
     start, end = row.get("start"), row.get("end")
     counts = spec.count_frames or spec.span_unit == "frames" or spec.sampler == "indices"
-    if counts or (start is None and end is None):
+    if counts or not has_span(row):
         return None
     span = float(start or 0), math.inf if end is None else float(end)
     return span if 0 <= span[0] < span[1] else None
@@ -31,7 +32,7 @@ class Opener:
     def __init__(self, spec: ClipSpec) -> None:
         self._spec = spec
         self._lock = threading.Lock()
-        self._idle: list[tuple[object, MediaFile]] = []
+        self._idle: list[MediaFile] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Opener, (self._spec,)
@@ -39,8 +40,8 @@ class Opener:
     def open(self, row: Row, source: Source) -> MediaFile:
         """Takes over `source`. Pass the result to `release` or close it."""
         with self._lock:
-            is_kept = self._idle and self._idle[-1][0] == source.identity
-            kept = self._idle.pop()[1] if is_kept else None
+            is_kept = self._idle and self._idle[-1].identity == source.identity
+            kept = self._idle.pop() if is_kept else None
         if kept:
             source.close()
             kept.reset()
@@ -58,19 +59,18 @@ class Opener:
         )
 
     def release(self, row: Row, media: MediaFile) -> None:
-        is_span = row.get("start") is not None or row.get("end") is not None
         is_long = media.video is not None and media.video.duration_seconds > _LONG_SECONDS
-        if is_span and is_long and media.is_whole and media.identity:
+        if has_span(row) and is_long and media.is_whole and media.identity:
             with self._lock:
-                if all(identity == media.identity for identity, _ in self._idle):
-                    self._idle.append((media.identity, media))
+                if all(each.identity == media.identity for each in self._idle):
+                    self._idle.append(media)
                     return
         media.close()
 
     def close(self) -> None:
         with self._lock:
             idle, self._idle = self._idle, []
-        for _, media in idle:
+        for media in idle:
             media.close()
 
     __del__ = close

@@ -26,8 +26,7 @@ class Pictures(NamedTuple):
 
 def picture_bytes(spec: ClipSpec, track: VideoTrack, selection: Selection) -> int:
     height, width = output_shape(spec.size, track.native_shape)
-    per_pixel = 3 * spec.augment.bytes_per_value + (12 if spec.flow else 0)
-    return selection.indices.size * height * width * per_pixel
+    return selection.indices.size * height * width * spec.bytes_per_pixel
 
 
 def decode_pictures(

@@ -49,6 +49,10 @@ def generator_for(seed: int, epoch: int, key: str, purpose: str = "") -> np.rand
     return np.random.default_rng(int.from_bytes(digest))
 
 
+def has_span(row: Mapping[str, Any]) -> bool:
+    return row.get("start") is not None or row.get("end") is not None
+
+
 def row_span(row: Mapping[str, Any], length: float, unit: str = "s") -> Span:
     """A row's `start` and `end`, within `length`. Negative values count from the end."""
     start, end = (

@@ -9,7 +9,7 @@ from raypipe.columns import Row
 from raypipe.config import ClipSpec
 from raypipe.decode.media import MediaFile
 from raypipe.errors import DecodeError
-from raypipe.sampling import Selection, Span, row_span, span_seconds
+from raypipe.sampling import Selection, Span, has_span, row_span, span_seconds
 
 
 def audio_spans(
@@ -17,14 +17,13 @@ def audio_spans(
 ) -> list[Span]:
     if selection and selection.windows:
         return selection.windows
-    has_span = row.get("start") is not None or row.get("end") is not None
     picture_seconds = media.video.duration_seconds if media.video else 0.0
-    if has_span and spec.span_unit == "frames":
+    if has_span(row) and spec.span_unit == "frames":
         return [span_seconds(spec, row, media.require_video().index.timeline)]
     if not (media.video or media.audio):
         raise DecodeError("unreadable", media.name, "it has neither sound nor video")
     sound_seconds = media.audio.end_seconds - media.origin_seconds if media.audio else 0.0
-    if not has_span:
+    if not has_span(row):
         return [Span(0, sound_seconds if sound_seconds > 0 else picture_seconds)]
     counts_from_end = any(float(row.get(name) or 0) < 0 for name in ("start", "end"))
     if counts_from_end and media.video:

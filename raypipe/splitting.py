@@ -8,7 +8,7 @@ from raypipe.audio import features_for
 from raypipe.columns import Manifest, Row, displaced_name
 from raypipe.config import ClipSpec, Job
 from raypipe.decode.media import MediaFile
-from raypipe.decode.seeking import stated_seconds
+from raypipe.decode.seeking import has_table, stated_seconds
 from raypipe.decode.source import Source
 from raypipe.manifest.keys import make_unique
 from raypipe.sampling import row_span
@@ -50,9 +50,8 @@ def measure(spec: ClipSpec, row: Row, above_seconds: float) -> tuple[float, floa
         source = stack.enter_context(closing(Source(row["path"])))
         with source.open_container() as container:
             stated = stated_seconds(container)
-            has_table = container.format.name.split(",")[0] in ("mov", "matroska")
-        if has_table and stated and stated <= above_seconds:
-            return None
+            if has_table(container) and stated and stated <= above_seconds:
+                return None
         stack.pop_all()
     with MediaFile(
         source,

@@ -9,7 +9,7 @@ from raypipe.columns import Manifest, Sample
 from raypipe.config import Job
 from raypipe.distributed import preflight
 from raypipe.distributed.child import Request, Setup
-from raypipe.distributed.measuring import find_windows
+from raypipe.distributed.measuring import split_long_videos
 from raypipe.distributed.supervisor import Supervisor
 from raypipe.errors import DecodeError
 from raypipe.manifest import load_manifest
@@ -17,7 +17,7 @@ from raypipe.preview.page import render, spread
 from raypipe.shards.output import Output
 from raypipe.shards.read import read_records
 from raypipe.shards.records import decode_record
-from raypipe.splitting import split_rows, window_seconds
+from raypipe.splitting import window_seconds
 from raypipe.summary import summarise
 
 
@@ -45,9 +45,7 @@ def preview_manifest(job: Job, count: int) -> str:
     part = Manifest(
         {name: [cells[at] for at in numbers] for name, cells in manifest.columns.items()}
     )
-    seconds = window_seconds(job, len(manifest))
-    if seconds and (windows := find_windows(job, part.rows(), seconds)):
-        part = split_rows(part, windows, seconds)
+    part = split_long_videos(job, part, window_seconds(job, len(manifest)))
     rows = [part.row(at) for at in spread(len(part), count)]
     decoder = job.decoder if preflight.local_machine(job).gpus else "cpu"
     with closing(Supervisor(pickle.dumps(Setup(job, decoder)), job.timeout_seconds)) as child:

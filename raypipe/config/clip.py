@@ -77,6 +77,11 @@ class ClipSpec(Settings):
         return augment.layout != "TCHW" or any(each is not None for each in extras)
 
     @property
+    def bytes_per_pixel(self) -> int:
+        """Of one frame, with its flow and confidence."""
+        return 3 * self.augment.bytes_per_value + (12 if self.flow else 0)
+
+    @property
     def array_names(self) -> list[str]:
         """The arrays that a sample holds, before a user's `transform`."""
         has_video = self.frames != 0

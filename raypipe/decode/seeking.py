@@ -6,6 +6,7 @@ Wherever the result might differ from indexing the whole file, it gives up.
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 
@@ -37,12 +38,26 @@ def stated_seconds(container: InputContainer) -> float | None:
     return container.duration / av.time_base if container.duration else None
 
 
+def has_table(container: InputContainer) -> bool:
+    """Whether it is of a format that lists its key frames and states its duration."""
+    return _format_of(container) in ("mov", "matroska")
+
+
 def is_worth_seeking(container: InputContainer, span: tuple[float, float]) -> bool:
     seconds = stated_seconds(container) or 0
     saved_seconds = seconds - max(0, min(span[1], seconds) - span[0])
-    return _format_of(container) in ("mov", "matroska") and saved_seconds > _MIN_SAVED_SECONDS
+    return has_table(container) and saved_seconds > _MIN_SAVED_SECONDS
 
 
+@contextmanager
+def _none_if_ffmpeg_fails() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise_if_out_of_memory(error)
+
+
+@_none_if_ffmpeg_fails()
 def read_span(
     source: Source,
     pictures: VideoStream,
@@ -51,20 +66,6 @@ def read_span(
     span: tuple[float, float],
 ) -> tuple[VideoTrack, AudioTrack | None] | None:
     """Tracks that cover (start, end) on the whole file's clock. None leaves the container used."""
-    try:
-        return _read_span(source, pictures, sound, tuning, span)
-    except av.FFmpegError as error:
-        raise_if_out_of_memory(error)
-        return None
-
-
-def _read_span(
-    source: Source,
-    pictures: VideoStream,
-    sound: av.AudioStream | None,
-    tuning: Tuning,
-    span: tuple[float, float],
-) -> tuple[VideoTrack, AudioTrack | None] | None:
     container = pictures.container
     assert isinstance(container, InputContainer)
     is_mp4 = _format_of(container) == "mov"

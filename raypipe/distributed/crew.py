@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ray
 
 from raypipe.config import Job
-from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside
+from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside, visible_gpus
 from raypipe.distributed.capacity import (
     NVDEC,
     Capacity,
@@ -21,7 +21,7 @@ from raypipe.distributed.capacity import (
 )
 from raypipe.distributed.child import Request, portable
 from raypipe.distributed.metrics import Metrics
-from raypipe.distributed.seat import Briefing, Seating, briefing_for, take_seat, visible_gpus
+from raypipe.distributed.seat import Briefing, Seating, briefing_for, take_seat
 from raypipe.errors import ConfigError, JobError
 
 _CALLS_PER_ACTOR = 2  # the second hides the way there and back

@@ -5,12 +5,12 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
-from raypipe.columns import Row
+from raypipe.columns import Manifest, Row
 from raypipe.config import ClipSpec, Job
 from raypipe.distributed.child import Request, Setup
 from raypipe.distributed.supervisor import Supervisor
 from raypipe.errors import ConfigError
-from raypipe.splitting import Windows, count_windows, split_above_seconds
+from raypipe.splitting import Windows, count_windows, split_above_seconds, split_rows
 
 _MAX_PROCESSES = 16
 
@@ -47,3 +47,10 @@ def find_windows(job: Job, rows: list[Row], seconds: float) -> Windows:
             cause = "a start that counts from the end cannot be split; set split_seconds to none"
             raise ConfigError(f"{job.manifest}: row {rows[at]['key']}: {cause}")
     return sorted(windows)
+
+
+def split_long_videos(job: Job, manifest: Manifest, seconds: float | None) -> Manifest:
+    """Measure and split in one step, where no plan has to remember the windows."""
+    if seconds and (windows := find_windows(job, manifest.rows(), seconds)):
+        return split_rows(manifest, windows, seconds)
+    return manifest

@@ -43,12 +43,7 @@ def sample_bytes(job: Job) -> int | None:
 def _video_bytes(job: Job) -> int:
     size = job.clip.size or 0
     pixels = size * size if isinstance(size, int) else size[0] * size[1]
-    return (
-        job.clip.windows
-        * (job.clip.frames or 0)
-        * pixels
-        * (3 * job.clip.augment.bytes_per_value + (12 if job.clip.flow else 0))
-    )
+    return job.clip.windows * (job.clip.frames or 0) * pixels * job.clip.bytes_per_pixel
 
 
 def check_settings(job: Job, manifest: Manifest) -> None:

@@ -11,7 +11,7 @@ import ray
 import ray.cloudpickle
 
 from raypipe.config import Job
-from raypipe.decode.nvdec.driver import describe_machine_from_outside
+from raypipe.decode.nvdec.driver import describe_machine_from_outside, visible_gpus
 from raypipe.distributed.capacity import NVDEC, own_node_id, own_resources
 from raypipe.distributed.child import Setup
 from raypipe.distributed.supervisor import Supervisor
@@ -47,12 +47,6 @@ def _claim_number() -> int:
             _held.append(file)
             break
     return number
-
-
-def visible_gpus(count: int) -> list[str]:
-    """The node's GPUs, as CUDA_VISIBLE_DEVICES names them."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return listed.split(",") if listed else [str(number) for number in range(count)]
 
 
 def _choose_gpu(briefing: Briefing) -> str | None:

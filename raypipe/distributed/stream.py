@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Self
 from raypipe.config import Job
 from raypipe.distributed import preflight
 from raypipe.distributed.cluster import connect_until_exit
-from raypipe.distributed.measuring import find_windows
+from raypipe.distributed.measuring import split_long_videos
 from raypipe.errors import ConfigError
 from raypipe.manifest import load_manifest
-from raypipe.splitting import split_rows, window_seconds
+from raypipe.splitting import window_seconds
 from raypipe.training.order import Order
 
 if TYPE_CHECKING:
@@ -49,9 +49,7 @@ def stream(
     manifest = load_manifest(job.manifest, job.root, job.read, audio_files=job.clip.frames == 0)
     preflight.check_settings(job, manifest)
     videos = preflight.find_videos(job, manifest)
-    seconds = window_seconds(job, len(manifest))
-    if seconds and (windows := find_windows(job, manifest.rows(), seconds)):
-        manifest = split_rows(manifest, windows, seconds)
+    manifest = split_long_videos(job, manifest, window_seconds(job, len(manifest)))
     connect_until_exit(job)
     import ray
 

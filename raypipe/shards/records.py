@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from raypipe.arrays import as_numpy, is_array
+from raypipe.arrays import is_array, with_numpy
 from raypipe.columns import (
     ARRAY_COLUMNS,
     COMPUTED_COLUMNS,
@@ -34,7 +34,7 @@ def _to_npy(array: NDArray[Any]) -> bytes:
 
 def encode_sample(sample: Sample, row: Row, job: Job) -> Record:
     """`row` is what the loader was given."""
-    record = {name: as_numpy(each) if is_array(each) else each for name, each in sample.items()}
+    record = with_numpy(sample)
     if job.clip.transform is not None:
         _set_extras_aside(record, row, job.clip.array_names)
     for name in filter(record.__contains__, ARRAY_COLUMNS):

@@ -141,6 +141,12 @@ def describe_machine_from_outside() -> Machine:
     return Machine(0, 0, f"asking the NVIDIA driver ended with status {result.returncode} {said}")
 
 
+def visible_gpus(count: int) -> list[str]:
+    """The machine's GPUs, as CUDA_VISIBLE_DEVICES names them."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",") if listed else [str(number) for number in range(count)]
+
+
 def _has_cuda_library() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
