@@ -242,18 +242,27 @@ def test_nvdec_job_on_an_embedded_ray(standin, awkward, tmp_path):
 
 
 JOINS_A_CLUSTER = """
-import os, sys, time, ray, raypipe
+import glob, os, sys, time, ray, raypipe
+from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
 manifest, out, meeting = sys.argv[1:]
 
-def wait_for_all_six(timeline, generator):
-    open(os.path.join(meeting, f"{os.environ['CUDA_VISIBLE_DEVICES']}-{os.getpid()}"), "w").close()
-    while len(os.listdir(meeting)) < 6:
+def meet_all_six_twice(timeline, generator):
+    me = f"{os.environ['CUDA_VISIBLE_DEVICES']}-{os.getpid()}"
+    turn = "second" if os.path.exists(f"{meeting}/first {me}") else "first"
+    open(f"{meeting}/{turn} {me}", "w").close()
+    deadline = time.monotonic() + 150
+    while len(glob.glob(f"{meeting}/{turn} *")) < 6:
+        assert time.monotonic() < deadline, f"not all six came the {turn} time"
         time.sleep(0.1)
     return [0, 5]
 
 ray.init("local", num_cpus=2, num_gpus=2, include_dashboard=False)
-clip = raypipe.ClipSpec(sampler=wait_for_all_six, size=32, audio=None)
-job = raypipe.Job(manifest=manifest, output=out, clip=clip, decoder="nvdec", timeout_seconds=200)
+# Ray Data takes the cluster for empty until this actor answers, which a busy machine delays.
+get_or_create_autoscaling_coordinator().__ray_call__.remote(lambda self: time.sleep(600))
+clip = raypipe.ClipSpec(sampler=meet_all_six_twice, size=32, audio=None)
+job = raypipe.Job(
+    manifest=manifest, output=out, clip=clip, decoder="nvdec", shard_size=1, timeout_seconds=200
+)
 print(raypipe.run(job).clips_by_decoder, ray.is_initialized())
 """
 
@@ -268,7 +277,8 @@ def test_two_gpus_of_three_engines_get_three_actors_each(standin, awkward, tmp_p
     )
     assert command.stdout.endswith("{'nvdec': 24} True\n")
     # Each decoder process lasts from shard to shard, or there would be more of them.
-    assert Counter(path.name[0] for path in meeting.iterdir()) == {"0": 3, "1": 3}
+    decoders = {path.name.split()[1] for path in meeting.iterdir()}
+    assert Counter(name[0] for name in decoders) == {"0": 3, "1": 3}
     actors = status_of(tmp_path / "out")["shards_by_actor"]
     assert Counter(name.rpartition("gpu ")[2] for name in actors) == {"0": 3, "1": 3}
 

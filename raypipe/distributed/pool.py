@@ -34,13 +34,16 @@ def run_tasks(
     # A shard of long videos can take hours. Hangs are the supervisor's to find, clip by clip.
     context.execution_no_progress_timeout_s = -1
     context.max_consecutive_actor_init_deaths = 2 * pool.actors + 2  # nodes vanish at any moment
+    # Receipts are too small to need back-pressure. With it, Ray Data runs one shard at a time until
+    # an actor of its own has started and told it the cluster's size.
+    context.set_config("backpressure_policies.enabled", [])
     # Handing an actor its next shard takes Ray about 0.1 s, which a second one in its queue hides.
     # But where shards are long or few, the last ones would then wait while other actors idle.
     are_short = tasks[0].clips <= _SHORT_SHARD_ROWS and len(tasks) >= 8 * pool.actors
     queued = 2 if are_short else 1
     # The pool grows whenever all its actors are busy, and sheds none while shards are left.
     context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.75 * queued / pool.headroom
-    context.autoscaling_config.actor_pool_util_downscaling_threshold = 1e-9
+    context.autoscaling_config.actor_pool_util_downscaling_threshold = -1
     compute = ray.data.ActorPoolStrategy(
         min_size=1,
         initial_size=pool.actors,
