@@ -176,6 +176,41 @@ def test_lease_of_a_vanished_machine_expires_and_a_live_one_does_not(s3, monkeyp
     folder.write(lock.LEASE_FILE, json.dumps(stale).encode())
     spaces = map(str, range(10**6))  # as if every look came from another machine
     monkeypatch.setattr(lock, "_process_space", lambda: next(spaces))
-    with lock.exclusive(folder), pytest.raises(ConfigError, match="another run"):  # noqa: SIM117
-        with lock.exclusive(folder):
+    with lock.exclusive(folder):
+        monkeypatch.setattr(lock, "_EXPIRY_SECONDS", 60)  # however slow the server is
+        with pytest.raises(ConfigError, match="another run"), lock.exclusive(folder):
             pass
+
+
+def after_heads(s3, monkeypatch, *actions):
+    """A read asks for the size and then for the bytes. The first action comes between the two."""
+    respond, left = s3.respond, list(actions)
+
+    def respond_and_act(method, *request):
+        answer = respond(method, *request)
+        if method == "HEAD" and left:
+            left.pop(0)()
+        return answer
+
+    monkeypatch.setattr(s3, "respond", respond_and_act)
+
+
+@pytest.mark.parametrize("second", [b"shorter", b"longer than the first version", b""])
+def test_an_object_that_is_replaced_while_it_is_read_is_read_anew(s3, monkeypatch, second):
+    s3.bucket.put_object(Key="a", Body=b"the first version")
+    after_heads(s3, monkeypatch, lambda: s3.bucket.put_object(Key="a", Body=second))
+    assert open_folder(s3.root).read("a") == second
+
+
+@pytest.mark.parametrize("clock_lag_seconds", [0, 3600])
+def test_a_lease_that_is_renewed_holds_whatever_its_clock_says(s3, monkeypatch, clock_lag_seconds):
+    def renew():
+        lease = {"token": "t", "host": "h", "process": 1, "process_space": "x" * next(lengths)}
+        lease["renewed"] = time.time() - clock_lag_seconds
+        s3.bucket.put_object(Key=lock.LEASE_FILE, Body=json.dumps(lease))
+
+    lengths = itertools.count(1, 20)
+    renew()
+    after_heads(s3, monkeypatch, *[renew, lambda: None, lambda: None, lambda: None] * 3)
+    with pytest.raises(ConfigError, match="another run"), lock.exclusive(open_folder(s3.root)):
+        pass

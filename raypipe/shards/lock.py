@@ -107,19 +107,24 @@ class _Lease:
         holder = self._holder()
         if holder is None or holder["token"] == self._token:
             return
-        if holder["process_space"] == _process_space() and _has_ended(holder["process"]):
-            return
-        # A holder on a pre-empted machine cannot say so. Its renewals stop, so watch for one.
-        deadline = time.time() + min(holder["renewed"] - time.time(), 0) + _EXPIRY_SECONDS
-        while holder["process_space"] != _process_space() and self._holder() == holder:
-            if time.time() > deadline:
-                return
-            time.sleep(1)
-        if self._holder() is not None and time.time() <= deadline:
+        left_seconds = min(holder["renewed"] - time.time(), 0) + _EXPIRY_SECONDS
+        if holder["process_space"] == _process_space():
+            is_held = left_seconds > 0 and not _has_ended(holder["process"])
+        else:
+            # A holder on a pre-empted machine cannot say so. Its renewals stop, so watch for one,
+            # even if the lease looks old: that machine's clock may be behind.
+            is_held = self._is_renewed(holder, max(left_seconds, 1.5 * _RENEW_SECONDS))
+        if is_held:
             raise ConfigError(
                 f"another run is writing to {self._folder} "
                 f"(process {holder['process']} on {holder['host']})"
             )
+
+    def _is_renewed(self, holder: dict[str, Any], within_seconds: float) -> bool:
+        deadline = time.monotonic() + within_seconds
+        while (latest := self._holder()) == holder and time.monotonic() < deadline:
+            time.sleep(1)
+        return latest not in (holder, None)
 
     def __enter__(self) -> "_Lease":
         self._refuse_if_held()

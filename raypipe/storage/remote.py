@@ -49,13 +49,25 @@ def open_remote(url: str) -> IO[bytes]:
         return with_retries(url, lambda: _open_http(url))
     filesystem, path = object_filesystem(url)
     try:
-        file = with_retries(url, lambda: filesystem.open_input_file(path))
+        return with_retries(url, lambda: _open_object(url, filesystem, path))
     except FileNotFoundError:
         raise FileNotFoundError(errno.ENOENT, "no such file", url) from None
-    ranged = _RangedFile(url, file.size(), lambda start, count: file.read_at(count, start))
-    return (
-        io.BytesIO(ranged.readall()) if ranged.size_bytes <= WHOLE_FILE_BYTES else _buffer(ranged)
-    )
+
+
+def _open_object(url: str, filesystem: Any, path: str) -> IO[bytes]:
+    file = filesystem.open_input_file(path)
+    size_bytes = file.size()
+    if size_bytes > WHOLE_FILE_BYTES:
+        return _buffer(_RangedFile(url, size_bytes, lambda at, count: file.read_at(count, at)))
+    blocks = []
+    for start in range(0, size_bytes, _BLOCK_BYTES):
+        pulse.beat()
+        blocks.append(file.read_at(min(_BLOCK_BYTES, size_bytes - start), start))
+    # pyarrow keeps to the size it was told first. If the object has been replaced since, it cuts
+    # the new one short, or fills it up with whatever was in memory.
+    if not len(data := b"".join(blocks)) == size_bytes == filesystem.get_file_info(path).size:
+        raise OSError("it changed while it was being read")
+    return io.BytesIO(data)
 
 
 def exists(location: str) -> bool:
