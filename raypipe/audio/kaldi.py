@@ -77,20 +77,21 @@ def _bands(bins: int) -> list[tuple[slice, slice, Floats]]:
 
 def _usual_fbank(settings: KaldiFbank, waveform: Floats) -> Floats:
     """As torchaudio's, which builds its filters at every call and copies frames at every step."""
-    taper = (np.hanning(400) ** _HANN_POWERS[settings.window]).astype(np.float32)[1:]
+    taper = np.zeros(512, np.float32)
+    taper[:399] = 512 * np.hanning(400)[1:] ** _HANN_POWERS[settings.window]
     # Pre-emphasis is linear, so it can precede the framing. It would differ in each frame's first
     # sample, but these windows are 0 there, and leaving that out changes only the phase.
-    emphasised = sliding_window_view(waveform[1:] - np.float32(0.97) * waveform[:-1], 399)[::160]
-    offsets = sliding_window_view(waveform, 400)[::160].mean(axis=1, keepdims=True)
-    offsets *= np.float32(1 - 0.97)
+    emphasised = fit_length(waveform[1:] - np.float32(0.97) * waveform[:-1], len(waveform) + 112)
+    stretches = sliding_window_view(emphasised, 512)[::160]
+    offsets = np.einsum("ij->i", sliding_window_view(waveform, 400)[::160])[:, None]
+    offsets *= np.float32((1 - 0.97) / 400)
     energies = np.empty((settings.mel_bins, len(offsets)), np.float32)
-    padded = np.zeros((_FRAMES_AT_ONCE, 512), np.float32)
     for first in range(0, len(offsets), _FRAMES_AT_ONCE):
         part = slice(first, first + _FRAMES_AT_ONCE)
-        frames = padded[: len(offsets[part])]
-        np.subtract(emphasised[part], offsets[part], out=frames[:, :399])
-        frames[:, :399] *= taper
-        squares = np.square(np.fft.rfft(frames).view(np.float32))
+        frames = stretches[part] - offsets[part]
+        frames *= taper
+        # With any other norm, numpy works in float64. The taper makes up for this one's 1 / 512.
+        squares = np.square(np.fft.rfft(frames, norm="forward").view(np.float32))
         power = squares[:, 0::2] + squares[:, 1::2]
         for rows, reach, weights in _bands(settings.mel_bins):
             np.matmul(weights, power[:, reach].T, out=energies[rows, part])

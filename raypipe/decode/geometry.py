@@ -15,7 +15,9 @@ class Shape(NamedTuple):
 
 def displayed_shape(stored: Shape, pixel_aspect: Fraction, orientation: Orientation) -> Shape:
     """Upright and with square pixels. As in players, the stored height stays."""
-    height, width = stored.height, max(1, round(stored.width * pixel_aspect))
+    height, width = stored
+    if pixel_aspect != 1:  # fractions are slow, and this runs for every picture
+        width = max(1, round(width * pixel_aspect))
     return Shape(width, height) if orientation.transpose else Shape(height, width)
 
 

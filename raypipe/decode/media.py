@@ -46,7 +46,7 @@ class MediaFile:
             self._source = source if isinstance(source, Source) else Source(source)
             stack.callback(self._source.close)
             self.name, self.identity = self._source.name, self._source.identity
-            self.container = stack.enter_context(self._source.open_container(quickly))
+            self.container = stack.enter_context(self._source.open_container(quickly, audio))
             if self.container.format.name in _TEXT_FORMATS:
                 raise DecodeError("unreadable", self.name, "it is a text file")
             self.truncated = is_truncated(self._source, self.container)

@@ -90,13 +90,15 @@ class Source:
                 self._file.seek(offset)
                 return self._file.read(count)
 
-    def open_container(self, quickly: bool = True) -> InputContainer:
+    def open_container(self, quickly: bool = True, audio: bool = True) -> InputContainer:
         """A demuxer with a read position of its own.
 
         With `quickly`, an MP4's H.264 streams may have no `pix_fmt`; `sps` then tells the format.
+        Without `audio` as well, its audio streams are listed but not looked into.
         """
         if quickly and self.read_at(4, 4) == b"ftyp":
-            container = self._open_container(_OPEN_OPTIONS | {"codec_whitelist": _all_but_h264()})
+            allowed = {"codec_whitelist": _trial_decoders(audio)}
+            container = self._open_container(_OPEN_OPTIONS | allowed)
             if all(map(_needs_no_decoding, container.streams.video)):
                 return container
             container.close()
@@ -124,8 +126,10 @@ class Source:
 
 
 @functools.cache
-def _all_but_h264() -> str:
-    return ",".join(sorted(name for name in av.codecs_available if "264" not in name))
+def _trial_decoders(audio: bool) -> str:
+    """Those with which FFmpeg may decode a stream's beginning when it opens a file."""
+    names = (name for name in av.codecs_available if "264" not in name)
+    return ",".join(sorted(name for name in names if audio or "aac" not in name))
 
 
 def _needs_no_decoding(stream: av.VideoStream) -> bool:

@@ -60,6 +60,7 @@ class VideoTrack:
             self._adopt(usual_format(context.extradata or b""))
         self.interlaced = context.field_order not in _PROGRESSIVE
         self._declared = Shape(context.height, context.width)
+        self._declared_aspect = stream.sample_aspect_ratio
         self._reorder_depth = context.reorder_depth
         self._pixel_aspects: dict[Shape, Fraction] = {}
 
@@ -282,7 +283,7 @@ class VideoTrack:
 
     def pixel_aspect(self, stored: Shape) -> Fraction:
         """The width of a pixel over its height, in this stream's pictures of the given size."""
-        declared = self._stream.sample_aspect_ratio
+        declared = self._declared_aspect
         if declared and stored == self._declared:
             return declared
         return self._pixel_aspects.get(stored, declared or self._header_aspect)
