@@ -330,6 +330,8 @@ def test_embedded_ray_stays_on_this_machine_by_itself(awkward, tmp_path, monkeyp
     with started(*arguments, program=("-c", TWO_JOBS), environment=environment) as command:
         wait_for(lambda: command.decoders() or command.process.poll() is not None, "a decoder")
         ours = {process.pid for process in command.family()}
+        helpers = ("_StatsActor", "_AutoscalingCoordinatorActor", "ActorLocationTracker")
+        assert not [name for name in helpers if command.family(f"ray::{name}")]
         listening = {
             each.laddr.ip
             for each in psutil.net_connections()

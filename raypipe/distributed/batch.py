@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 from raypipe.columns import Manifest
 from raypipe.config import Job
@@ -149,7 +149,7 @@ def _write_shards(
         # Only now, as Ray reads its settings when it is imported.
         import ray
 
-        from raypipe.distributed import actor, pool, seat, sizing
+        from raypipe.distributed import actor, one_node, pool, seat, sizing
         from raypipe.shards.parquet import schema_for
 
         tasks = [
@@ -179,6 +179,7 @@ def _write_shards(
         retrying = {task.shard for task in tasks if task.earlier}
         listed_at = time.monotonic()
         with (
+            one_node.without_helper_actors() if machine else nullcontext(),
             Progress(sum(clips.values()), job.progress, unfinished) as progress,
             closing(pool.run_tasks(actors, assignment, tasks, tally, job.ray_logs)) as receipts,
         ):

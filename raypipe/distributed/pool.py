@@ -37,6 +37,8 @@ def run_tasks(
     # Receipts are too small to need back-pressure. With it, Ray Data runs one shard at a time until
     # an actor of its own has started and told it the cluster's size.
     context.set_config("backpressure_policies.enabled", [])
+    # Ray Data's budgets, worked out anew many times a second, only serve to bound a pool's growth.
+    context.op_resource_reservation_enabled = pool.max_actors > pool.actors
     # Handing an actor its next shard takes Ray about 0.1 s, which a second one in its queue hides.
     # But where shards are long or few, the last ones would then wait while other actors idle.
     are_short = tasks[0].clips <= _SHORT_SHARD_ROWS and len(tasks) >= 8 * pool.actors

@@ -41,7 +41,7 @@ class Receipt:
 
 def checksum(file: IO[bytes]) -> str:
     digest = hashlib.sha256()
-    while block := file.read(1 << 22):
+    while block := file.read(1 << 16):  # small enough to stay in the cache
         digest.update(block)
     return digest.hexdigest()
 
