@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from raypipe.config.base import Positive, PositiveCount, Settings, suggestion
+from raypipe.config.base import Positive, PositiveCount, Settings, means_none, suggestion
 
 PresetName = Literal[
     "ast", "cavmae", "beats", "imagebind", "whisper", "vggish", "vggsound", "waveform"
@@ -126,7 +126,7 @@ def parse_audio(value: Any) -> Any:
     if isinstance(value, AudioInput):
         return value
     name = str(value).strip().lower()
-    if name in ("none", "false", "no", "off"):
+    if means_none(name):
         return None
     if name not in get_args(PresetName):
         known = [*get_args(PresetName), "none"]

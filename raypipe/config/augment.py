@@ -4,20 +4,23 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from raypipe.config.base import Count, Positive, PositiveCount, Settings
+from raypipe.config.base import Count, Positive, PositiveCount, Settings, means_none
 
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 
 
+def _means_yes(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "yes", "on")
+
+
 def _switch(value: Any) -> Any:
     """True stands for a section's defaults, and false for none."""
-    word = str(value).lower()
-    return {} if word in ("true", "yes") else None if word in ("false", "no", "none") else value
+    return {} if _means_yes(value) else None if means_none(value) else value
 
 
 def _even_odds(value: Any) -> Any:
-    return {"true": 0.5, "yes": 0.5, "false": 0.0, "no": 0.0}.get(str(value).lower(), value)
+    return 0.5 if _means_yes(value) else 0.0 if means_none(value) else value
 
 
 def _pair(value: Any) -> Any:

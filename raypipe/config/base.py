@@ -20,6 +20,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
 
 
+def means_none(value: Any) -> bool:
+    """However "none" was spelt: in Python, in YAML or on the command line."""
+    return str(value).strip().lower() in ("none", "false", "no", "off")
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

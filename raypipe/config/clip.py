@@ -16,6 +16,7 @@ from raypipe.config.base import (
     Settings,
     Size,
     empty_is_default,
+    means_none,
     parse_size,
     suggestion,
 )
@@ -118,7 +119,7 @@ class ClipSpec(Settings):
     @field_validator("flow", mode="before")
     @classmethod
     def _find_flow(cls, flow: Any) -> Any:
-        if flow is None or str(flow).lower() in ("none", "false", "no"):
+        if means_none(flow):
             return None
         if isinstance(flow, str) and flow != "dis" and ":" not in flow:
             raise ValueError(f"should be 'dis', a model or 'module:name', not {flow!r}")

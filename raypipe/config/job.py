@@ -14,6 +14,7 @@ from raypipe.config.base import (
     PositiveCount,
     Settings,
     empty_is_default,
+    means_none,
     one_line,
 )
 from raypipe.config.clip import ClipSpec
@@ -36,7 +37,7 @@ def _fraction(value: Any) -> Any:
 
 
 def _none_as_a_word(value: Any) -> Any:
-    return None if str(value).lower() in ("none", "false", "no", "off") else value
+    return None if means_none(value) else value
 
 
 def _split(value: Any) -> Any:
