@@ -143,7 +143,7 @@ def test_nvdec_without_a_driver(standin, awkward, tmp_path):
     command = raypipe("run", awkward, tmp_path / "out", "--decoder", "nvdec", expect=2)
     assert (
         command.stderr
-        == "raypipe: decoder is nvdec, but there is no NVIDIA driver; use auto or cpu\n"
+        == "raypipe: the job needs NVDEC, but there is no NVIDIA driver; use auto or cpu\n"
     )
 
 
@@ -201,3 +201,13 @@ def test_probe(awkward, truth, capsys):
         "  75 frames, 3.000 s, constant 25 fps, shown at 320x240",
         "  * stream 0: video, h264, 320x240, yuv420p, header counts 115 frames, video_stream=0",
     ]
+
+
+@pytest.mark.parametrize("word", ["none", "None", "no", "off", "false"])
+def test_every_optional_setting_takes_the_same_words_for_none(word):
+    names = ("audio", "flow", "augment.color_jitter", "augment.flip")
+    flags = (f"--set=clip.{name}={word}" for name in names)
+    job = job_for("m", "out", f"--set=split_seconds={word}", *flags)
+    clip = job.clip
+    assert (clip.audio, clip.flow, clip.augment.color_jitter, job.split_seconds) == (None,) * 4
+    assert clip.augment.flip == 0

@@ -144,6 +144,14 @@ for hidden in (out, videos):
         raypipe.run(raypipe.Job(manifest=manifest, output=out, decoder="cpu"))
     except raypipe.JobError as error:
         print(error)
+for resources in (None, {"CPU": 1}):
+    job = raypipe.Job(manifest=manifest, decoder="cpu")
+    batches = raypipe.stream(job, 1, resources=resources, actors_per_rank=1).iterator()
+    try:
+        print(next(iter(batches))["error"])
+    except raypipe.JobError as error:
+        print(error)
+    batches.close()
 """
 
 
@@ -156,9 +164,10 @@ def test_a_folder_that_a_node_does_not_share_is_an_early_error(awkward, tmp_path
         program=("-c", UNSHARED),
         environment={"PYTHONPATH": str(tmp_path), "HIDDEN": str(tmp_path / "hidden")},
     )
-    first, second = command.stdout.splitlines()[-2:]
+    first, *others = command.stdout.splitlines()[-4:]
     assert f"does not see the driver's {tmp_path / 'out'}; keep it on" in first
-    assert f"does not see {awkward / 'plain.mp4'}; keep it on" in second
+    for other in others:
+        assert f"does not see {awkward / 'plain.mp4'}; keep it on" in other
     assert not list((tmp_path / "out").glob("shard-*"))
 
 

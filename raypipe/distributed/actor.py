@@ -15,15 +15,14 @@ import pyarrow as pa
 from raypipe.columns import Manifest
 from raypipe.distributed.child import Request, portable
 from raypipe.distributed.metrics import Metrics
-from raypipe.distributed.preflight import LocalVideos
 from raypipe.distributed.seat import Briefing, take_seat
+from raypipe.distributed.videos import SHARING_REMEDY, LocalVideos
 from raypipe.errors import DecodeError, JobError
 from raypipe.shards.plan import Plan
 from raypipe.shards.read import read_records
 from raypipe.shards.receipts import Receipt
 from raypipe.shards.records import Record
 from raypipe.shards.write import write_shard
-from raypipe.storage import locations
 from raypipe.storage.folder import Folder
 
 _TALLY_SECONDS = 0.5
@@ -87,17 +86,15 @@ class ShardActor:
 
     def _check_storage_is_shared(self) -> None:
         given, host = self._assignment, socket.gethostname()
-        remedy = "keep it on a file system that all nodes share, or in s3:// or gs://"
         if given.witness:
             deadline = time.monotonic() + _SHARED_DISK_LAG_SECONDS
             while not os.path.exists(given.witness):
                 if time.monotonic() > deadline or not os.path.isdir(str(given.folder)):
-                    raise JobError(
-                        f"node {host} does not see the driver's {given.folder}; {remedy}"
-                    )
+                    cause = f"node {host} does not see the driver's {given.folder}"
+                    raise JobError(f"{cause}; {SHARING_REMEDY}")
                 time.sleep(1)
-        if given.videos and not os.path.exists(given.videos.example):
-            raise JobError(f"node {host} does not see {given.videos.example}; {remedy}")
+        if given.videos:
+            given.videos.check_node()
 
     def _write(self, task: Task) -> Receipt:
         given = self._assignment
@@ -133,26 +130,10 @@ class ShardActor:
             done += 1
             if isinstance(outcome, DecodeError):
                 failed += 1
-                self._check_source_folder(outcome)
+                if given.videos:
+                    given.videos.check_failure(outcome)
             if self._tally and time.monotonic() - noted > _TALLY_SECONDS:
                 noted = time.monotonic()
                 self._tally.note.remote(task.shard, done, failed)
             yield row["key"], outcome
         receipt.seconds = dict(self._supervisor.seconds)
-
-    def _check_source_folder(self, error: DecodeError) -> None:
-        folder = self._assignment.videos and self._assignment.videos.folder
-        is_local = not locations.scheme_of(error.path)
-        if folder and is_local and error.kind == "missing" and _is_empty(folder):
-            raise JobError(f"{socket.gethostname()} cannot see the videos in {folder}")
-
-
-def _is_empty(folder: str) -> bool:
-    """An unmounted mount point is an empty folder."""
-    try:
-        with os.scandir(folder) as entries:
-            return next(entries, None) is None
-    except FileNotFoundError:
-        return True
-    except PermissionError:
-        return False

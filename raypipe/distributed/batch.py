@@ -12,6 +12,7 @@ from raypipe.distributed import preflight
 from raypipe.distributed.cluster import cluster_address, ray_session
 from raypipe.distributed.measuring import find_windows
 from raypipe.distributed.progress import Counts, Progress
+from raypipe.distributed.videos import LocalVideos
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError
 from raypipe.manifest import load_manifest
 from raypipe.shards import lock, resume
@@ -123,7 +124,7 @@ def _write_shards(
     manifest: Manifest,
     output: Output,
     machine: Machine | None,
-    videos: preflight.LocalVideos | None,
+    videos: LocalVideos | None,
     check_lock: Callable[[], None],
 ) -> None:
     def say(message: str) -> None:

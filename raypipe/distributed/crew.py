@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ray
 
 from raypipe.config import Job
-from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside, visible_gpus
+from raypipe.decode.nvdec.driver import visible_gpus
 from raypipe.distributed.capacity import (
     NVDEC,
     Capacity,
@@ -21,8 +21,10 @@ from raypipe.distributed.capacity import (
 )
 from raypipe.distributed.child import Request, portable
 from raypipe.distributed.metrics import Metrics
+from raypipe.distributed.preflight import local_machine
 from raypipe.distributed.seat import Briefing, Seating, briefing_for, take_seat
-from raypipe.errors import ConfigError, JobError
+from raypipe.distributed.videos import LocalVideos
+from raypipe.errors import DecodeError, JobError
 
 _CALLS_PER_ACTOR = 2  # the second hides the way there and back
 _MAX_DEATHS_PER_CALL = 8
@@ -30,14 +32,15 @@ _NO_ROOM_SECONDS = 45  # an actor that has just taken the last room needs some t
 
 
 class ClipActor:
-    def __init__(self, briefing: Briefing, gpu: str | None) -> None:
+    def __init__(self, briefing: Briefing, gpu: str | None, videos: LocalVideos | None) -> None:
         self._supervisor, _ = take_seat(briefing, gpu)
+        self._videos, self._sees_videos = videos, False
         self._metrics = Metrics()
 
     def load(self, request: Request) -> list[Any] | Exception:
         """One outcome for each row, or the error of a bad machine."""
         try:
-            outcomes = list(self._supervisor.load(request))
+            outcomes = self._load(request)
         except Exception as error:  # noqa: BLE001 - the rank raises it, without Ray's wrapping
             self._supervisor.drop_child()
             return portable(error)
@@ -45,6 +48,16 @@ class ClipActor:
             self._metrics.count(outcome)
         self._metrics.add_seconds(self._supervisor.seconds)
         self._supervisor.seconds.clear()
+        return outcomes
+
+    def _load(self, request: Request) -> list[Any]:
+        if self._videos and not self._sees_videos:
+            self._videos.check_node()
+            self._sees_videos = True
+        outcomes = list(self._supervisor.load(request))
+        for outcome in outcomes:
+            if self._videos and isinstance(outcome, DecodeError):
+                self._videos.check_failure(outcome)
         return outcomes
 
 
@@ -58,11 +71,8 @@ class Staffing(NamedTuple):
 def _beside_rank(job: Job, local_rank: int, local_ranks: int) -> list[str | None]:
     """The GPU, or None, for each actor that a rank's share of its node has room for."""
     cores = max(1, int(own_resources().get("CPU", 1)) // local_ranks)
-    wants_nvdec = job.decoder != "cpu" and job.clip.frames != 0
-    machine = describe_machine_from_outside() if wants_nvdec else Machine(0, 0, "as asked")
-    if machine.problem:
-        if wants_nvdec and (job.decoder == "nvdec" or job.device == "cuda"):
-            raise ConfigError(f"the job needs NVDEC, but {machine.problem}; use auto or cpu")
+    machine = local_machine(job)
+    if machine.problem or not machine.gpus:
         return [None] * cores
     # Ray Train shows each worker all of its node's GPUs, but `get_gpu_ids` is its own.
     gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
@@ -78,7 +88,14 @@ def _beside_rank(job: Job, local_rank: int, local_ranks: int) -> list[str | None
 class RankCrew:
     """Hands each call to the actor that is free first."""
 
-    def __init__(self, job: Job, staffing: Staffing, local_rank: int, local_ranks: int) -> None:
+    def __init__(
+        self,
+        job: Job,
+        staffing: Staffing,
+        videos: LocalVideos | None,
+        local_rank: int,
+        local_ranks: int,
+    ) -> None:
         request = staffing.resources
         seating: Seating = "cpu"
         options: dict[str, Any]
@@ -95,7 +112,9 @@ class RankCrew:
             ClipActor
         )
         briefing = briefing_for(job, seating)
-        self._actors = [kind.remote(briefing, seats[at % len(seats)]) for at in range(count)]
+        self._actors = [
+            kind.remote(briefing, seats[at % len(seats)], videos) for at in range(count)
+        ]
         self.calls_at_once = _CALLS_PER_ACTOR * count
         self._calls: queue.SimpleQueue[tuple[Request, Future[list[Any]]] | None] = (
             queue.SimpleQueue()

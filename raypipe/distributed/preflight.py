@@ -3,12 +3,12 @@
 import os
 import re
 import socket
-from typing import NamedTuple
 
 from raypipe import limits
 from raypipe.columns import Manifest
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside
+from raypipe.distributed.videos import LocalVideos
 from raypipe.errors import ConfigError, JobError
 from raypipe.sampling import listed_numbers
 from raypipe.storage import locations, remote
@@ -18,13 +18,6 @@ _PROBED_ROWS = 32
 _MIN_ROWS_FOR_ROOT_CHECK = 4
 _AUDIO_BYTES = {"ast": 4 * 128 * 1024, "cavmae": 4 * 128 * 1024, "whisper": 4 * 80 * 3000}
 _AUDIO_BYTES |= {"imagebind": 4 * 3 * 128 * 204, "vggsound": 4 * 257 * 1004}
-
-
-class LocalVideos(NamedTuple):
-    folder: str
-    """Holds them all. If it vanishes, a mount has failed."""
-    example: str
-    """One that the driver has seen."""
 
 
 def sample_bytes(job: Job) -> int | None:
@@ -87,9 +80,14 @@ def local_machine(job: Job) -> Machine:
     if job.decoder == "cpu" or job.clip.frames == 0:
         return Machine(0, 0, "")
     machine = describe_machine_from_outside()
-    if machine.problem and job.decoder == "nvdec":
-        raise ConfigError(f"decoder is nvdec, but {machine.problem}; use auto or cpu")
+    check_nvdec_is_optional(job, machine)
     return machine
+
+
+def check_nvdec_is_optional(job: Job, machine: Machine) -> None:
+    """Raises if the machine has no NVDEC, and the job cannot do without."""
+    if machine.problem and (job.decoder == "nvdec" or job.device == "cuda"):
+        raise ConfigError(f"the job needs NVDEC, but {machine.problem}; use auto or cpu")
 
 
 def check_address(address: str | None) -> None:

@@ -2,9 +2,7 @@
 
 import functools
 import logging
-import os
 import pickle
-import socket
 import time
 import zlib
 from collections import deque
@@ -19,8 +17,8 @@ from raypipe.columns import Manifest, Sample
 from raypipe.config import Job
 from raypipe.distributed.child import Request
 from raypipe.distributed.crew import RankCrew, Staffing
-from raypipe.distributed.preflight import LocalVideos
-from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError
+from raypipe.distributed.videos import LocalVideos
+from raypipe.errors import ConfigError, DecodeError, FailureBudgetError
 from raypipe.training.order import PADDING, Order, Position, Ticket
 
 if TYPE_CHECKING:
@@ -147,10 +145,7 @@ class RankBatches:
 
     def _start_crew(self) -> RankCrew:
         feed = self._feed
-        decodes_here = feed.staffing.resources is None
-        if decodes_here and feed.videos and not os.path.exists(feed.videos.example):
-            raise JobError(f"node {socket.gethostname()} does not see {feed.videos.example}")
-        return RankCrew(feed.job, feed.staffing, *self._place)
+        return RankCrew(feed.job, feed.staffing, feed.videos, *self._place)
 
     def _next_batch(self, pinned: bool) -> "Batch":
         crew = self._crew = self._crew or self._start_crew()

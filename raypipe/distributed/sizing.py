@@ -8,6 +8,7 @@ import ray
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine, describe_machine
 from raypipe.distributed.capacity import NVDEC, Capacity, actor_options, on_node
+from raypipe.distributed.preflight import check_nvdec_is_optional
 from raypipe.distributed.seat import Seating
 from raypipe.errors import ConfigError, JobError
 
@@ -78,9 +79,8 @@ def _choose(
         raise ConfigError(f"{cause}; set decoder to nvdec or cpu")
     else:
         machine = Machine(0, 0, "the Ray cluster has no GPU")
+    check_nvdec_is_optional(job, machine)
     if machine.problem:
-        if job.decoder == "nvdec" or job.device == "cuda":
-            raise ConfigError(f"the job needs NVDEC, but {machine.problem}; use auto or cpu")
         return "cpu", a_core, machine.problem
     engines = job.engines_per_gpu or machine.engines
     reason = f"{machine.gpus} x {engines} engines"
