@@ -30,20 +30,21 @@ def at_least(waveform: Floats, samples: int) -> Floats:
 
 def normalised(features: Floats, settings: KaldiFbank | MelSpectrogram) -> Floats:
     """Contiguous, and of the settings' length."""
-    fitted = fit_length(features, settings.frames or features.shape[-1])
-    centred: Floats = np.subtract(fitted, np.float32(settings.mean), order="C")
+    centred = np.zeros((*features.shape[:-1], settings.frames or features.shape[-1]), np.float32)
+    centred[..., : features.shape[-1]] = features[..., : centred.shape[-1]]
+    centred -= np.float32(settings.mean)
     centred /= np.float32(settings.std)
     return centred
 
 
 def kaldi_fbank(settings: KaldiFbank, waveform: Floats) -> Floats:
     """(mel_bins, frames)."""
-    scaled = at_least(waveform, settings.window_samples) * np.float32(settings.waveform_scale)
+    waveform = at_least(waveform, settings.window_samples)
     if _is_usual(settings):
-        return normalised(_usual_fbank(settings, scaled), settings)
+        return normalised(_usual_fbank(settings, waveform), settings)
     from raypipe.audio.spectra import any_fbank
 
-    return normalised(any_fbank(settings, scaled), settings)
+    return normalised(any_fbank(settings, waveform * np.float32(settings.waveform_scale)), settings)
 
 
 @functools.lru_cache(16)
@@ -78,17 +79,20 @@ def _bands(bins: int) -> list[tuple[slice, slice, Floats]]:
 def _usual_fbank(settings: KaldiFbank, waveform: Floats) -> Floats:
     """As torchaudio's, which builds its filters at every call and copies frames at every step."""
     taper = np.zeros(512, np.float32)
-    taper[:399] = 512 * np.hanning(400)[1:] ** _HANN_POWERS[settings.window]
-    # Pre-emphasis is linear, so it can precede the framing. It would differ in each frame's first
-    # sample, but these windows are 0 there, and leaving that out changes only the phase.
-    emphasised = fit_length(waveform[1:] - np.float32(0.97) * waveform[:-1], len(waveform) + 112)
-    stretches = sliding_window_view(emphasised, 512)[::160]
+    taper[:399] = np.hanning(400)[1:] ** _HANN_POWERS[settings.window]
+    taper *= 512 * settings.waveform_scale
     offsets = np.einsum("ij->i", sliding_window_view(waveform, 400)[::160])[:, None]
     offsets *= np.float32((1 - 0.97) / 400)
     energies = np.empty((settings.mel_bins, len(offsets)), np.float32)
+    emphasised = np.zeros(160 * (_FRAMES_AT_ONCE - 1) + 512, np.float32)
+    stretches = sliding_window_view(emphasised, 512)[::160]
     for first in range(0, len(offsets), _FRAMES_AT_ONCE):
         part = slice(first, first + _FRAMES_AT_ONCE)
-        frames = stretches[part] - offsets[part]
+        # Pre-emphasis is linear, so it can precede the framing. It would differ in each frame's
+        # first sample, but these windows are 0 there, and leaving that out changes only the phase.
+        sound = waveform[160 * first :][: len(emphasised)]
+        emphasised[: len(sound) - 1] = sound[1:] - np.float32(0.97) * sound[:-1]
+        frames = stretches[: len(offsets[part])] - offsets[part]
         frames *= taper
         # With any other norm, numpy works in float64. The taper makes up for this one's 1 / 512.
         squares = np.square(np.fft.rfft(frames, norm="forward").view(np.float32))

@@ -254,4 +254,6 @@ class _Stretch:
 
 def _packed_samples(frame: av.AudioFrame) -> NDArray[np.float32]:
     """A view, (samples, channels), of a frame in packed float format."""
-    return frame.to_ndarray().astype(np.float32, copy=False).reshape(frame.samples, -1)
+    count = frame.samples * frame.layout.nb_channels
+    values: NDArray[np.float32] = np.frombuffer(frame.planes[0], np.float32, count)  # type: ignore[call-overload]
+    return values.reshape(frame.samples, -1)
