@@ -7,7 +7,9 @@ import shutil
 import sys
 import tarfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from benchmarks.common import CORES, heading, job, row, timed
 from raypipe import Job, read_manifest
 
 CLIPS = 300
+_ROUNDS = 3
+_OURS, _BARE = "`raypipe run`", "Bare `ClipLoader` processes"
 
 
 def with_torchcodec(path: str) -> dict[str, np.ndarray]:
@@ -51,7 +55,7 @@ def ray_data(paths: list[str], out: Path) -> None:
     from raypipe.decode.nvdec.driver import Machine
     from raypipe.distributed.cluster import ray_session
 
-    # raypipe's own embedded Ray, so this peer gets its quicker start too.
+    # raypipe's own embedded Ray, so this peer too is spared the dashboard's start.
     with ray_session(Job(manifest="any"), Machine(0, 0, "")):
         import ray.data
 
@@ -93,10 +97,8 @@ def steady_rate(events: list[tuple[float, int]]) -> float:
     return float(np.polyfit(moments[middle] - moments[0], counts.cumsum()[middle], 1)[0])
 
 
-def report(paths: list[str], scratch: Path) -> None:
-    manifest, out = scratch / "m.jsonl", scratch / "out"
-    rows = ({"path": paths[at % len(paths)]} for at in range(CLIPS))
-    manifest.write_text("".join(json.dumps(each) + "\n" for each in rows))
+def _one_round(manifest: Path, out: Path) -> tuple[dict[str, float], dict[str, float]]:
+    """Each contestant's seconds with start-up, and the steady clips a second."""
 
     def contest(name: str) -> tuple[float, str]:
         shutil.rmtree(out, ignore_errors=True)
@@ -109,25 +111,34 @@ def report(paths: list[str], scratch: Path) -> None:
 
     seconds = {"DataLoader, torchcodec, one tar": contest("data_loader")[0]}
     shutil.rmtree(out)
-    own, _ = timed(*job(manifest, out, "--decoder=cpu"))
-    receipts = (out / "_receipts").iterdir()
+    seconds = {_OURS: timed(*job(manifest, out, "--decoder=cpu"))[0], **seconds}
     finished = [
         (each.stat().st_mtime, json.loads(each.read_text())["decoders"].get("cpu", 0))
-        for each in receipts
+        for each in (out / "_receipts").iterdir()
     ]
-    rates = {
-        "`raypipe run`": steady_rate(finished),
-        "Bare `ClipLoader` processes": (alone := rate_of("bare")),
-    }
-    rates["`stream`"] = rate_of("streaming")
+    rates = {_OURS: steady_rate(finished), _BARE: rate_of("bare"), "`stream`": rate_of("streaming")}
     seconds["Ray Data, torchcodec, Parquet"] = contest("ray_data")[0]
+    return seconds, rates
 
-    heading(f"{CLIPS} clips", "Seconds, with start-up", "Over raypipe's")
-    for name, taken in {"`raypipe run`": own, **seconds}.items():
-        row(name, f"{taken:.1f}", f"{taken / own:.2f}")
-    heading("Steady", "Clips/s", "Of the bare processes'")
-    for name, rate in rates.items():
-        row(name, f"{rate:.2f}", f"{rate / alone:.0%}")
+
+def _medians(rounds: Sequence[dict[str, float]], base: str) -> None:
+    """Ratios are taken within a round, as a shared machine's speed drifts."""
+    for name in rounds[0]:
+        ratios = [each[name] / each[base] for each in rounds]
+        value = median(each[name] for each in rounds)
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}" * (name != base)
+        row(name, f"{value:.3g}", f"{median(ratios):.2f}", spread)
+
+
+def report(paths: list[str], scratch: Path) -> None:
+    manifest = scratch / "m.jsonl"
+    rows = ({"path": paths[at % len(paths)]} for at in range(CLIPS))
+    manifest.write_text("".join(json.dumps(each) + "\n" for each in rows))
+    rounds = [_one_round(manifest, scratch / "out") for _ in range(_ROUNDS)]
+    heading(f"{CLIPS} clips", "Seconds, with start-up", "Over raypipe's", "Range")
+    _medians([seconds for seconds, _ in rounds], _OURS)
+    heading("Steady", "Clips/s", "Over the bare processes'", "Range")
+    _medians([rates for _, rates in rounds], _BARE)
 
 
 if __name__ == "__main__":
