@@ -33,11 +33,17 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), metavar="NAME")
     options = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # before they are imported
-    from benchmarks.common import describe_machine, find_clips
+    from benchmarks.common import describe_machine, find_clips, has_torchcodec
 
     print(describe_machine())
     with tempfile.TemporaryDirectory() as generated:
         paths = find_clips(options.folder, Path(generated))
+        if {"clips", "jobs"} & set(options.parts) and not has_torchcodec(paths[0]):
+            parser.exit(
+                2,
+                f"torchcodec cannot open {paths[0]}. The parts clips and jobs need it, and it needs"
+                " FFmpeg's shared libraries (on Debian: apt-get install ffmpeg).\n",
+            )
         for name in options.parts:
             print(f"\n## {name}: {PARTS[name]}\n", flush=True)
             with tempfile.TemporaryDirectory() as scratch:

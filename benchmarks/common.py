@@ -113,6 +113,13 @@ def timed(*arguments: object) -> tuple[float, str]:
     return time.monotonic() - began, printed
 
 
+def has_torchcodec(path: str) -> bool:
+    """It imports without FFmpeg's libraries, and fails only when it opens a file."""
+    program = "import sys, torchcodec.decoders as d; d.VideoDecoder(sys.argv[1])"
+    with running("-c", program, path) as process:
+        return process.wait() == 0
+
+
 def job(*arguments: object) -> tuple[object, ...]:
     return "-m", "raypipe", "run", *arguments, "--set=progress=no"
 
