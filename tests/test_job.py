@@ -206,7 +206,9 @@ def test_job_far_past_its_budget_stops_and_keeps_its_shards(awkward, tmp_path):
     assert status["failed"] == len(failures_in(tmp_path / "out"))
 
 
-@pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
+@pytest.mark.parametrize(
+    "shard_format", [pytest.param("parquet", marks=pytest.mark.slow), "webdataset"]
+)
 def test_real_clips_are_readable_without_raypipe(shard_format, shared, tmp_path):
     raypipe("run", shared / "media" / "real", tmp_path, "--format", shard_format, "--decoder=cpu")
     if shard_format == "parquet":

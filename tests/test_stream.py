@@ -51,6 +51,7 @@ def test_two_ranks_through_a_bad_clip_a_restart_and_a_killed_actor(awkward, tmp_
     assert [content(lines) for lines in restarted] == [content(lines[2:]) for lines in first]
 
 
+@pytest.mark.slow
 def test_the_example_learns():
     command = raypipe(program=("jobs/train_av.py",))
     assert int(re.search(r"Accuracy on 30 held-out clips: (\d+)%", command.stdout)[1]) >= 90

@@ -91,7 +91,7 @@ class Place:
     ("storage", "shard_format"),
     [
         ("disk", "parquet"),
-        ("s3", "webdataset"),
+        pytest.param("s3", "webdataset", marks=pytest.mark.slow),
         pytest.param("disk", "webdataset", marks=pytest.mark.slow),
         pytest.param("s3", "parquet", marks=pytest.mark.slow),
     ],
