@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -56,6 +57,11 @@ class Command:
         self.stdout, self.stderr = self.process.communicate(timeout=timeout_seconds)
         self.status = self.process.returncode
         return self
+
+    @property
+    def answers(self):
+        """What it printed after "=> ". Ray adds lines of its own to stdout, at any moment."""
+        return re.findall(r"=> (.*)", self.stdout)
 
     def kill_all(self):
         for process in self.family():

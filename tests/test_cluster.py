@@ -67,7 +67,7 @@ ASK = """
 import sys, ray
 from raypipe.distributed.capacity import Capacity
 ray.init(sys.argv[1], log_to_driver=False)
-print(Capacity.read().can_get({"nvdec": 3}))
+print("=>", Capacity.read().can_get({"nvdec": 3}))
 """
 
 
@@ -117,7 +117,7 @@ def test_from_no_worker_to_two_gpu_nodes_and_back_while_losing_one(standin, awkw
             assert job.finish().status == 0, job.stderr
         wait_for(lambda: not workers(), "the workers to go", 120)
         asked = raypipe(cluster.address, program=("-c", ASK), environment=cluster.environment)
-        assert asked.stdout.endswith("False\n")
+        assert asked.answers == ["False"]
     samples = list(read_shards(out))
     assert [each["key"] for each in samples] == [row["key"] for row in rows]
     assert {(each["decoder"], *numbers_in(each["video"])) for each in samples} == {("nvdec", 3, 40)}
@@ -143,14 +143,14 @@ for hidden in (out, videos):
     try:
         raypipe.run(raypipe.Job(manifest=manifest, output=out, decoder="cpu"))
     except raypipe.JobError as error:
-        print(error)
+        print("=>", error)
 for resources in (None, {"CPU": 1}):
     job = raypipe.Job(manifest=manifest, decoder="cpu")
     batches = raypipe.stream(job, 1, resources=resources, actors_per_rank=1).iterator()
     try:
-        print(next(iter(batches))["error"])
+        print("=>", next(iter(batches))["error"])
     except raypipe.JobError as error:
-        print(error)
+        print("=>", error)
     batches.close()
 """
 
@@ -164,7 +164,8 @@ def test_a_folder_that_a_node_does_not_share_is_an_early_error(awkward, tmp_path
         program=("-c", UNSHARED),
         environment={"PYTHONPATH": str(tmp_path), "HIDDEN": str(tmp_path / "hidden")},
     )
-    first, *others = command.stdout.splitlines()[-4:]
+    first, *others = command.answers
+    assert len(others) == 3
     assert f"does not see the driver's {tmp_path / 'out'}; keep it on" in first
     for other in others:
         assert f"does not see {awkward / 'plain.mp4'}; keep it on" in other

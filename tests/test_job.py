@@ -265,7 +265,7 @@ clip = raypipe.ClipSpec(sampler=meet_all_six_twice, size=32, audio=None)
 job = raypipe.Job(
     manifest=manifest, output=out, clip=clip, decoder="nvdec", shard_size=1, timeout_seconds=200
 )
-print(raypipe.run(job).clips_by_decoder, ray.is_initialized())
+print("=>", raypipe.run(job).clips_by_decoder, ray.is_initialized())
 """
 
 
@@ -277,7 +277,7 @@ def test_two_gpus_of_three_engines_get_three_actors_each(standin, awkward, tmp_p
         program=("-c", JOINS_A_CLUSTER),
         environment=standin.environment(ENGINES=3),
     )
-    assert command.stdout.endswith("{'nvdec': 24} True\n")
+    assert command.answers == ["{'nvdec': 24} True"]
     # Each decoder process lasts from shard to shard, or there would be more of them.
     decoders = {path.name.split()[1] for path in meeting.iterdir()}
     assert Counter(name[0] for name in decoders) == {"0": 3, "1": 3}
@@ -315,8 +315,8 @@ before = {name: os.getenv(name) for name in ("HOME", "RAY_AUTH_TOKEN", "RAY_AUTH
 for number in "12":
     clip = raypipe.ClipSpec(sampler=check_home, audio=None)
     job = raypipe.Job(manifest=manifest, output=out + number, clip=clip, decoder="cpu")
-    print(raypipe.run(job.model_copy(update={"ray_logs": number == "2"})).ok)
-print(ray.is_initialized(), before == {name: os.getenv(name) for name in before})
+    print("=>", raypipe.run(job.model_copy(update={"ray_logs": number == "2"})).ok)
+print("=>", ray.is_initialized(), before == {name: os.getenv(name) for name in before})
 """
 
 
@@ -339,7 +339,7 @@ def test_embedded_ray_stays_on_this_machine_by_itself(awkward, tmp_path, monkeyp
             for each in psutil.net_connections()
             if each.pid in ours and each.status == "LISTEN"
         }
-        assert command.finish().stdout == "1\n1\nFalse True\n", command.stderr
+        assert command.finish().answers == ["1", "1", "False True"], command.stderr
         wait_for(lambda: not command.family(), "Ray to end", 20)
     assert listening
     assert all(ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening

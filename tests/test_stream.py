@@ -80,6 +80,31 @@ def test_motion_reaches_a_stream_and_a_ray_dataset(tmp_path):
     assert "same motion_vectors motion_valid flow flow_confidence [True, False]" in printed
 
 
+CLOSES_EARLY = """
+import sys, time, ray, raypipe
+
+def slow(timeline, generator):
+    time.sleep(1)
+    return [0]
+
+ray.init("local", num_cpus=1, include_dashboard=False)
+clip = raypipe.ClipSpec(sampler=slow, size=32, audio=None)
+job = raypipe.Job(manifest=sys.argv[1], clip=clip, decoder="cpu")
+batches = raypipe.stream(job, 1, actors_per_rank=1).iterator()
+for _ in range(2):
+    print("=>", *next(iter(batches))["ok"].tolist())
+    batches.close()
+time.sleep(2)  # for Ray to have its say
+"""
+
+
+def test_closing_with_calls_in_flight_raises_no_false_alarm(awkward, tmp_path):
+    manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 9)
+    command = raypipe(manifest, program=("-c", CLOSES_EARLY))
+    assert command.answers == ["True", "True"]
+    assert "ClipActor.load failed" not in command.stdout + command.stderr
+
+
 BESIDE_A_TRAINER = """
 import os, sys, time, ray, raypipe
 manifest, log = sys.argv[1:]

@@ -120,6 +120,8 @@ class RankCrew:
             queue.SimpleQueue()
         )
         started = [actor.__ray_ready__.remote() for actor in self._actors]
+        self._lock, self._is_closed = threading.Lock(), False
+        self._in_flight: set[Any] = set(started)
         for _ in range(_CALLS_PER_ACTOR):
             for pair in zip(self._actors, started, strict=True):
                 threading.Thread(target=self._serve, args=pair, daemon=True).start()
@@ -140,18 +142,31 @@ class RankCrew:
 
     def _serve(self, actor: Any, started: Any) -> None:
         ray.wait([started])
+        with self._lock:
+            self._in_flight.discard(started)
         while call := self._calls.get():
             request, future = call
             if future.set_running_or_notify_cancel():
-                try:
-                    result = ray.get(actor.load.remote(request))
-                except ray.exceptions.RayError as error:
-                    result = JobError(f"a decoding actor was lost for good: {error}")
+                result = self._load(actor, request)
                 (future.set_exception if isinstance(result, Exception) else future.set_result)(
                     result
                 )
                 del result  # which pins its arrays in the object store
             del call, future
+
+    def _load(self, actor: Any, request: Request) -> Any:
+        """What `ClipActor.load` returns, or why it could not."""
+        with self._lock:
+            if self._is_closed:
+                return JobError("the stream was closed")
+            self._in_flight.add(answer := actor.load.remote(request))
+        try:
+            return ray.get(answer)
+        except ray.exceptions.RayError as error:
+            return JobError(f"a decoding actor was lost for good: {error}")
+        finally:
+            with self._lock:
+                self._in_flight.discard(answer)
 
     def submit(self, request: Request) -> Future[list[Any]]:
         future: Future[list[Any]] = Future()
@@ -159,6 +174,11 @@ class RankCrew:
         return future
 
     def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            # Ray would tell the user of each that it has failed and will be retried.
+            for answer in self._in_flight:
+                ray.cancel(answer)
         for _ in range(self.calls_at_once):
             self._calls.put(None)
         for actor in self._actors:
