@@ -30,9 +30,8 @@ def at_least(waveform: Floats, samples: int) -> Floats:
 
 def normalised(features: Floats, settings: KaldiFbank | MelSpectrogram) -> Floats:
     """Contiguous, and of the settings' length."""
-    centred = np.zeros((*features.shape[:-1], settings.frames or features.shape[-1]), np.float32)
-    centred[..., : features.shape[-1]] = features[..., : centred.shape[-1]]
-    centred -= np.float32(settings.mean)
+    fitted = fit_length(features, settings.frames or features.shape[-1])
+    centred: Floats = np.subtract(fitted, np.float32(settings.mean), order="C")
     centred /= np.float32(settings.std)
     return centred
 

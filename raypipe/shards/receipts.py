@@ -40,10 +40,7 @@ class Receipt:
 
 
 def checksum(file: IO[bytes]) -> str:
-    digest = hashlib.sha256()
-    while block := file.read(1 << 16):  # small enough to stay in the cache
-        digest.update(block)
-    return digest.hexdigest()
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload, no-any-return]
 
 
 def receipt_name(shard: int) -> str:

@@ -59,7 +59,7 @@ def _open_object(url: str, filesystem: Any, path: str) -> IO[bytes]:
     size_bytes = file.size()
     if size_bytes > WHOLE_FILE_BYTES:
         return _buffer(_RangedFile(url, size_bytes, lambda at, count: file.read_at(count, at)))
-    blocks = []
+    blocks = []  # not by `_RangedFile`, whose retries would keep to a size that no longer holds
     for start in range(0, size_bytes, _BLOCK_BYTES):
         pulse.beat()
         blocks.append(file.read_at(min(_BLOCK_BYTES, size_bytes - start), start))
