@@ -13,7 +13,7 @@ import torch
 from benchmarks import peers
 from benchmarks.common import heading, paired_milliseconds, row
 from raypipe import ClipLoader, ClipSpec, DecodeError, VideoReader
-from raypipe.decode.media import MediaFile
+from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.plan import plan_runs
 
 WINDOW = {"sampler": "window", "frames": 16, "stride": 4, "audio": None}

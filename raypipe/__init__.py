@@ -7,15 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raypipe.clips.loader import ClipLoader
     from raypipe.config import Augment, ClipSpec, Job
     from raypipe.decode.reader import VideoReader
-    from raypipe.distributed.batch import run
+    from raypipe.distributed.batch.run import run
     from raypipe.distributed.dataset import read_dataset
-    from raypipe.distributed.stream import stream
+    from raypipe.distributed.streaming.stream import stream
     from raypipe.errors import ConfigError, DecodeError, GpuError, JobError, StorageError
-    from raypipe.loader import ClipLoader
     from raypipe.manifest import read_manifest
-    from raypipe.shards.read import read_shards
+    from raypipe.shards.reader import read_shards
     from raypipe.training.batches import collate
     from raypipe.training.dataset import ClipDataset
 
@@ -42,7 +42,7 @@ __all__ = [
 _HOMES = {
     "Augment": "config",
     "ClipDataset": "training.dataset",
-    "ClipLoader": "loader",
+    "ClipLoader": "clips.loader",
     "ClipSpec": "config",
     "ConfigError": "errors",
     "DecodeError": "errors",
@@ -54,9 +54,9 @@ _HOMES = {
     "collate": "training.batches",
     "read_dataset": "distributed.dataset",
     "read_manifest": "manifest",
-    "read_shards": "shards.read",
-    "run": "distributed.batch",
-    "stream": "distributed.stream",
+    "read_shards": "shards.reader",
+    "run": "distributed.batch.run",
+    "stream": "distributed.streaming.stream",
 }
 
 

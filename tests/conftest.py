@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import isolation
 from tests import standin as standin_driver
+from tests.support import isolation
 
 isolation.close_off()
 HAS_REAL_DRIVER = standin_driver.has_real_driver()
@@ -86,7 +86,7 @@ def nvdec(request):
 
 @pytest.fixture(scope="session")
 def _awkward_files(tmp_path_factory):
-    from tests.clips.awkward import make_all
+    from tests.support.media.awkward import make_all
 
     folder = tmp_path_factory.mktemp("awkward")
     return folder, make_all(folder)
@@ -106,7 +106,7 @@ def truth(_awkward_files):
 @pytest.fixture(scope="session")
 def make_clip(tmp_path_factory):
     """Writes a clip from a recipe, once for all the tests that ask for it. Leave it unchanged."""
-    from tests.clips import write
+    from tests.support.media import write
 
     made = {}
 
@@ -128,7 +128,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def _s3_server():
-    from tests.servers import s3_server
+    from tests.support.servers import s3_server
 
     with s3_server() as server:
         yield server

@@ -8,7 +8,7 @@ import yaml
 
 from raypipe import Job
 from raypipe.synthetic import write_clip
-from tests.jobs import REPOSITORY, raypipe
+from tests.support.jobs import REPOSITORY, raypipe
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 # One Ray for all of them, and the files that they speak of.

@@ -7,16 +7,15 @@ import pytest
 
 import raypipe
 from raypipe.config import ClipSpec, Job, KaldiFbank, ManifestOptions, MelSpectrogram
-from tests.jobs import REPOSITORY
-from tests.jobs import raypipe as command
+from tests.support.jobs import REPOSITORY
+from tests.support.jobs import raypipe as command
 
 LAYERS = [
-    {"arrays", "errors", "text", "columns", "limits", "pulse", "synthetic", "config", "storage"},
-    {"decode", "audio", "sampling", "manifest", "probe"},
-    {"augment", "flow", "soundtrack", "pictures", "opening", "finishing", "splitting"},
-    {"loader", "shards", "summary"},
-    {"training", "compat", "preview", "doctor"},
-    {"distributed"},
+    {"arrays", "errors", "sample", "limits", "heartbeat", "synthetic", "config", "storage"},
+    {"decode", "audio", "manifest"},
+    {"clips", "transforms"},
+    {"shards"},
+    {"worker", "training", "compat", "distributed"},
     {"cli", "__main__"},
 ]
 
@@ -45,9 +44,9 @@ def test_imports_run_one_way_and_only_distributed_knows_ray():
         ("import raypipe", {"torch", "ray", "av", "numpy"}),
         ("import raypipe.cli; raypipe.cli.build_parser()", {"torch", "ray", "pydantic"}),
         ("from raypipe import run, Job, read_manifest, read_shards", {"torch", "ray"}),
-        ("import raypipe.loader, raypipe.shards.records", {"torch", "ray"}),
-        ("import raypipe.probe", {"torch", "ray"}),
-        ("import raypipe.distributed.pool", {"torch"}),
+        ("import raypipe.clips.loader, raypipe.shards.records", {"torch", "ray"}),
+        ("import raypipe.cli.probe", {"torch", "ray"}),
+        ("import raypipe.distributed.batch.pool", {"torch"}),
         ("from raypipe import ClipLoader, VideoReader", {"ray", "pyarrow", "PyNvVideoCodec"}),
     ],
 )

@@ -13,11 +13,11 @@ from raypipe.cli.arguments import RUN_FLAGS
 from raypipe.config import Job
 from raypipe.config.yaml_file import parse_yaml, read_yaml
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError
+from raypipe.shards.layout import Plan
 from raypipe.shards.output import Output
-from raypipe.shards.plan import Plan
+from raypipe.shards.summary import summarise
 from raypipe.storage import locations
 from raypipe.storage.folder import open_folder
-from raypipe.summary import summarise
 
 _DEMO_CLIPS = {"red": (0.0, 220), "yellow": (0.15, 330), "green": (0.33, 440), "blue": (0.6, 660)}
 
@@ -64,7 +64,7 @@ def job_from(options: Namespace) -> Job:
 
 
 def _run_and_summarise(job: Job) -> None:
-    from raypipe.distributed.batch import run
+    from raypipe.distributed.batch.run import run
 
     start = time.monotonic()
     try:
@@ -81,7 +81,7 @@ def run(options: Namespace) -> int:
 
 
 def demo(options: Namespace) -> int:
-    from raypipe.shards.read import read_shards
+    from raypipe.shards.reader import read_shards
     from raypipe.synthetic import write_clip
 
     if locations.local_path(options.output) is None:
@@ -128,7 +128,7 @@ def verify(options: Namespace) -> int:
 
 
 def preview(options: Namespace) -> int:
-    from raypipe.cli.previewing import preview_manifest, preview_shards
+    from raypipe.cli.preview.samples import preview_manifest, preview_shards
 
     target = Path(options.page or "raypipe-preview.html")
     is_folder = locations.scheme_of(options.manifest or "") not in locations.HTTP_SCHEMES
@@ -145,7 +145,7 @@ def preview(options: Namespace) -> int:
 
 
 def doctor(options: Namespace) -> int:
-    from raypipe.doctor import examine
+    from raypipe.cli.doctor import examine
 
     findings = []
     for finding in examine():
@@ -158,7 +158,7 @@ def doctor(options: Namespace) -> int:
 
 
 def probe(options: Namespace) -> int:
-    from raypipe.probe import describe, probe
+    from raypipe.cli.probe import describe, probe
 
     exit_status = 0
     for video in options.videos:

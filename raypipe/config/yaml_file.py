@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from raypipe.errors import ConfigError
-from raypipe.text import decode_text
+from raypipe.storage.text import decode_text
 
 
 class _Loader(yaml.SafeLoader):

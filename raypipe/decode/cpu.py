@@ -11,9 +11,9 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.plan import Run, dependency, is_needed, plan_in_order, plan_runs
-from raypipe.decode.track import VideoTrack
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _UNTAGGED_MATRIX, _RGB_MATRIX, _RESERVED_MATRIX = 2, 0, 3

@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from raypipe.arrays import Array, stack
-from raypipe.decode.frames import FrameDecoder
+from raypipe.decode.decoder import FrameDecoder
+from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing
-from raypipe.decode.track import VideoTrack
 
 _MAX_STEP = 4  # with wider steps, a plan that leaves pictures out is cheaper
 _MIN_PLANNED_FRAMES = 128

@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from raypipe.config.base import Fit, Size
-from raypipe.decode.orientation import Orientation, Pictures
+from raypipe.decode.demux.orientation import Orientation, Pictures
 
 
 class Shape(NamedTuple):

@@ -3,8 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Collection
 
-from raypipe.decode.bitstream import DROPPABLE
-from raypipe.decode.index import FrameIndex
+from raypipe.decode.demux.bitstream import DROPPABLE
+from raypipe.decode.demux.index import FrameIndex
 
 Run = list[int]
 """Packet positions to feed to a flushed decoder. The first is an entry point."""

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from raypipe.arrays import as_tensor
 from raypipe.config.base import DecoderChoice, Fit, parse_size
 from raypipe.decode.cursor import Cursor
-from raypipe.decode.frames import FrameDecoder
+from raypipe.decode.decoder import FrameDecoder
+from raypipe.decode.demux.media import MediaFile
+from raypipe.decode.demux.source import SourceLike
 from raypipe.decode.geometry import Framing, output_shape
-from raypipe.decode.media import MediaFile
-from raypipe.decode.source import SourceLike
 from raypipe.errors import ConfigError, DecodeError, OutOfRangeError
 
 _PLANNED_FRAMES = 512

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from raypipe.decode.bitstream import DROPPABLE
-from raypipe.decode.index import FrameIndex
+from raypipe.decode.demux.bitstream import DROPPABLE
+from raypipe.decode.demux.index import FrameIndex
 
 _COST_PER_TOLERANCE = 1e-3  # so that distance only breaks ties
 

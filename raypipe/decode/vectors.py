@@ -5,9 +5,9 @@ import numpy as np
 from av.video.frame import PictureType
 from numpy.typing import NDArray
 
-from raypipe.decode.bitstream import DROPPABLE
+from raypipe.decode.demux.bitstream import DROPPABLE
+from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing, Shape
-from raypipe.decode.track import VideoTrack
 from raypipe.errors import DecodeError
 
 _CODECS = ("h264", "mpeg1video", "mpeg2video", "mpeg4")

@@ -16,8 +16,8 @@ from typing import Any
 
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine
-from raypipe.distributed.preflight import check_address
 from raypipe.errors import JobError
+from raypipe.worker.preflight import check_address
 
 _OBJECT_STORE_BYTES = 256 << 20  # in a batch job, only rows and receipts pass through it
 # A client keeps the first token it reads, so every embedded Ray of this process shares one.

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from raypipe.columns import Sample
 from raypipe.config import Job
 from raypipe.distributed.cluster import connect_until_exit
-from raypipe.shards.read import find_shards, read_records
+from raypipe.sample import Sample
+from raypipe.shards.reader import find_shards, read_records
 from raypipe.shards.records import decode_record
 from raypipe.storage.folder import Folder
 

@@ -3,13 +3,13 @@
 import errno
 import os
 
-from raypipe.columns import Manifest, Row
 from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
 from raypipe.manifest import listing
 from raypipe.manifest.formats import read_table
 from raypipe.manifest.rows import manifest_from_listing, manifest_from_table
 from raypipe.manifest.table import ManifestProblem
+from raypipe.sample import Manifest, Row
 from raypipe.storage import locations, remote
 
 __all__ = ["load_manifest", "read_manifest"]

@@ -11,7 +11,7 @@ from typing import Any
 from raypipe.config import ManifestOptions
 from raypipe.manifest.delimited import read_text_table
 from raypipe.manifest.table import ManifestProblem, Table, looks_like_media, shared
-from raypipe.text import decode_text
+from raypipe.storage.text import decode_text
 
 _JSON_OPENING = re.compile(r'\s*(\{\s*["}]|\[\s*["{\[\]])')
 

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from raypipe.columns import COMPUTED_COLUMNS, Manifest, displaced_name
 from raypipe.config import ManifestOptions
 from raypipe.config.base import suggestion
 from raypipe.manifest import table as names
@@ -15,6 +14,7 @@ from raypipe.manifest.keys import default_key, make_unique, safe_key
 from raypipe.manifest.naming import Pattern, dataset_pattern, find_column
 from raypipe.manifest.numbers import decimal_mark, parse_seconds
 from raypipe.manifest.table import ManifestProblem, Table, folded, looks_like_media
+from raypipe.sample import COMPUTED_COLUMNS, Manifest, displaced_name
 from raypipe.storage import locations
 
 _RESERVED = {"key", "path", "label", "start", "end", *COMPUTED_COLUMNS}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from raypipe.errors import ConfigError
-from raypipe.shards.plan import PLAN_FILE, Plan
+from raypipe.shards.layout import PLAN_FILE, Plan
 from raypipe.shards.receipts import RECEIPTS, Receipt, checksum, receipt_name, suspicion_name
 from raypipe.storage.folder import FileFacts, Folder, open_folder
 

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raypipe.arrays import is_array, with_numpy
-from raypipe.columns import (
+from raypipe.config import Job
+from raypipe.errors import JobError
+from raypipe.sample import (
     ARRAY_COLUMNS,
     COMPUTED_COLUMNS,
     EXTRAS_COLUMN,
@@ -18,8 +20,6 @@ from raypipe.columns import (
     Sample,
     displaced_name,
 )
-from raypipe.config import Job
-from raypipe.errors import JobError
 
 Record = dict[str, Any]
 

@@ -4,8 +4,8 @@ import os
 
 from raypipe.config import Job
 from raypipe.errors import ConfigError
+from raypipe.shards.layout import PLAN_FILE, Plan
 from raypipe.shards.output import FAILURES_FILE, Output, own_files
-from raypipe.shards.plan import PLAN_FILE, Plan
 from raypipe.storage.folder import Folder, LocalFolder
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, TYPE_CHECKING, Any
 
-from raypipe import pulse
+from raypipe import heartbeat
 from raypipe.errors import StorageError
 from raypipe.storage import locations
 from raypipe.storage.retry import with_retries
@@ -61,7 +61,7 @@ def _open_object(url: str, filesystem: Any, path: str) -> IO[bytes]:
         return _buffer(_RangedFile(url, size_bytes, lambda at, count: file.read_at(count, at)))
     blocks = []  # not by `_RangedFile`, whose retries would keep to a size that no longer holds
     for start in range(0, size_bytes, _BLOCK_BYTES):
-        pulse.beat()
+        heartbeat.beat()
         blocks.append(file.read_at(min(_BLOCK_BYTES, size_bytes - start), start))
     # pyarrow keeps to the size it was told first. If the object has been replaced since, it cuts
     # the new one short, or fills it up with whatever was in memory.
@@ -116,7 +116,7 @@ class _RangedFile(io.RawIOBase):
                     raise OSError(f"got {len(data)} of {count} bytes")
                 return data
 
-            pulse.beat()
+            heartbeat.beat()
             try:
                 return with_retries(url, request)
             except (FileNotFoundError, PermissionError) as error:
@@ -185,7 +185,7 @@ def _open_http(url: str) -> IO[bytes]:
             file = tempfile.SpooledTemporaryFile(WHOLE_FILE_BYTES)  # noqa: SIM115
             for chunk in response.iter_content(1 << 20):
                 file.write(chunk)
-                pulse.beat()
+                heartbeat.beat()
             expected = size_bytes or int(response.headers.get("Content-Length", 0))
             if file.tell() < expected:
                 raise OSError(f"got {file.tell()} of {expected} bytes")

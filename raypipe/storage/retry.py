@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from raypipe import pulse
+from raypipe import heartbeat
 from raypipe.errors import StorageError
 
 _Result = TypeVar("_Result")
@@ -31,6 +31,6 @@ def with_retries(url: str, request: Callable[[], _Result]) -> _Result:
             final = any(answer in str(error) for answer in _FINAL_ANSWERS)
             if final or (tries > 1 and time.monotonic() > deadline):
                 raise StorageError(f"{url}: {' '.join(str(error).split())}") from error
-        pulse.beat()
+        heartbeat.beat()
         time.sleep(pause_seconds * _jitter.uniform(0.5, 1))
         pause_seconds = min(2 * pause_seconds, 10)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from raypipe.arrays import Array, as_tensor, is_array
-from raypipe.columns import Row, Sample, displaced_name
 from raypipe.errors import DecodeError
+from raypipe.sample import Row, Sample, displaced_name
 
 Batch = dict[str, Any]
 _OWN_KEYS = ("row", "ok", "error", "epoch", "audio_lengths")

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from raypipe.columns import Row, Sample
+from raypipe.clips.loader import ClipLoader, RowLike, as_row
 from raypipe.config import ClipSpec, ManifestOptions
 from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, DecodeError
-from raypipe.loader import ClipLoader, RowLike, as_row
 from raypipe.manifest import read_manifest
+from raypipe.sample import Row, Sample
 from raypipe.training.batches import flagged
 
 

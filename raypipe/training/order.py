@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raypipe.sampling import generator_for
+from raypipe.clips.sampling import generator_for
 
 PADDING = -1
 

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from raypipe.compat.decord.bridge import bridge_out
 from raypipe.compat.decord.ndarray import Context, cpu
 from raypipe.decode import reader
-from raypipe.decode.media import MediaFile
-from raypipe.decode.sound import Channel
-from raypipe.decode.source import SourceLike
+from raypipe.decode.demux.audio_track import Channel
+from raypipe.decode.demux.media import MediaFile
+from raypipe.decode.demux.source import SourceLike
 from raypipe.errors import DecodeError
 
 _CPU = cpu()

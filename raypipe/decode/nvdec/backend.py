@@ -7,13 +7,13 @@ from contextlib import contextmanager
 import torch
 
 from raypipe.decode.colour import LUMA_WEIGHTS, yuv_to_rgb
+from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.nvdec import driver
 from raypipe.decode.nvdec.damage import listen_for_damage
 from raypipe.decode.nvdec.driver import RefusedError
 from raypipe.decode.nvdec.session import Picture, Session, SurfaceFormat, borrow_session
 from raypipe.decode.plan import Run, plan_runs
-from raypipe.decode.track import VideoTrack
 
 _CODECS = {
     "h264": "H264",

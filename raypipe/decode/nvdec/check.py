@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from raypipe.decode import cpu
+from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.geometry import Framing, Shape
-from raypipe.decode.media import MediaFile
 from raypipe.decode.nvdec import backend
 from raypipe.decode.nvdec.driver import RefusedError
 from raypipe.errors import GpuError

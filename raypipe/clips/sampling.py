@@ -1,0 +1,218 @@
+"""Samplers: pure functions from a timeline and a generator to frame numbers."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raypipe import limits
+from raypipe.config import ClipSpec
+from raypipe.decode.demux.timeline import Timeline
+from raypipe.errors import DecodeError, OutOfRangeError
+
+Indices = NDArray[np.int64]
+BLACK = -1
+"""The frame number, and the timestamp, of black padding."""
+
+
+class Span(NamedTuple):
+    """Seconds on the video's clock."""
+
+    start: float
+    end: float
+
+
+class Selection(NamedTuple):
+    indices: Indices
+    """Frame numbers, (windows, T)."""
+    valid: NDArray[np.bool_]
+    """False for padding, (windows, T)."""
+    windows: list[Span] | None
+    """What each window covers, all equally long. None for the samplers that have no window."""
+
+
+Mover = Callable[[Indices, int, int], Indices]
+"""Takes frames, and the first and last that they may move to, and gives their new places."""
+
+
+def generator_for(seed: int, epoch: int, key: str, purpose: str = "") -> np.random.Generator:
+    """The same for the same arguments, whatever the worker or the order.
+
+    Each purpose has its own, so that turning one kind of draw on changes no other.
+    """
+    text = f"{purpose}{seed}/{epoch}/{key}"
+    digest = hashlib.sha256(text.encode(errors="surrogateescape")).digest()
+    return np.random.default_rng(int.from_bytes(digest))
+
+
+def has_span(row: Mapping[str, Any]) -> bool:
+    return row.get("start") is not None or row.get("end") is not None
+
+
+def row_span(row: Mapping[str, Any], length: float, unit: str = "s") -> Span:
+    """A row's `start` and `end`, within `length`. Negative values count from the end."""
+    start, end = (
+        default if (value := row.get(name)) is None else float(value)
+        for name, default in (("start", 0.0), ("end", math.inf))
+    )
+    span = Span(start + length * (start < 0), min(end + length * (end < 0), length))
+    if not 0 <= span.start < span.end:
+        cause = f"its span, {start:g} to {end:g}, holds none of its {length:g} {unit}"
+        raise OutOfRangeError.of(row["path"], cause)
+    return span
+
+
+def span_seconds(spec: ClipSpec, row: Mapping[str, Any], timeline: Timeline) -> Span:
+    if spec.span_unit == "seconds":
+        return row_span(row, timeline.duration)
+    first, stop = row_span(row, len(timeline), "frames")
+    return Span(float(timeline.timestamps[int(first)]), timeline.end_of(math.ceil(stop) - 1))
+
+
+def listed_numbers(row: Mapping[str, Any], column: str) -> NDArray[np.float64]:
+    """A row's `times` or `indices`: a list, or text such as "1 2.5" or "[1, 2.5]"."""
+    value = row.get(column)
+    parts = value
+    if isinstance(value, str):
+        text = value.strip("[]() ")
+        # Commas are decimal where something else parts the numbers, as in "0,5 1,5".
+        if re.search(r"\d,\d", text) and re.search(r"\d\s*[;|]\s*\d|\d\s+\d", text):
+            text = text.replace(",", ".")
+        parts = re.split(r"[\s,;|]+", text)
+    try:
+        numbers = np.atleast_1d(np.asarray(parts, np.float64))
+    except (TypeError, ValueError):
+        numbers = np.empty(0)
+    usable = numbers.ndim == 1 and numbers.size and np.isfinite(numbers).all()
+    if not usable or (column == "indices" and (numbers % 1).any()):
+        kind = "whole numbers" if column == "indices" else "numbers"
+        raise ValueError(f"the {column} sampler needs a column {column!r} of {kind}, not {value!r}")
+    return numbers
+
+
+def select_frames(
+    spec: ClipSpec,
+    row: Mapping[str, Any],
+    timeline: Timeline,
+    generator: np.random.Generator,
+    move: Mover | None = None,
+) -> Selection:
+    """Apply the spec's sampler and padding rule, within the row's span."""
+    path = row["path"]
+    span = span_seconds(spec, row, timeline)
+    first, part = timeline.span(*span)
+
+    def moved(pick: Indices, last: int) -> Indices:
+        return move(first + pick, first, first + last) - first if move else pick
+
+    windows = None
+    if spec.sampler == "window":
+        picks, spans = _windows(spec, part, generator, moved)
+        windows = [Span(span.start + each.start, span.start + each.end) for each in spans]
+    elif spec.sampler in ("times", "indices"):
+        picks = [_listed(spec.sampler, row, timeline, span) - first]
+    else:
+        picks = [_pick(spec, path, part, generator)]
+    for pick in picks:
+        if (outside := pick[(pick < 0) | (pick >= len(part))]).size:
+            cause = f"frame {first + outside[0]} is outside {first} to {first + len(part) - 1}"
+            raise OutOfRangeError.of(path, cause)
+    if windows is None:
+        picks = [moved(picks[0][: spec.frames], len(part) - 1)]
+
+    count = spec.frames or len(picks[0])
+    limits.check_frames(path, count * len(picks))
+    indices = np.stack([_pad(path, first + pick[:count], count, spec.pad) for pick in picks])
+    valid = np.arange(count) < np.array([[len(pick)] for pick in picks])
+    return Selection(indices, valid, windows)
+
+
+def _pick(spec: ClipSpec, path: str, part: Timeline, generator: np.random.Generator) -> Indices:
+    if callable(spec.sampler):
+        pick = np.asarray(spec.sampler(part, generator))
+        if pick.ndim == 1 and not pick.size:
+            raise OutOfRangeError.of(path, "the sampler chose no frame")
+        if pick.ndim != 1 or pick.dtype.kind not in "iu":
+            raise TypeError(f"a sampler must return a sequence of integers, not {pick!r}")
+        return pick.astype(np.int64)
+    if spec.fps is not None:
+        count = min(part.count_at_rate(spec.fps), spec.frames or math.inf)
+        limits.check_frames(path, int(count))
+        return part.indices_at(np.arange(count) / spec.fps)
+    assert spec.frames
+    if spec.sampler == "uniform":
+        return part.indices_at((np.arange(spec.frames) + 0.5) / spec.frames * part.duration)
+    return _segments(len(part), spec.frames, spec.position == "random", generator)
+
+
+def _segments(frames: int, count: int, random: bool, generator: np.random.Generator) -> Indices:
+    if frames <= count:
+        return np.arange(frames)
+    if not random:
+        return (2 * np.arange(count) + 1) * frames // (2 * count)
+    edges = np.arange(count + 1) * frames // count
+    return generator.integers(edges[:-1], edges[1:])
+
+
+def _windows(
+    spec: ClipSpec,
+    part: Timeline,
+    generator: np.random.Generator,
+    moved: Callable[[Indices, int], Indices],
+) -> tuple[list[Indices], list[Span]]:
+    assert spec.frames
+    times, stride = part.timestamps, spec.stride or 1
+    reach = (spec.frames - 1) * stride + 1
+    if spec.fps is None:
+        last_start = max(0, len(part) - reach)
+    else:
+        last_start = int(part.indices_at(part.duration - spec.frames / spec.fps))
+
+    if spec.position == "random":
+        starts = np.sort(generator.integers(0, last_start + 1, spec.windows))
+    elif spec.windows > 1:
+        starts = np.arange(spec.windows) * last_start // (spec.windows - 1)
+    elif spec.fps is None:
+        starts = np.array([last_start // 2])
+    else:
+        starts = part.indices_at([(part.duration - spec.frames / spec.fps) / 2])
+    starts = moved(starts, last_start)  # whole windows, so that their stride and their sound hold
+
+    if spec.fps is None:
+        picks = [np.arange(start, min(start + reach, len(part)), stride) for start in starts]
+        seconds = max(part.end_of(start + reach - 1) - times[start] for start in starts)
+        seconds *= max(1, reach / len(part))  # padding frames last as long as the others do
+    else:
+        counts = [min(spec.frames, part.count_at_rate(spec.fps, times[at])) for at in starts]
+        picks = [
+            part.indices_at(times[start] + np.arange(count) / spec.fps)
+            for start, count in zip(starts, counts, strict=True)
+        ]
+        seconds = spec.frames / spec.fps
+    return picks, [Span(float(times[at]), float(times[at] + seconds)) for at in starts]
+
+
+def _listed(column: Any, row: Mapping[str, Any], timeline: Timeline, span: Span) -> Indices:
+    numbers = listed_numbers(row, column)
+    if column == "indices":
+        return numbers.astype(np.int64)
+    if (outside := numbers[(numbers < span.start) | (numbers >= span.end)]).size:
+        cause = f"time {outside[0]:g} s is outside {span.start:g} to {span.end:g} s"
+        raise OutOfRangeError.of(row["path"], cause)
+    return timeline.indices_at(numbers)
+
+
+def _pad(path: str, pick: Indices, count: int, rule: str) -> Indices:
+    if len(pick) == count:
+        return pick
+    if rule == "error":
+        cause = f"it gives {len(pick)} of the {count} frames asked for, and pad is 'error'"
+        raise DecodeError("out-of-range", path, cause)
+    if rule == "loop":
+        return np.resize(pick, count)
+    filler = pick[-1] if rule == "repeat" else BLACK
+    return np.concatenate([pick, np.full(count - len(pick), filler)])

@@ -1,0 +1,1 @@
+"""Reads a container once: its tracks, their packets, and which packet holds which frame."""

@@ -1,0 +1,135 @@
+"""One stream's packets, by position in decode order."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import chain, dropwhile
+from typing import Any, TypeAlias
+
+import av
+from av.container import InputContainer
+from av.stream import Stream
+
+from raypipe import heartbeat
+from raypipe.decode.demux.source import Source
+from raypipe.errors import DecodeError
+
+Packet: TypeAlias = "av.Packet[Any]"  # generic only to type checkers
+
+KEPT_BYTES = 128 << 20
+KEPT_PACKETS = 8192
+"""A stream up to both sizes is read once and held. Later packets are read again on demand."""
+RESTART_SECONDS = 0.5
+"""A timestamp that goes back by more than this belongs to a new recording."""
+_SEEK_MARGIN_SECONDS = 1
+_MAX_PACKETS_READ_PAST = 256
+
+
+def demux(container: InputContainer, streams: list[Stream]) -> Iterator[Packet]:
+    """The packets that hold data."""
+    for packet in container.demux(streams) if streams else ():
+        if packet.size:
+            yield packet
+        elif packet.pts is None and packet.dts is None and packet.pos is None:
+            return  # PyAV's end marks, among which it fails if a stream has appeared mid-file
+
+
+class PacketStore:
+    """Holds every packet's facts, and as many of the packets as the limits allow."""
+
+    def __init__(self, source: Source, stream: Stream) -> None:
+        self.pts: list[int | None] = []
+        self.dts: list[int | None] = []
+        self.durations: list[int] = []
+        self.offsets = array("q")
+        """In the file, or -1."""
+        self.sizes = array("q")
+        self._kept: list[Packet] = []
+        self._total_bytes = 0
+        self._source, self.stream_index = source, stream.index
+        self._container: InputContainer | None = None
+
+    def __len__(self) -> int:
+        return len(self.pts)
+
+    def add(self, packet: Packet) -> None:
+        self.pts.append(packet.pts)
+        self.dts.append(packet.dts)
+        self.durations.append(packet.duration or 0)
+        offset, size = packet.pos, packet.size
+        self.offsets.append(-1 if offset is None else offset)
+        self.sizes.append(size)
+        self._total_bytes += size
+        if self._total_bytes <= KEPT_BYTES and len(self._kept) < KEPT_PACKETS:
+            self._kept.append(packet)
+
+    def keep(self, count: int) -> None:
+        """Forget all but the first `count` packets."""
+        for column in (self.pts, self.dts, self.durations, self.offsets, self.sizes, self._kept):
+            del column[count:]
+
+    def fetch(self, positions: Sequence[int]) -> Iterator[tuple[int, Packet]]:
+        """(position, packet) for rising positions. One fetch at a time."""
+        reread: Iterator[tuple[int, Packet]] | None = None
+        at = -1
+        for position in positions:
+            heartbeat.beat()
+            if position < len(self._kept):
+                yield position, self._kept[position]
+                continue
+            if reread is None or position - at > _MAX_PACKETS_READ_PAST:
+                reread = self._read_from(position)
+            at, packet = next(found for found in reread if found[0] >= position)
+            yield position, packet
+
+    def _read_from(self, first: int) -> Iterator[tuple[int, Packet]]:
+        """Seek where that leads to the very packets that were indexed; else count from the top."""
+        try:
+            position = first
+            for packet in self._seek(first):
+                if position == len(self) or packet.size != self.sizes[position]:
+                    break
+                yield position, packet
+                position += 1
+            self.close()
+            # The packets that were indexed need not begin at the top of the file.
+            ours = dropwhile(lambda each: 0 <= (each.pos or -1) < self.offsets[0], self._demux())
+            for counted, packet in enumerate(ours):
+                if counted >= len(self) or packet.size != self.sizes[counted]:
+                    break
+                if counted >= position:
+                    yield counted, packet
+        except av.InvalidDataError:
+            pass
+        raise DecodeError("unreadable", self._source.name, "the file changed while it was open")
+
+    def _seek(self, position: int) -> Iterator[Packet]:
+        pts, offset, size = self.pts[position], self.offsets[position], self.sizes[position]
+        if pts is None or offset < 0:
+            return iter(())
+        container = self._open()
+        stream = container.streams[self.stream_index]
+        try:
+            container.seek(pts - int(_SEEK_MARGIN_SECONDS / (stream.time_base or 1)), stream=stream)
+        except (av.error.PermissionError, av.ArgumentError, av.InvalidDataError, av.EOFError):
+            return iter(())  # FFmpeg's ways of saying that this file cannot seek
+        packets = self._demux()
+        for packet in packets:
+            if (packet.pos, packet.size, packet.pts) == (offset, size, pts):
+                return chain([packet], packets)
+            if (packet.pos or 0) > offset:
+                break
+        return iter(())
+
+    def _open(self) -> InputContainer:
+        # Not the container that was indexed: a seek there would flush the other stream's decoder.
+        self._container = self._container or self._source.open_container()
+        return self._container
+
+    def _demux(self) -> Iterator[Packet]:
+        container = self._open()
+        return demux(container, [container.streams[self.stream_index]])
+
+    def close(self) -> None:
+        if self._container:
+            self._container.close()
+            self._container = None

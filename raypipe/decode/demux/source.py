@@ -1,0 +1,169 @@
+"""The bytes of one media file, wherever they are, and FFmpeg's view of them."""
+
+import errno
+import functools
+import io
+import os
+import stat
+import threading
+from typing import IO
+
+import av
+from av.container import InputContainer
+
+from raypipe import heartbeat
+from raypipe.decode.demux.sps import usual_format
+from raypipe.errors import DecodeError, raise_if_out_of_memory
+from raypipe.storage import locations, remote
+
+SourceLike = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+# With no protocol allowed, a playlist or concat script posing as a video opens nothing else.
+_OPEN_OPTIONS = {"protocol_whitelist": "none"}
+
+
+class Source:
+    """Random access to a file that is opened once. Safe to read from several threads.
+
+    What is wrong with this one file raises `DecodeError`. A failing disk or network does not.
+    """
+
+    def __init__(self, source: SourceLike) -> None:
+        self._lock = threading.Lock()
+        self._descriptor: int | None = None
+        self._owned = True
+        self._file: IO[bytes]
+        if isinstance(source, str | os.PathLike):
+            self.name = os.fspath(source)
+            with heartbeat.waiting_for_storage:
+                self._file = self._open(locations.local_path(self.name))
+        elif isinstance(source, bytes | bytearray | memoryview):
+            self.name, self._file = "<bytes>", io.BytesIO(source)
+        elif hasattr(source, "read"):
+            self.name = str(getattr(source, "name", "<file object>"))
+            self._owned = not (hasattr(source, "seek") and getattr(source, "seekable", _yes)())
+            self._file = io.BytesIO(source.read()) if self._owned else source
+        else:
+            raise TypeError(f"expected a path, URL, bytes or file object, not {source!r}")
+        self._file.seek(0, os.SEEK_END)
+        self.size_bytes = self._file.tell()
+        self.identity: object = None
+        """Equal for two sources of the same path, unless the file has changed. Else None."""
+        if isinstance(source, str | os.PathLike):
+            changed_ns = os.fstat(self._descriptor).st_mtime_ns if self._descriptor else None
+            self.identity = (self.name, self.size_bytes, changed_ns)
+        if not self.size_bytes:
+            self.close()
+            raise DecodeError("empty", self.name, "the file is empty")
+
+    def _open(self, path: str | None) -> IO[bytes]:
+        try:
+            if path is None:
+                return remote.open_remote(self.name)
+            # Without O_NONBLOCK, opening a named pipe would wait for a writer for ever.
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except ValueError as error:
+            raise DecodeError("missing", self.name, f"not a valid location: {error}") from None
+        except PermissionError:
+            raise DecodeError("unreadable", self.name, "permission denied") from None
+        except OSError as error:
+            if error.errno not in _ABSENT:
+                raise
+            raise DecodeError("missing", self.name, "no such file") from None
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise DecodeError("unreadable", self.name, "it is a folder or a device, not a file")
+        if hasattr(os, "posix_fadvise"):  # lets the disk work while an earlier clip decodes
+            os.posix_fadvise(descriptor, 0, remote.WHOLE_FILE_BYTES, os.POSIX_FADV_WILLNEED)
+        self._descriptor = descriptor
+        return open(descriptor, "rb", buffering=0)
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes from `offset`."""
+        if not 0 <= offset < self.size_bytes:
+            return b""
+        with heartbeat.waiting_for_storage:
+            if self._descriptor is not None:  # pread keeps no offset for a forked process to share
+                return os.pread(self._descriptor, count, offset)
+            with self._lock:
+                self._file.seek(offset)
+                return self._file.read(count)
+
+    def open_container(self, quickly: bool = True, audio: bool = True) -> InputContainer:
+        """A demuxer with a read position of its own.
+
+        With `quickly`, an MP4's H.264 streams may have no `pix_fmt`; `sps` then tells the format.
+        Without `audio` as well, its audio streams are listed but not looked into.
+        """
+        if quickly and self.read_at(4, 4) == b"ftyp":
+            allowed = {"codec_whitelist": _trial_decoders(audio)}
+            container = self._open_container(_OPEN_OPTIONS | allowed)
+            if all(map(_needs_no_decoding, container.streams.video)):
+                return container
+            container.close()
+        return self._open_container(_OPEN_OPTIONS)
+
+    def _open_container(self, options: dict[str, str]) -> InputContainer:
+        try:
+            return av.open(
+                _Cursor(self),
+                "r",
+                container_options=options,
+                metadata_errors="replace",
+                buffer_size=1 << 16,
+            )
+        except av.FFmpegError as error:
+            raise_if_out_of_memory(error)
+            web_page = self.read_at(0, 256).lstrip().lower().startswith((b"<!doctype", b"<html"))
+            cause = "it is a web page" if web_page else error.strerror
+            raise DecodeError("unreadable", self.name, f"cannot open as media: {cause}") from None
+
+    def close(self) -> None:
+        self._descriptor = None
+        if self._owned:
+            self._file.close()
+
+
+@functools.cache
+def _trial_decoders(audio: bool) -> str:
+    """Those with which FFmpeg may decode a stream's beginning when it opens a file."""
+    names = (name for name in av.codecs_available if "264" not in name)
+    return ",".join(sorted(name for name in names if audio or "aac" not in name))
+
+
+def _needs_no_decoding(stream: av.VideoStream) -> bool:
+    context = stream.codec_context
+    if context is None or context.codec.canonical_name != "h264":
+        return True
+    found = usual_format(context.extradata or b"")
+    return found is not None and found.shape == (context.height, context.width)
+
+
+def _yes() -> bool:
+    return True
+
+
+class _Cursor:
+    """The file object that FFmpeg reads."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._offset = source, 0
+        # FFmpeg takes the extension as a hint. The rest might read as a protocol or a pattern.
+        extension = os.path.splitext(source.name)[1]
+        self.name = "media" + (extension if extension[1:].isalnum() else "")
+
+    def read(self, count: int) -> bytes:
+        data = self._source.read_at(self._offset, count)
+        self._offset += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        target = offset + (0, self._offset, self._source.size_bytes)[whence]
+        if not 0 <= target < 1 << 62:
+            return -errno.EINVAL
+        self._offset = target
+        return target
+
+    def tell(self) -> int:
+        return self._offset

@@ -1,0 +1,314 @@
+"""A demuxed video stream: its packets, its format and its index."""
+
+import math
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import cached_property
+from operator import itemgetter
+from typing import NamedTuple
+
+import av
+from av.video.stream import VideoStream
+
+from raypipe import limits
+from raypipe.decode.demux.bitstream import BIDIRECTIONAL, DAMAGED, ENTRY, IRREGULAR, open_bitstream
+from raypipe.decode.demux.index import (
+    FrameIndex,
+    index_from_survey,
+    index_from_timestamps,
+    is_rising,
+)
+from raypipe.decode.demux.orientation import Orientation, declared_orientation, frame_orientation
+from raypipe.decode.demux.packets import RESTART_SECONDS, Packet, PacketStore
+from raypipe.decode.demux.source import Source
+from raypipe.decode.demux.sps import PictureFormat, usual_format
+from raypipe.decode.geometry import Shape, displayed_shape
+from raypipe.decode.plan import Run, plan_runs
+from raypipe.errors import DecodeError, raise_if_out_of_memory
+
+_FULL_RANGE = 2
+_PROGRESSIVE = (0, 1)  # field orders: unknown, progressive
+_NO_DISPLAY_TIMES = ("avi", "asf")
+
+
+class Tuning(NamedTuple):
+    """How libavcodec is to decode. It cannot be changed once a picture has been decoded."""
+
+    motion_vectors: bool = False
+    deblock_below_side: float = math.inf
+    """Pictures whose short side is at least this are decoded without the loop filter."""
+
+
+class VideoTrack:
+    """Feed it every packet with `add`; the rest is worked out on first use."""
+
+    def __init__(
+        self, source: Source, stream: VideoStream, tuning: Tuning, head: "VideoTrack | None" = None
+    ) -> None:
+        """`head` is the start of the stream, for a track that begins at a later key frame."""
+        self.name = source.name
+        context = stream.codec_context
+        if context is None:
+            raise DecodeError("unsupported", self.name, "FFmpeg has no decoder for its video")
+        self._stream, self._context = stream, context
+        self._has_display_times = stream.container.format.name not in _NO_DISPLAY_TIMES
+        self.tick = stream.time_base or Fraction(1, 25)
+        # Copied now, because decoding changes the context.
+        self.codec = context.codec.canonical_name
+        self.pixel_format = context.pix_fmt or "unknown"
+        self.matrix = context.colorspace
+        self.full_range = context.color_range == _FULL_RANGE or self.pixel_format[:4] == "yuvj"
+        self._header_aspect = Fraction(1)
+        if self.codec == "h264" and not context.pix_fmt:
+            self._adopt(usual_format(context.extradata or b""))
+        self.interlaced = context.field_order not in _PROGRESSIVE
+        self._declared = Shape(context.height, context.width)
+        self._declared_aspect = stream.sample_aspect_ratio
+        self._reorder_depth = context.reorder_depth
+        self._pixel_aspects: dict[Shape, Fraction] = {}
+
+        self.packets = PacketStore(source, stream)
+        extradata = context.extradata or b""
+        self.bitstream = open_bitstream(self.codec, extradata, context.codec.intra_only)
+        self._headers = [(0, self.bitstream.headers)]
+        self._origin_ticks: int | None = None
+        if head:
+            self.bitstream = head.bitstream
+            self._origin_ticks = head.packets.pts[head.index.positions[0]]
+        self._traits: list[int] = []
+        self._hidden: set[int] = set()
+        self._marked_corrupt: list[int] = []
+
+        context.thread_count = 1  # parallel across files, which wastes nothing
+        context.options = {"max_pixels": str(limits.MAX_CODED_PIXELS)}
+        if self.codec == "hevc":  # its decoder otherwise passes over damage without a sign
+            context.options["err_detect"] = "explode"
+        if tuning.motion_vectors:
+            context.options["flags2"] = "+export_mvs"
+        if min(self._declared) >= tuning.deblock_below_side:
+            context.options["skip_loop_filter"] = "all"
+
+    def _adopt(self, header: PictureFormat | None) -> None:
+        """For a stream that FFmpeg has not decoded. Its header overrides the container."""
+        if header:
+            self.full_range = self.full_range if header.full_range is None else header.full_range
+            self.matrix = self.matrix if header.matrix is None else header.matrix
+            self.pixel_format = "yuvj420p" if self.full_range else "yuv420p"
+            self._header_aspect = header.pixel_aspect or Fraction(1)
+
+    def add(self, packet: Packet) -> None:
+        position = len(self.packets)
+        self.packets.add(packet)
+        if (marked_key := packet.is_keyframe) and packet.has_sidedata("new_extradata"):
+            self.bitstream.new_extradata(bytes(packet.get_sidedata("new_extradata")))
+        self._traits.append(self.bitstream.traits(memoryview(packet), marked_key))
+        if self.bitstream.headers != self._headers[-1][1]:
+            self._headers.append((position, self.bitstream.headers))
+        if packet.is_discard:
+            self._hidden.add(position)
+        if packet.is_corrupt:
+            self._marked_corrupt.append(position)
+
+    def drop_incomplete_end(self, last_is_partial: bool) -> None:
+        """Of a truncated stream, keep the packets up to the first that does not decode."""
+        self._keep(len(self._traits) - last_is_partial)
+        if entries := [at for at, traits in enumerate(self._traits) if traits & ENTRY][-2:]:
+            damaged = set(self._marked_corrupt)
+            deque(self.decode(list(range(entries[0], len(self._traits))), damaged), maxlen=0)
+            self._keep(min((at for at in damaged if at >= entries[-1]), default=len(self._traits)))
+
+    def _keep(self, count: int) -> None:
+        self.packets.keep(count)
+        del self._traits[count:]
+
+    def headers_at(self, position: int) -> bytes:
+        """The stream headers that a decoder needs in order to start at this packet."""
+        return self._headers[bisect_right(self._headers, position, key=itemgetter(0)) - 1][1]
+
+    @property
+    def unhidden_count(self) -> int:
+        """The packets that no edit list leaves out."""
+        return len(self._traits) - len(self._hidden)
+
+    @property
+    def format_changes(self) -> bool:
+        return len(self.bitstream.formats) > 1
+
+    @cached_property
+    def known_damage(self) -> set[int]:
+        """Positions that do not parse, or at which the demuxer lost data.
+
+        MPEG-TS reports the same where whole segments were joined, just ahead of a key frame.
+        """
+        return {at for at, traits in enumerate(self._traits) if traits & DAMAGED} | {
+            position
+            for position in self._marked_corrupt
+            if not any(traits & ENTRY for traits in self._traits[position + 1 : position + 3])
+        }
+
+    @cached_property
+    def timestamps_are_trusted(self) -> bool:
+        """Whether sorting by timestamp is sure to give the frames that a decoder would show."""
+        pts = [stamp for stamp in self.packets.pts if stamp is not None]
+        traits = 0
+        for each in set(self._traits):
+            traits |= each
+        if not traits & ENTRY or traits & IRREGULAR or not self.bitstream.one_picture_per_packet:
+            return False
+        if self.interlaced and self.codec in ("h264", "hevc"):  # a packet may hold one field
+            return False
+        if len(set(pts)) < len(self.packets):
+            return False
+        if not is_rising([stamp for stamp in self.packets.dts if stamp is not None]):
+            return False
+        reorders = traits & BIDIRECTIONAL or (self.codec == "hevc" and self._reorder_depth)
+        return not reorders or (self._has_display_times and not is_rising(pts))
+
+    @cached_property
+    def index(self) -> FrameIndex:
+        limits.check_picture(self.name, *self._declared)
+        if self.timestamps_are_trusted:
+            index = index_from_timestamps(
+                self.packets, self._traits, self._hidden, self.tick, self._origin_ticks
+            )
+        else:
+            index = self._survey()
+        if index is None:
+            raise DecodeError("unreadable", self.name, "its video stream shows no picture")
+        return index
+
+    @property
+    def _extent_seconds(self) -> tuple[float, float]:
+        """Where the video starts on the container's clock, and its length, without decoding."""
+        if "index" in vars(self) or self.timestamps_are_trusted:
+            return self.index.origin_seconds, self.index.timeline.duration
+        stamps = self.packets.pts if self._has_display_times else self.packets.dts
+        shown = [at for at in range(self._first_entry(), len(stamps)) if at not in self._hidden]
+        known = [stamp for at in shown if (stamp := stamps[at]) is not None] or [0]
+        ticks = max(max(known) - known[0] + self.packets.durations[-1], 1)
+        return float(known[0] * self.tick), float(ticks * self.tick)
+
+    @property
+    def origin_seconds(self) -> float:
+        return self._extent_seconds[0]
+
+    @property
+    def duration_seconds(self) -> float:
+        return self._extent_seconds[1]
+
+    def restart_shifts_seconds(self) -> list[float]:
+        """Where recordings were joined the clock goes back. This is what puts each part in turn."""
+        shifts: list[int] = []
+        end = last_dts = None
+        restart_ticks = RESTART_SECONDS / float(self.tick)
+        stamps = zip(self.packets.pts, self.packets.dts, self.packets.durations, strict=True)
+        for position, (pts, dts, duration) in enumerate(stamps):
+            if pts is None or dts is None or position in self._hidden:
+                continue
+            if end is not None and last_dts is not None and dts < last_dts - restart_ticks:
+                shifts.append(end - pts)
+            shown_until = pts + duration + (shifts[-1] if shifts else 0)
+            end, last_dts = shown_until if end is None else max(end, shown_until), dts
+        return [float(shift * self.tick) for shift in shifts]
+
+    def _first_entry(self) -> int:
+        return next((at for at, traits in enumerate(self._traits) if traits & ENTRY), 0)
+
+    def _survey(self) -> FrameIndex | None:
+        """Decode everything once, to learn which packets show a picture and in what order."""
+        first = self._first_entry()
+        shown: list[int] = []
+        entries = {first}
+        damaged = set(self.known_damage)
+        for position, frame in self.decode(list(range(first, len(self.packets))), damaged):
+            if position not in self._hidden:
+                shown.append(position)
+                if frame.key_frame and self._traits[position] & ENTRY:
+                    entries.add(position)
+        if len(set(shown)) < len(shown):
+            raise DecodeError("unsupported", self.name, "its packets hold several pictures each")
+        if not shown:
+            return None
+        # Errors among the first key frame's leading pictures come from starting mid-stream. Any
+        # other picture that is lost would shift the number of every later frame.
+        settled = sorted(shown)[:2][-1]
+        lost = sorted(at for at in damaged - set(shown) - self._hidden if at > settled)
+        if lost:
+            raise DecodeError("unreadable", self.name, f"video packet {lost[0]} is damaged")
+        return index_from_survey(
+            self.packets, self._traits, shown, sorted(entries), self.tick, self._has_display_times
+        )
+
+    def decode(self, run: Run, damaged: set[int]) -> Iterator[tuple[int, av.VideoFrame]]:
+        """Run libavcodec. Yields (position, picture) as shown, and adds to `damaged`."""
+        self._context.flush_buffers()
+        for position, packet in self.packets.fetch(run):
+            if position == run[0] and len(self._headers) > 1:
+                packet = _copy(packet, self.headers_at(position))
+            elif position in self._hidden:  # libavcodec would withhold it, and its damage report
+                packet = _copy(packet, b"")
+            packet.pts = position
+            yield from self._decode_packet(packet, position, damaged)
+        yield from self._decode_packet(None, run[-1], damaged)
+
+    def _decode_packet(
+        self, packet: "Packet | None", position: int, damaged: set[int]
+    ) -> Iterator[tuple[int, av.VideoFrame]]:
+        try:
+            frames = self._context.decode(packet)
+        except av.FFmpegError as error:
+            raise_if_out_of_memory(error)
+            damaged.add(position)
+            return
+        if self.format_changes:
+            stored = Shape(self._context.height, self._context.width)
+            self._pixel_aspects.setdefault(stored, self._context.sample_aspect_ratio or Fraction(1))
+        for frame in frames:
+            if frame.pts is not None:
+                if frame.is_corrupt:
+                    damaged.add(frame.pts)
+                yield frame.pts, frame
+
+    @cached_property
+    def _first_frame(self) -> av.VideoFrame:
+        first = int(self.index.positions[0])
+        for position, frame in self.decode(plan_runs(self.index, {first})[0], set()):
+            if position == first:
+                return frame
+        raise DecodeError("unreadable", self.name, "its first picture cannot be decoded")
+
+    @cached_property
+    def stored_shape(self) -> Shape:
+        """The size of the first picture, as it is coded."""
+        if self.format_changes or not all(self._declared):
+            return Shape(self._first_frame.height, self._first_frame.width)
+        return self._declared
+
+    def pixel_aspect(self, stored: Shape) -> Fraction:
+        """The width of a pixel over its height, in this stream's pictures of the given size."""
+        declared = self._declared_aspect
+        if declared and stored == self._declared:
+            return declared
+        return self._pixel_aspects.get(stored, declared or self._header_aspect)
+
+    @cached_property
+    def orientation(self) -> Orientation:
+        if self._stream.container.format.name.split(",")[0] not in ("mov", "matroska"):
+            return Orientation()
+        declared = declared_orientation(self._stream, self.codec)
+        return frame_orientation(self._first_frame) if declared is None else declared
+
+    @property
+    def native_shape(self) -> Shape:
+        """The size at which a player shows the first picture."""
+        stored = self.stored_shape
+        return displayed_shape(stored, self.pixel_aspect(stored), self.orientation)
+
+
+def _copy(packet: Packet, prefix: bytes) -> Packet:
+    """A packet with no flags. Allocated by FFmpeg, whose decoders read a little past the end."""
+    copy: Packet = av.Packet(len(prefix) + packet.size)
+    copy.update(prefix + bytes(packet))
+    return copy

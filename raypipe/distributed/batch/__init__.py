@@ -1,0 +1,1 @@
+"""`run`: a Ray Data actor pool that writes shards."""

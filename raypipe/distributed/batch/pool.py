@@ -1,0 +1,72 @@
+"""Maps the actor pool over the shards with Ray Data."""
+
+import pickle
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import ray
+import ray.data
+
+from raypipe.distributed.batch.actor import Assignment, ShardActor, Task
+from raypipe.distributed.batch.sizing import Pool
+from raypipe.distributed.capacity import actor_options, on_node, own_node_id
+from raypipe.errors import JobError
+from raypipe.shards.progress import Tally
+from raypipe.shards.receipts import Receipt
+
+_SHORT_SHARD_ROWS = 32
+
+
+def start_tally() -> Any:
+    """A handle to a `Tally` beside the driver, where no lost worker node can take it along."""
+    here = on_node(own_node_id())
+    return ray.remote(Tally).options(num_cpus=0, scheduling_strategy=here).remote()
+
+
+def run_tasks(
+    pool: Pool, assignment: Assignment, tasks: Sequence[Task], tally: Any, ray_logs: bool
+) -> Generator[Receipt, None, None]:
+    """Yields each shard's receipt as it is published. A bad machine raises its error."""
+    dataset = ray.data.from_blocks([task.to_block() for task in tasks])
+    context = dataset.context
+    context.enable_progress_bars = context.enable_operator_progress_bars = False
+    context.print_on_execution_start = ray_logs
+    # A shard of long videos can take hours. Hangs are the supervisor's to find, clip by clip.
+    context.execution_no_progress_timeout_s = -1
+    context.max_consecutive_actor_init_deaths = 2 * pool.actors + 2  # nodes vanish at any moment
+    # Receipts are too small to need back-pressure. With it, Ray Data runs one shard at a time until
+    # an actor of its own has started and told it the cluster's size.
+    context.set_config("backpressure_policies.enabled", [])
+    # Ray Data's budgets, worked out anew many times a second, only serve to bound a pool's growth.
+    context.op_resource_reservation_enabled = pool.max_actors > pool.actors
+    # Handing an actor its next shard takes Ray about 0.1 s, which a second one in its queue hides.
+    # But where shards are long or few, the last ones would then wait while other actors idle.
+    are_short = tasks[0].clips <= _SHORT_SHARD_ROWS and len(tasks) >= 8 * pool.actors
+    queued = 2 if are_short else 1
+    # The pool grows whenever all its actors are busy, and sheds none while shards are left.
+    context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.75 * queued / pool.headroom
+    context.autoscaling_config.actor_pool_util_downscaling_threshold = -1
+    compute = ray.data.ActorPoolStrategy(
+        min_size=1,
+        initial_size=pool.actors,
+        max_size=pool.max_actors,
+        max_tasks_in_flight_per_actor=queued,
+    )
+    dataset = dataset.map_batches(
+        ShardActor,
+        fn_constructor_args=(assignment, tally),
+        batch_size=1,
+        batch_format="pyarrow",
+        compute=compute,
+        **actor_options(pool.request),
+    )
+    try:
+        for batch in dataset.iter_batches(
+            batch_size=None, batch_format="pyarrow", prefetch_batches=0
+        ):
+            for result in map(pickle.loads, batch["result"].to_pylist()):
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+    except ray.exceptions.RayError as error:
+        raise JobError(f"Ray failed (--ray-logs shows more): {str(error).strip()}") from error

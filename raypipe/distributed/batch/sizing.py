@@ -1,0 +1,102 @@
+"""Chooses between NVDEC and the CPU, and what each actor asks Ray for."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import ray
+
+from raypipe.config import Job
+from raypipe.decode.nvdec.driver import Machine, describe_machine
+from raypipe.distributed.actor import Seating
+from raypipe.distributed.capacity import NVDEC, Capacity, actor_options, on_node
+from raypipe.errors import ConfigError, JobError
+from raypipe.worker.preflight import check_nvdec_is_optional
+
+_PROBE_SECONDS = 300
+_HEADROOM = 4
+_SLIVER = {"GPU": 0.01}
+
+
+class Pool(NamedTuple):
+    seating: Seating
+    request: dict[str, float]
+    """Each actor's resources."""
+    actors: int
+    """How many to start with."""
+    max_actors: int
+    headroom: int
+    """How many actors to ask for, as a multiple of those at work."""
+    reason: str
+
+    def describe(self) -> str:
+        where = {"cpu": "the CPU", "hybrid": "NVDEC and the CPU"}.get(self.seating, "NVDEC")
+        growth = ", and more as the cluster grows" * (self.max_actors > self.actors)
+        return f"Decoding on {where} ({self.reason}); actors: {self.actors}{growth}"
+
+
+def _describe_cluster(capacity: Capacity, say: Callable[[str], None]) -> Machine:
+    """Asks every GPU node, or has the autoscaler bring one up. Gives the most engines found."""
+    # One call a worker, so that the CUDA context goes with it.
+    probe = ray.remote(max_calls=1, **actor_options(_SLIVER))(describe_machine)
+    nodes = [node for node in capacity.nodes if node["Resources"].get("GPU")]
+    if not nodes:
+        say("Waiting for a GPU node")
+        machine: Machine = ray.get(probe.remote())
+        return machine
+    asked = [probe.options(scheduling_strategy=on_node(node["NodeID"])).remote() for node in nodes]
+    try:
+        machines = ray.get(asked, timeout=_PROBE_SECONDS)
+    except ray.exceptions.GetTimeoutError:
+        cause = f"a node's GPUs were all busy for {_PROBE_SECONDS} s"
+        raise JobError(f"{cause}; to decode beside trainers, declare `{NVDEC}` resources") from None
+    for node, machine in zip(nodes, machines, strict=True):
+        if machine.problem:
+            return Machine(0, 0, f"on {node['NodeManagerHostname']}, {machine.problem}")
+    gpus = sum(int(node["Resources"]["GPU"]) for node in nodes)
+    return Machine(gpus, max(machine.engines for machine in machines), "")
+
+
+def _choose(
+    job: Job, local: Machine | None, capacity: Capacity, say: Callable[[str], None]
+) -> tuple[Seating, dict[str, float], str]:
+    a_core = {"CPU": 1.0}
+    if job.decoder == "cpu" or job.clip.frames == 0:
+        return "cpu", a_core, "as asked" if job.decoder == "cpu" else "the job reads no video"
+    has_gpu = bool(capacity.total("GPU") or capacity.total(NVDEC))
+    if capacity.autoscales and not has_gpu:
+        say("Asking the autoscaler for a GPU node")
+    # NVDEC actors reserve no core: the engines bound the pool, however few cores there are.
+    if capacity.total(NVDEC) or (not has_gpu and capacity.can_get({NVDEC: 1})):
+        reason = f"the nodes' `{NVDEC}` resources"
+        if job.hybrid:
+            return "hybrid", a_core, reason
+        return "engine", {NVDEC: job.decoders_per_actor}, reason
+    is_bare_head = not (capacity.autoscales or has_gpu or capacity.total("CPU"))
+    if local or capacity.can_get({"GPU": 1}) or (is_bare_head and job.decoder == "nvdec"):
+        machine = local or _describe_cluster(Capacity.read(), say)
+    elif is_bare_head:
+        cause = "the cluster has no worker, and no autoscaler that can be asked for a GPU"
+        raise ConfigError(f"{cause}; set decoder to nvdec or cpu")
+    else:
+        machine = Machine(0, 0, "the Ray cluster has no GPU")
+    check_nvdec_is_optional(job, machine)
+    if machine.problem:
+        return "cpu", a_core, machine.problem
+    engines = job.engines_per_gpu or machine.engines
+    reason = f"{machine.gpus} x {engines} engines"
+    if job.hybrid:  # an NVDEC actor's audio takes about a core, too
+        return "hybrid", a_core, reason
+    return "gpu", {"GPU": 1 / -(-engines // job.decoders_per_actor)}, reason
+
+
+def size_pool(job: Job, local: Machine | None, tasks: int, say: Callable[[str], None]) -> Pool:
+    """One actor per NVDEC engine, else one per core. `local` describes an embedded Ray's node."""
+    seating, request, reason = _choose(job, local, Capacity.read(), say)
+    capacity = Capacity.read()
+    if (capacity.autoscales or seating == "engine") and not capacity.can_get(request):
+        raise ConfigError(f"no node of this cluster can give an actor {request}")
+    limit = min(tasks, job.max_actors or tasks)
+    # Actors that do not fit yet are what makes the autoscaler add nodes.
+    headroom = _HEADROOM if capacity.autoscales else 1
+    actors = int(min(limit, headroom * max(1, capacity.room(request))))
+    return Pool(seating, request, actors, actors if local else limit, headroom, reason)

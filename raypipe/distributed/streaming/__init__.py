@@ -1,0 +1,1 @@
+"""`stream`: actors that feed the ranks of a training run."""

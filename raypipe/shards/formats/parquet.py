@@ -1,0 +1,84 @@
+"""Parquet shards: one row per sample, with arrays in binary columns."""
+
+import json
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raypipe.config import Job
+from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN, VALUE_COLUMNS, Manifest
+from raypipe.shards.layout import FORMAT_VERSION
+from raypipe.shards.records import Record
+
+_ROW_GROUP_BYTES = 16 << 20  # what a writer or a reader holds at once
+_JSON_TEXT = {b"raypipe.encoding": b"json"}
+
+
+def schema_for(manifest: Manifest, job: Job) -> pa.Schema:
+    """Worked out from the whole manifest, so that all shards agree and read as one table."""
+    fields = [_field_for(name, column) for name, column in manifest.columns.items()]
+    fields += [
+        (name, pa.bool_() if kind is bool else pa.string()) for name, kind in VALUE_COLUMNS.items()
+    ]
+    for name in job.clip.array_names:
+        is_jpeg = name == "video" and job.frame_format == "jpeg"
+        fields.append((name, pa.list_(pa.binary()) if is_jpeg else pa.binary()))
+    if job.clip.transform is not None:
+        fields.append((EXTRAS_COLUMN, pa.map_(pa.string(), pa.binary())))
+    return pa.schema(fields, metadata={"raypipe.format_version": str(FORMAT_VERSION)})
+
+
+def _field_for(name: str, values: list[Any]) -> pa.Field:
+    """A column's own type if that keeps every value, else JSON text."""
+    try:
+        if set(map(type, values)) <= {str, type(None)}:
+            deque(map(str.encode, filter(None, values)), maxlen=0)  # a path need not be UTF-8
+            return pa.field(name, pa.string())
+        array = pa.array(values)
+        if "struct<>" not in str(array.type) and all(map(_same, array.to_pylist(), values)):
+            return pa.field(name, array.type)
+    except (pa.ArrowException, OverflowError, UnicodeEncodeError):
+        pass
+    return pa.field(name, pa.string(), metadata=_JSON_TEXT)
+
+
+def _same(stored: Any, given: Any) -> bool:
+    return bool(stored == given or (stored != stored and given != given))  # NaN equals NaN here
+
+
+def _json_columns(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if field.metadata == _JSON_TEXT]
+
+
+def write(file: IO[bytes], records: Iterable[Record], schema: pa.Schema) -> None:
+    as_json = _json_columns(schema)
+    # Pixels do not compress, and statistics or a dictionary would copy them.
+    small = [name for name in schema.names if name not in ARRAY_COLUMNS]
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": small}
+    with pq.ParquetWriter(file, schema, **options) as writer:
+        group: list[pa.RecordBatch] = []
+        for record in records:
+            texts = {
+                name: json.dumps(record[name], default=str) for name in as_json if name in record
+            }
+            group.append(pa.RecordBatch.from_pylist([record | texts], schema))
+            if sum(batch.nbytes for batch in group) >= _ROW_GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group))
+                group = []
+        if group:
+            writer.write_table(pa.Table.from_batches(group))
+
+
+def read(file: IO[bytes]) -> Iterator[Record]:
+    shard = pq.ParquetFile(file, pre_buffer=False)
+    as_json = _json_columns(shard.schema_arrow)
+    for group in range(shard.num_row_groups):
+        for row in shard.read_row_group(group, use_threads=False).to_pylist():
+            yield {
+                name: json.loads(value) if name in as_json else value
+                for name, value in row.items()
+                if value is not None
+            }

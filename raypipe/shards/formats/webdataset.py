@@ -1,0 +1,60 @@
+"""WebDataset shards: `KEY.json`, and `KEY.NAME.npy` for each array or `KEY.video.N.jpg`."""
+
+import base64
+import io
+import itertools
+import json
+import tarfile
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN
+from raypipe.shards.records import Record
+
+_EXTRA = "extra."
+
+
+def _as_text(value: Any) -> str:
+    """For what JSON lacks and a Parquet manifest can hold, such as dates and bytes."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _members(record: Record) -> Iterator[tuple[str, bytes]]:
+    values = {name: value for name, value in record.items() if name not in ARRAY_COLUMNS}
+    extras = values.pop(EXTRAS_COLUMN, ())
+    yield "json", json.dumps(values, default=_as_text, sort_keys=True).encode()
+    for name in filter(record.__contains__, ARRAY_COLUMNS):
+        if isinstance(record[name], list):
+            yield from ((f"{name}.{at:05d}.jpg", data) for at, data in enumerate(record[name]))
+        else:
+            yield f"{name}.npy", record[name]
+    yield from ((f"{_EXTRA}{name}", data) for name, data in extras)
+
+
+def write(file: IO[bytes], records: Iterable[Record]) -> None:
+    with tarfile.TarFile(fileobj=file, mode="w", encoding="utf-8", copybufsize=1 << 24) as tar:
+        for record in records:
+            for suffix, data in _members(record):
+                member = tarfile.TarInfo(f"{record['key']}.{suffix}")  # with no time and no owner
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+
+
+def read(file: IO[bytes]) -> Iterator[Record]:
+    with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
+        for _, members in itertools.groupby(tar, lambda member: member.name.partition(".")[0]):
+            record: Record = {}
+            for member in members:
+                suffix = member.name.partition(".")[2]
+                contents = tar.extractfile(member)
+                assert contents is not None
+                if suffix == "json":
+                    record |= json.load(contents)
+                elif suffix.startswith(_EXTRA):
+                    extra = suffix.removeprefix(_EXTRA), contents.read()
+                    record.setdefault(EXTRAS_COLUMN, []).append(extra)
+                elif suffix.endswith(".jpg"):
+                    record.setdefault("video", []).append(contents.read())
+                else:
+                    record[suffix.removesuffix(".npy")] = contents.read()
+            yield record

@@ -1,0 +1,126 @@
+"""`_job.json`: which rows go into which shard, and everything that decides their bytes."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from raypipe.config import Job
+from raypipe.errors import ConfigError
+from raypipe.sample import Manifest
+from raypipe.storage.folder import Folder
+
+FORMAT_VERSION = 1
+PLAN_FILE = "_job.json"
+EXTENSIONS = {"parquet": "parquet", "webdataset": "tar"}
+_MAX_SHARD_ROWS = 256
+_MAX_SHARD_WINDOWS = 32
+_MIN_SHARDS = 64
+_HASHED_ROWS = 10_000  # part of the format: another value gives other hashes
+
+
+def default_shard_size(rows: int) -> int:
+    """Small manifests get small shards, so that every actor has work.
+
+    The cluster's size plays no part, so a job can resume on any other.
+    """
+    return min(_MAX_SHARD_ROWS, max(1, rows // _MIN_SHARDS))
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int
+    manifest_sha256: str
+    settings: dict[str, Any]
+    format_version: int = FORMAT_VERSION
+    windows: list[list[int]] = field(default_factory=list)
+    """[row of the manifest, how many windows] for each video that is split. `rows` counts these."""
+
+    @classmethod
+    def of(cls, job: Job, manifest: Manifest, window_seconds: float | None = None) -> Self:
+        digest = hashlib.sha256()
+        for name, column in sorted(manifest.columns.items()):
+            for start in range(0, len(column), _HASHED_ROWS):
+                cells = column[start : start + _HASHED_ROWS]
+                digest.update(json.dumps([name, cells], default=str).encode())
+        names = {"clip", "format", "frame_format", "audio_dtype"}
+        names |= {"jpeg_quality"} if job.frame_format == "jpeg" else set()
+        settings = job.model_dump(mode="json", include=names)
+        settings["shard_size"] = job.shard_size or default_shard_size(len(manifest))
+        settings["split_seconds"] = window_seconds
+        return cls(len(manifest), digest.hexdigest(), settings)
+
+    def with_windows(self, windows: Sequence[Sequence[int]], job: Job) -> Self:
+        """This plan of whole videos, once some are split."""
+        if not windows:
+            return self
+        rows = self.rows + sum(count - 1 for _, count in windows)
+        shard_size = job.shard_size or min(default_shard_size(rows), _MAX_SHARD_WINDOWS)
+        settings = self.settings | {"shard_size": shard_size}
+        return replace(self, rows=rows, settings=settings, windows=[list(each) for each in windows])
+
+    @property
+    def manifest_rows(self) -> int:
+        return self.rows - sum(count - 1 for _, count in self.windows)
+
+    @classmethod
+    def read(cls, folder: Folder) -> Self | None:
+        """None if the folder holds no job."""
+        try:
+            stored = json.loads(folder.read(PLAN_FILE))
+            if stored["format_version"] > FORMAT_VERSION:
+                raise ConfigError(f"{folder} was written by a newer raypipe; upgrade to read it")
+            return cls(**stored)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise ConfigError(f"{folder}: {PLAN_FILE} is damaged ({error})") from None
+
+    def to_json(self) -> bytes:
+        stored = {name: value for name, value in asdict(self).items() if value != []}
+        return json.dumps(stored, indent=1, sort_keys=True).encode() + b"\n"
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.to_json()).hexdigest()[:16]
+
+    @property
+    def shard_count(self) -> int:
+        return len(range(0, self.rows, self.settings["shard_size"]))
+
+    def row_slice(self, shard: int) -> slice:
+        size = self.settings["shard_size"]
+        return slice(shard * size, min((shard + 1) * size, self.rows))
+
+    def shard_name(self, shard: int) -> str:
+        return f"shard-{shard:05d}.{EXTENSIONS[self.settings['format']]}"
+
+    def differences_from(self, earlier: Self) -> list[str]:
+        # A setting that is newer than the earlier run counts as having had its default there.
+        defaults = Job(manifest="any").model_dump(mode="json", include={"clip"})
+        found = list(_differences(earlier.settings, self.settings, defaults, ""))
+        before, now = earlier.manifest_rows, self.manifest_rows
+        if now != before:
+            found = [each for each in found if not each.startswith("shard_size")]
+            found.append(f"the manifest had {before:,} rows and now has {now:,}")
+        elif self.manifest_sha256 != earlier.manifest_sha256:
+            found.append("the manifest's rows, or the root that their paths start at, differ")
+        return found
+
+
+def _differences(
+    old: dict[str, Any], new: dict[str, Any], defaults: dict[str, Any], prefix: str
+) -> Iterator[str]:
+    for name in {**old, **new}:
+        before, after = old.get(name, defaults.get(name)), new.get(name)
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from _differences(
+                before,
+                after,
+                inner if isinstance(inner := defaults.get(name), dict) else {},
+                f"{prefix}{name}.",
+            )
+        elif before != after:
+            yield f"{prefix}{name} was {json.dumps(before)} and is now {json.dumps(after)}"

@@ -1,0 +1,399 @@
+"""Whole jobs, through the command and through Ray."""
+
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+from collections import Counter
+from ipaddress import ip_address
+
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from raypipe import ClipLoader, ClipSpec, JobError, read_shards
+from tests.support.jobs import (
+    REPOSITORY,
+    SMALL,
+    failures_in,
+    raypipe,
+    results_in,
+    snapshot,
+    started,
+    wait_for,
+    write_manifest,
+)
+from tests.support.media import numbers_in
+
+pytestmark = pytest.mark.ray
+SPEC = ClipSpec(frames=4, size=(48, 64))
+
+
+def status_of(out):
+    return json.loads(raypipe("status", out, "--json").stdout)
+
+
+@pytest.fixture(scope="module")
+def finished(awkward, truth, tmp_path_factory):
+    """A 100-row job over the awkward files, as (manifest, rows, output folder, command)."""
+    folder = tmp_path_factory.mktemp("job")
+    names = [*truth, "gone.mp4", *truth, *["plain.mp4"] * 11]
+    rows = [{"path": awkward / name, "label": f"{at:03}"} for at, name in enumerate(names)]
+    manifest = write_manifest(folder / "m.jsonl", rows)
+    return manifest, rows, folder / "out", raypipe("run", manifest, folder / "out", *SMALL)
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    """The finished job's manifest, and a copy of its output."""
+    return finished[0], shutil.copytree(finished[2], tmp_path / "out")
+
+
+def test_every_row_is_one_sample_or_one_failure(finished, truth):
+    _, rows, out, _ = finished
+    kinds = [truth.get(row["path"].name, {"error": "missing"})["error"] for row in rows]
+    failures, samples = failures_in(out), list(read_shards(out))
+    assert [(each["path"], each["kind"]) for each in failures] == [
+        (str(row["path"]), kind) for row, kind in zip(rows, kinds, strict=True) if kind
+    ]
+    assert all(set(each) == {"key", "path", "kind", "message"} for each in failures)
+    good = [row for row, kind in zip(rows, kinds, strict=True) if not kind]
+    assert len({each["key"] for each in samples + failures}) == 100
+    for row, sample in zip(good, samples, strict=True):
+        direct = ClipLoader(SPEC, "cpu")(row | {"key": sample["key"]})
+        assert sample.keys() == direct.keys()
+        torch.testing.assert_close(sample.pop("audio"), direct.pop("audio"), atol=1e-4, rtol=0)
+        for name, value in direct.items():
+            assert (
+                torch.equal(sample[name], value)
+                if torch.is_tensor(value)
+                else sample[name] == value
+            )
+    assert pq.read_table(out).num_rows == len(good)
+
+
+def test_100_rows_keep_every_core_busy(finished):
+    shards = status_of(finished[2])["shards_by_actor"]
+    assert len(shards) == min(100, len(os.sched_getaffinity(0)))
+
+
+def test_what_the_command_prints(finished):
+    command = finished[3]
+    assert command.stdout.startswith("100 rows: 85 ok, 15 failed\n")
+    first, second, *progress = command.stderr.splitlines()
+    assert first.startswith("100 clips into 100 shards, about 56.1 MB")
+    assert second.startswith("Decoding on the CPU")
+    line = r"\d+% \d+/100 clips, +[\d.?]+ clips/s, \d+ failed, [\d:?]+ left"
+    assert all(re.fullmatch(line, each) for each in progress), progress
+    assert "100/100 clips" in progress[-1]
+
+
+def test_status(finished):
+    status = status_of(finished[2])
+    assert [status[name] for name in ("rows", "ok", "failed", "pending")] == [100, 85, 15, 0]
+    assert status["failures_by_kind"] == Counter(each["kind"] for each in failures_in(finished[2]))
+    assert status["clips_by_decoder"] == {"cpu": 85}
+    assert all(status["seconds"][stage] > 0 for stage in ("read", "decode", "audio", "write"))
+    assert "4 truncated" in raypipe("status", finished[2]).stdout
+
+
+def test_rerun_of_a_finished_job_changes_nothing_and_starts_no_ray(copy):
+    before = snapshot(copy[1])
+    program = (
+        "import sys, raypipe.cli; print(raypipe.cli.main(), {'ray', 'torch'} & set(sys.modules))"
+    )
+    for arguments in (["run", *copy, *SMALL], ["status", copy[1]], ["verify", copy[1]]):
+        assert raypipe(*arguments, program=("-c", program)).stdout.endswith("0 set()\n")
+    assert snapshot(copy[1]) == before
+
+
+def test_another_job_is_refused_with_the_difference(copy, tmp_path):
+    manifest, out = copy
+    before = snapshot(out)
+    lines = manifest.read_text().splitlines(keepends=True)
+    (tmp_path / "shorter.jsonl").write_text("".join(lines[1:]))
+    (tmp_path / "relabelled.jsonl").write_text("".join(lines).replace('"007"', '"7"'))
+    for arguments, message in [
+        ([manifest, out, *SMALL, "--frames", "8"], "clip.frames was 4 and is now 8"),
+        ([manifest, out, *SMALL, "--format", "webdataset"], 'format was "parquet"'),
+        ([tmp_path / "shorter.jsonl", out, *SMALL], "had 100 rows and now has 99"),
+        ([tmp_path / "relabelled.jsonl", out, *SMALL], "the manifest's rows"),
+    ]:
+        assert message in raypipe("run", *arguments, expect=2).stderr
+    assert snapshot(out) == before
+
+
+def test_verify_finds_damage_and_a_rerun_rebuilds_only_that(copy):
+    manifest, out = copy
+    whole = results_in(out)
+    (out / "shard-00001.parquet").unlink()
+    os.truncate(out / "shard-00002.parquet", 1000)
+    (out / "_receipts" / "shard-00003.json").write_text("{")
+    rotten = out / "shard-00004.parquet"  # a flipped bit, which moves no time stamp
+    times, data = rotten.stat(), bytearray(rotten.read_bytes())
+    data[5000] ^= 1
+    rotten.write_bytes(data)
+    os.utime(rotten, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+    damaged = json.loads(raypipe("verify", out, "--json", expect=1).stdout)["damaged"]
+    assert list(damaged) == [f"shard-0000{at}.parquet" for at in (1, 2, 3, 4)]
+    with pytest.raises(JobError, match=r"shard-00001\.parquet: it is gone"):
+        read_shards(out)
+    before = snapshot(out)
+    raypipe("run", manifest, out, *SMALL, "--set", "max_actors=1")
+    changed = {path.name for path, facts in snapshot(out).items() if facts != before.get(path)}
+    assert {name for name in changed if name.endswith(".parquet")} == set(damaged)
+    assert results_in(out) == whole
+    raypipe("verify", out)
+
+
+def test_overwrite_removes_only_our_files(copy, awkward):
+    out = copy[1]
+    for name in ("notes.txt", "shard-notes.parquet", "_receipts/mine.json"):
+        (out / name).write_text("mine")
+    options = [
+        "--format",
+        "webdataset",
+        "--set",
+        "frame_format=jpeg",
+        "--set",
+        "audio_dtype=float16",
+    ]
+    raypipe("run", awkward / "plain.mp4", out, *SMALL, *options, "--overwrite")
+    assert sorted(str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()) == [
+        *("_failures.jsonl", "_job.json", "_receipts/mine.json", "_receipts/shard-00000.json"),
+        *("notes.txt", "shard-00000.tar", "shard-notes.parquet"),
+    ]
+    (sample,) = read_shards(out)
+    assert numbers_in(sample["video"]) == [9, 28, 46, 65]
+
+
+@pytest.mark.parametrize(
+    "shard_format", ["parquet", pytest.param("webdataset", marks=pytest.mark.slow)]
+)
+def test_failure_budget_and_retry_failed(shard_format, awkward, tmp_path):
+    names = [f"{at}.mp4" for at in range(6)]
+    for name in names[::2]:
+        shutil.copy(awkward / "plain.mp4", tmp_path / name)
+    manifest = write_manifest(tmp_path / "m.jsonl", [{"path": name} for name in names])
+    job = ["run", manifest, tmp_path / "out", *SMALL, "--shard-size=4", "--format", shard_format]
+    assert "3 of 6 rows failed, over the limit of 25%" in raypipe(*job, expect=1).stderr
+    raypipe(*job, expect=1)
+    raypipe(*job, "--max-failed", "0.5")
+
+    for name in ("1.mp4", "5.mp4"):
+        shutil.copy(awkward / "vfr.mp4", tmp_path / name)
+    (tmp_path / "0.mp4").unlink()  # its sample is stored already, and must not be lost
+    raypipe(*job, "--retry-failed")
+    samples = list(read_shards(tmp_path / "out"))
+    assert [sample["key"] for sample in samples] == ["0", "1", "2", "4", "5"]
+    assert [numbers_in(sample["video"])[-1] for sample in samples] == [65, 39, 65, 65, 39]
+    assert [each["key"] for each in failures_in(tmp_path / "out")] == ["3"]
+
+
+def test_job_far_past_its_budget_stops_and_keeps_its_shards(awkward, tmp_path):
+    rows = [{"path": awkward / name} for name in ["plain.mp4", "empty.mp4"] * 2000]
+    job = ["run", write_manifest(tmp_path / "m.jsonl", rows), tmp_path / "out", *SMALL]
+    raypipe(*job, "--max-failed=0.002", "--shard-size=10", expect=1)
+    status = status_of(tmp_path / "out")
+    assert 0 < status["ok"] == len(list(read_shards(tmp_path / "out"))) < 1000
+    assert status["failed"] == len(failures_in(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
+    "shard_format", [pytest.param("parquet", marks=pytest.mark.slow), "webdataset"]
+)
+def test_real_clips_are_readable_without_raypipe(shard_format, shared, tmp_path):
+    raypipe("run", shared / "media" / "real", tmp_path, "--format", shard_format, "--decoder=cpu")
+    if shard_format == "parquet":
+        rows = pq.read_table(tmp_path).to_pylist()
+        arrays = [[np.load(io.BytesIO(row[name])) for name in ("video", "audio")] for row in rows]
+    else:
+        webdataset = pytest.importorskip("webdataset")
+        shards = webdataset.WebDataset(f"{tmp_path}/shard-{{00000..00004}}.tar", shardshuffle=False)
+        arrays = list(shards.decode().to_tuple("video.npy", "audio.npy"))
+        assert tarfile.is_tarfile(tmp_path / "shard-00000.tar")
+    assert [(video.shape, audio.shape) for video, audio in arrays] == [
+        ((16, 3, 224, 224), (128, 1024))
+    ] * 5
+    for (video, _), path in zip(arrays, sorted((shared / "media" / "real").iterdir()), strict=True):
+        assert np.array_equal(video, ClipLoader(decoder="cpu")(path)["video"])
+
+
+def test_nvdec_job_on_an_embedded_ray(standin, awkward, tmp_path):
+    names = ["b_frames.mp4", "hevc.mp4", "odd_size.webm", "plain.mp4"]
+    manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / name} for name in names])
+    command = raypipe(
+        *("run", manifest, tmp_path / "out", *SMALL[:4], "--engines-per-gpu", "2"),
+        environment=standin.environment(ENGINES=7),
+    )
+    assert "Decoding on NVDEC (1 x 2 engines); actors: 2" in command.stderr
+    assert "Fell back: 1, as the picture has an odd width or height" in command.stdout
+    samples = list(read_shards(tmp_path / "out"))
+    assert [sample["decoder"] for sample in samples] == ["nvdec", "nvdec", "cpu", "nvdec"]
+    for sample in samples:
+        on_cpu = ClipLoader(SPEC, "cpu")(sample["path"])
+        assert numbers_in(sample["video"]) == on_cpu["frame_indices"].tolist()
+        assert (sample["video"].float() - on_cpu["video"]).abs().mean() < 3
+
+
+JOINS_A_CLUSTER = """
+import glob, os, sys, time, ray, raypipe
+from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
+manifest, out, meeting = sys.argv[1:]
+
+def meet_all_six_twice(timeline, generator):
+    me = f"{os.environ['CUDA_VISIBLE_DEVICES']}-{os.getpid()}"
+    turn = "second" if os.path.exists(f"{meeting}/first {me}") else "first"
+    open(f"{meeting}/{turn} {me}", "w").close()
+    deadline = time.monotonic() + 150
+    while len(glob.glob(f"{meeting}/{turn} *")) < 6:
+        assert time.monotonic() < deadline, f"not all six came the {turn} time"
+        time.sleep(0.1)
+    return [0, 5]
+
+ray.init("local", num_cpus=2, num_gpus=2, include_dashboard=False)
+# Ray Data takes the cluster for empty until this actor answers, which a busy machine delays.
+get_or_create_autoscaling_coordinator().__ray_call__.remote(lambda self: time.sleep(600))
+clip = raypipe.ClipSpec(sampler=meet_all_six_twice, size=32, audio=None)
+job = raypipe.Job(
+    manifest=manifest, output=out, clip=clip, decoder="nvdec", shard_size=1, timeout_seconds=200
+)
+print("=>", raypipe.run(job).clips_by_decoder, ray.is_initialized())
+"""
+
+
+def test_two_gpus_of_three_engines_get_three_actors_each(standin, awkward, tmp_path):
+    manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 24)
+    (meeting := tmp_path / "meeting").mkdir()
+    command = raypipe(
+        *(manifest, tmp_path / "out", meeting),
+        program=("-c", JOINS_A_CLUSTER),
+        environment=standin.environment(ENGINES=3),
+    )
+    assert command.answers == ["{'nvdec': 24} True"]
+    # Each decoder process lasts from shard to shard, or there would be more of them.
+    decoders = {path.name.split()[1] for path in meeting.iterdir()}
+    assert Counter(name[0] for name in decoders) == {"0": 3, "1": 3}
+    actors = status_of(tmp_path / "out")["shards_by_actor"]
+    assert Counter(name.rpartition("gpu ")[2] for name in actors) == {"0": 3, "1": 3}
+
+
+# Run by every Python process of the job. It stops any outward attempt before it is made.
+GUARD = """
+import os, sys
+
+def guard(event, arguments):
+    if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo"):
+        address = arguments[:1] if event == "socket.getaddrinfo" else arguments[1]
+        host = str(address[0]) if isinstance(address, tuple) else "localhost"
+        if host not in ("localhost", "::1", "None") and not host.startswith("127."):
+            with open(os.environ["GUARD_LOG"], "a") as log:
+                print(event, host, sys.argv[0], file=log)
+            raise OSError("refused by the test")
+
+sys.addaudithook(guard)
+with open(os.environ["GUARD_LOG"] + ".guarded", "a") as log:
+    print(*sys.orig_argv, file=log)
+"""
+TWO_JOBS = """
+import os, sys, ray, raypipe
+manifest, out = sys.argv[1:]
+home = os.environ["HOME"]
+
+def check_home(timeline, generator):
+    assert os.environ["HOME"] == home
+    return [0]
+
+before = {name: os.getenv(name) for name in ("HOME", "RAY_AUTH_TOKEN", "RAY_AUTH_MODE")}
+for number in "12":
+    clip = raypipe.ClipSpec(sampler=check_home, audio=None)
+    job = raypipe.Job(manifest=manifest, output=out + number, clip=clip, decoder="cpu")
+    print("=>", raypipe.run(job.model_copy(update={"ray_logs": number == "2"})).ok)
+print("=>", ray.is_initialized(), before == {name: os.getenv(name) for name in before})
+"""
+
+
+def test_embedded_ray_stays_on_this_machine_by_itself(awkward, tmp_path, monkeypatch):
+    """With none of the tests' own settings, and with Ray imported before raypipe."""
+    (tmp_path / "sitecustomize.py").write_text(GUARD)
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    log = tmp_path / "outward.log"
+    environment = {"HOME": str(home), "PYTHONPATH": str(tmp_path), "GUARD_LOG": str(log)}
+    arguments = (awkward / "plain.mp4", tmp_path / "out")
+    with started(*arguments, program=("-c", TWO_JOBS), environment=environment) as command:
+        wait_for(lambda: command.decoders() or command.process.poll() is not None, "a decoder")
+        ours = {process.pid for process in command.family()}
+        helpers = ("_StatsActor", "_AutoscalingCoordinatorActor", "ActorLocationTracker")
+        assert not [name for name in helpers if command.family(f"ray::{name}")]
+        listening = {
+            each.laddr.ip
+            for each in psutil.net_connections()
+            if each.pid in ours and each.status == "LISTEN"
+        }
+        assert command.finish().answers == ["1", "1", "False True"], command.stderr
+        wait_for(lambda: not command.family(), "Ray to end", 20)
+    assert listening
+    assert all(ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening
+    assert "dashboard.py" in (tmp_path / "outward.log.guarded").read_text()  # which would probe
+    assert not log.exists(), log.read_text()
+    assert not list(home.iterdir())
+
+
+def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    pip = [sys.executable, "-m", "pip", "--quiet", "--no-cache-dir"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, REPOSITORY], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    subprocess.run([*pip, "install", *offline, "--target", tmp_path / "site", wheel], check=True)
+    options = {"environment": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
+    where = raypipe(program=("-c", "import raypipe.cli; print(raypipe.cli.__file__)"), **options)
+    assert where.stdout.startswith(str(tmp_path / "site"))
+    command = raypipe("demo", program=(tmp_path / "site" / "bin" / "raypipe",), **options)
+    assert "5 rows: 4 ok, 1 failed" in command.stdout
+    assert command.stdout.count("(16, 3, 224, 224)") == 4
+
+
+def test_a_long_video_spreads_over_the_actors_and_resumes(make_clip, tmp_path):
+    from tests.clips.test_long_videos import CLIPS
+
+    path = make_clip(CLIPS["mp4"])
+    rows = [{"key": "match", "path": path}, {"key": "late", "path": tmp_path / "late.mp4"}]
+    out = tmp_path / "out"
+    job = ["run", write_manifest(tmp_path / "m.jsonl", rows), out, "--fps=2", "--size=native"]
+    assert "14 rows: 13 ok, 1 failed" in raypipe(*job, "--decoder=cpu").stdout
+    samples, whole = list(read_shards(out)), results_in(out)
+    assert [(each["video_key"], each["window_index"]) for each in samples] == [
+        ("match", at) for at in range(13)
+    ]
+    expected = [25 * at // 2 for at in range(260)]
+    assert torch.cat([each["frame_indices"] for each in samples]).tolist() == expected
+    assert numbers_in(torch.cat([each["video"] for each in samples])) == [
+        at % 256 for at in expected
+    ]
+    assert "split_seconds was 10" in raypipe(*job, "--split-seconds=20", expect=2).stderr
+
+    (out / "shard-00005.parquet").unlink()
+    shutil.copy(path, tmp_path / "late.mp4")
+    assert "14 rows: 13 ok, 1 failed" in raypipe(*job, "--decoder=cpu", "--retry-failed").stdout
+    assert "needs splitting" in failures_in(out)[0]["message"]
+    assert results_in(out) | {"_failures.jsonl": ""} == whole | {"_failures.jsonl": ""}
+
+
+def test_preview_of_shards(copy):
+    from tests.cli.test_doctor_and_preview import Page
+
+    assert raypipe("preview", copy[1], "--clips=3").stdout == f"{copy[1] / '_preview.html'}\n"
+    page = Page(copy[1] / "_preview.html")
+    assert len(page.pictures) == 3 * (4 + 1)
+    assert numbers_in(np.stack(page.pictures[-5:-1])) == [9, 28, 46, 65]
+    assert all(text in page.text for text in ("85 ok", "label: 099", "Failures: 15"))
+    assert pq.read_table(copy[1]).num_rows == 85

@@ -1,0 +1,226 @@
+"""Both shard formats, written and read with no Ray."""
+
+import datetime
+import hashlib
+import io
+import json
+import shutil
+import tarfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from raypipe import ClipLoader, ClipSpec, ConfigError, DecodeError, Job, JobError, read_shards
+from raypipe.manifest.table import Table
+from raypipe.sample import Manifest
+from raypipe.shards.formats.parquet import schema_for
+from raypipe.shards.layout import PLAN_FILE, Plan, default_shard_size
+from raypipe.shards.receipts import Receipt
+from raypipe.shards.records import encode_sample
+from raypipe.shards.writer import write_shard
+from raypipe.storage.folder import open_folder
+
+pytestmark = pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
+SPEC = ClipSpec(frames=2, size=32, audio="waveform")
+
+
+def manifest_of(rows):
+    return Manifest(Table.from_records(enumerate(rows)).columns)
+
+
+@pytest.fixture
+def write(shard_format, tmp_path, awkward):
+    """Writes rows as a job would, and gives the samples as they were loaded."""
+
+    def write(rows, clip=SPEC, shards=None, **settings):
+        rows = [
+            {"key": f"k{at}", "path": str(awkward / "plain.mp4"), **row}
+            for at, row in enumerate(rows)
+        ]
+        job = Job(manifest="m", output=tmp_path, clip=clip, format=shard_format, **settings)
+        folder, plan = open_folder(tmp_path), Plan.of(job, manifest_of(rows))
+        folder.write(PLAN_FILE, plan.to_json())
+        loaded = list(ClipLoader(clip, "cpu").map(rows))
+        outcomes = [
+            (
+                row["key"],
+                each if isinstance(each, DecodeError) else encode_sample(each, row, job),
+            )
+            for row, each in zip(rows, loaded, strict=True)
+        ]
+        schema = schema_for(manifest_of(rows), job)
+        for shard in shards or range(plan.shard_count):
+            write_shard(
+                folder, plan, schema, Receipt(shard, plan.digest), outcomes[plan.row_slice(shard)]
+            )
+        return loaded
+
+    return write
+
+
+def assert_same(stored, loaded):
+    assert stored.keys() == loaded.keys()
+    for name, value in loaded.items():
+        if torch.is_tensor(value):
+            torch.testing.assert_close(stored[name], value, atol=0, rtol=0)
+        else:
+            assert stored[name] == value
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        ClipSpec(frames=0),
+        ClipSpec(fps=2, size=None, audio=None),
+        ClipSpec(sampler="window", frames=3, windows=2, size=32, audio="imagebind"),
+    ],
+)
+def test_samples_come_back_as_loaded(clip, write, tmp_path, awkward):
+    loaded = write([{}, {"path": str(awkward / "rotate_90.mp4"), "start": 1.0}], clip)
+    for stored, sample in zip(read_shards(tmp_path), loaded, strict=True):
+        assert_same(stored, sample)
+
+
+def test_manifest_columns_keep_their_values_and_one_schema(write, tmp_path, shard_format):
+    rows = [
+        {"label": "007", "mixed": 1, "box": {"x": 1}, "tags": [], "big": 2**70, "key": "\u732b"},
+        {
+            "label": "NA",
+            "mixed": "1",
+            "box": {"y": [2]},
+            "tags": ["a"],
+            "late": 0.5,
+            "odd": "caf\udce9",
+            "none": {},
+        },
+    ]
+    for stored, sample in zip(write(rows), read_shards(tmp_path), strict=True):
+        assert_same(sample, stored)
+    if shard_format == "parquet":
+        assert pq.read_table(tmp_path)["late"].to_pylist() == [None, 0.5]
+
+
+def test_values_that_json_lacks(write, tmp_path, shard_format):
+    write([{"day": datetime.date(2024, 1, 2), "raw": b"\xff"}])
+    (sample,) = read_shards(tmp_path)
+    as_given, as_text = (datetime.date(2024, 1, 2), b"\xff"), ("2024-01-02", "/w==")
+    assert (sample["day"], sample["raw"]) == (as_given if shard_format == "parquet" else as_text)
+
+
+def test_jpeg_and_float16(write, tmp_path):
+    clip = ClipSpec(sampler="window", frames=8, windows=2)
+    sizes, errors = [], []
+    for quality in (50, 95):
+        (loaded,) = write(
+            [{}], clip, frame_format="jpeg", jpeg_quality=quality, audio_dtype="float16"
+        )
+        (stored,) = read_shards(tmp_path)
+        assert (stored["video"].shape, stored["video"].dtype) == ((2, 8, 3, 224, 224), torch.uint8)
+        assert torch.equal(stored["audio"], loaded["audio"].half().float())
+        errors.append((stored["video"].float() - loaded["video"]).abs().mean())
+        sizes.append(next(tmp_path.glob("shard-*")).stat().st_size)
+    assert errors[1] < 1
+    assert errors[1] < errors[0] < 5
+    assert sizes[0] < sizes[1] < (loaded["video"].nbytes + loaded["audio"].nbytes) / 4
+
+
+def test_shard_of_failures_only_leaves_no_gap(write, tmp_path, shard_format):
+    write([{"path": "/no/such.mp4"}, {}])
+    assert [sample["key"] for sample in read_shards(tmp_path)] == ["k1"]
+    if shard_format == "parquet":
+        assert pq.read_table(tmp_path).num_rows == 1
+    else:
+        webdataset = pytest.importorskip("webdataset")
+        shards = webdataset.WebDataset(f"{tmp_path}/shard-{{00000..00001}}.tar", shardshuffle=False)
+        assert [sample["json"]["key"] for sample in shards.decode()] == ["k1"]
+
+
+def test_unfinished_job_gives_what_it_has_and_says_so(write, tmp_path, caplog):
+    write([{}, {}, {}], shards=[0, 2])
+    assert [sample["key"] for sample in read_shards(tmp_path, "numpy")] == ["k0", "k2"]
+    assert "lacks 1 of its 3 rows" in caplog.text
+
+
+def test_shards_can_be_read_away_from_their_folder(write, tmp_path):
+    write([{}, {}])
+    assert [each["key"] for each in read_shards(max(tmp_path.glob("shard-*")))] == ["k1"]
+    shutil.rmtree(tmp_path / "_receipts")
+    (tmp_path / PLAN_FILE).unlink()
+    assert [each["key"] for each in read_shards(tmp_path)] == ["k0", "k1"]
+    with pytest.raises(ConfigError, match="holds no shards"):
+        read_shards(tmp_path / "elsewhere")
+
+
+def test_nothing_is_published_by_a_write_that_stops(tmp_path, shard_format):
+    rows = [{"key": "a", "path": "a.mp4"}]
+    plan = Plan.of(job := Job(manifest="m", format=shard_format), manifest_of(rows))
+    folder, schema = open_folder(tmp_path), schema_for(manifest_of(rows), job)
+    with pytest.raises(ZeroDivisionError):
+        write_shard(folder, plan, schema, Receipt(0, plan.digest), (1 / 0 for _ in rows))
+    with pytest.raises(JobError, match="no longer holds this job"):  # as after --overwrite
+        write_shard(folder, plan, schema, Receipt(0, plan.digest), [])
+    assert not folder.list(recursive=True)
+
+
+def add_and_change(sample):
+    del sample["audio"]
+    return sample | {"label": 7, "mean": sample["video"].float().mean((2, 3)), "words": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"motion_vectors": True, "flow": "dis", "augment": {"flip": 0.5, "normalize": True}},
+        {"transform": add_and_change},
+    ],
+)
+def test_motion_augmentation_and_a_transforms_own_keys_are_stored(settings, write, tmp_path):
+    rows = [{"path": "/gone.mp4"}, {"label": "dog"}]
+    _, loaded = write(rows, ClipSpec(frames=3, size=32, **settings))
+    (sample,) = read_shards(tmp_path)
+    assert sample.keys() == loaded.keys()
+    for name, value in loaded.items():
+        assert np.array_equal(sample[name], value), name
+
+
+def test_default_shard_size(shard_format):
+    assert [default_shard_size(rows) for rows in (5, 100, 1000, 200_000)] == [1, 1, 15, 256]
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def test_format_version_1_stays_readable(tmp_path, shard_format):
+    """Built from docs/output.md with none of raypipe's writers. Never change it to suit them."""
+    arrays = {"video": np.arange(24, dtype=np.uint8).reshape(2, 3, 2, 2), "audio": np.ones(3, "f2")}
+    values = {"key": "a", "path": "/a.mp4", "label": "007", "has_audio": True, "decoder": "cpu"}
+    if shard_format == "parquet":
+        row = values | {name: npy(array) for name, array in arrays.items()}
+        pq.write_table(pa.Table.from_pylist([row]), shard := tmp_path / "shard-00000.parquet")
+    else:
+        members = {"a.json": json.dumps(values).encode()}
+        members |= {f"a.{name}.npy": npy(array) for name, array in arrays.items()}
+        with tarfile.open(shard := tmp_path / "shard-00000.tar", "w") as tar:
+            for name, data in members.items():
+                (member := tarfile.TarInfo(name)).size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+    plan = {"format_version": 1, "rows": 1, "manifest_sha256": "0" * 64}
+    plan["settings"] = {"format": shard_format, "shard_size": 1}
+    text = json.dumps(plan, indent=1, sort_keys=True) + "\n"
+    (tmp_path / "_job.json").write_text(text)
+    receipt = {"shard": 0, "plan": hashlib.sha256(text.encode()).hexdigest()[:16], "failures": []}
+    receipt |= {"size_bytes": shard.stat().st_size, "decoders": {"cpu": 1}}
+    (tmp_path / "_receipts").mkdir()
+    (tmp_path / "_receipts" / "shard-00000.json").write_text(json.dumps(receipt))
+
+    (sample,) = read_shards(tmp_path, "numpy")
+    assert np.array_equal(sample.pop("video"), arrays["video"])
+    assert (sample.pop("audio").tolist(), sample) == ([1, 1, 1], values)
+    (tmp_path / "_job.json").write_text(json.dumps(plan | {"format_version": 99}))
+    with pytest.raises(ConfigError, match="newer raypipe"):
+        read_shards(tmp_path)

@@ -1,0 +1,93 @@
+"""`ClipDataset`, `collate` and the order of a stream, none of which needs Ray."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from raypipe import ClipDataset, ClipLoader, ClipSpec, DecodeError, GpuError, collate
+from raypipe.training.order import PADDING, Order, Position
+from tests.support.media import numbers_in
+
+SPEC = ClipSpec(sampler="segments", frames=4, size=(48, 64))
+
+
+@pytest.fixture
+def rows(awkward):
+    names = ["plain.mp4", "empty.mp4", "hevc.mp4", "vfr.mp4", "b_frames.mp4", "vp9.webm"]
+    return [{"path": awkward / name, "label": at} for at, name in enumerate(names)]
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_set_epoch_reaches_persistent_workers(start, rows):
+    dataset = ClipDataset(rows, SPEC)
+    sampler = DistributedSampler(dataset, num_replicas=1, rank=0)
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": start}
+    loader = DataLoader(dataset, 6, sampler=sampler, collate_fn=collate, **options)
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        sampler.set_epoch(epoch)
+        (batch,) = loader
+        assert batch["label"].tolist() == batch["row"].tolist() == list(sampler)
+        assert batch["ok"].tolist() == [at != 1 for at in sampler]
+        for at, video in zip(sampler, batch["video"], strict=True):
+            if at != 1:
+                assert (
+                    numbers_in(video)
+                    == ClipLoader(SPEC, "cpu")(rows[at], epoch)["frame_indices"].tolist()
+                )
+
+
+def test_a_failed_clip_is_flagged_or_raised(rows):
+    rows[1] |= {"error": "the manifest's", "start": 1.5}
+    batch = collate([ClipDataset(rows, SPEC)[1]] * 2)
+    assert (batch["manifest_error"][0], batch["start"][0]) == ("the manifest's", 1.5)
+    assert (batch["video"].shape, batch["audio"].shape) == ((2, 4, 3, 48, 64), (2, 128, 1024))
+    assert not any(batch[name].any() for name in ("ok", "video", "frame_valid", "has_audio"))
+    assert (batch["key"], batch["error"][0][:6]) == (["empty_1_5-"] * 2, "empty:")
+    with pytest.raises(DecodeError):
+        ClipDataset(rows, SPEC, errors="raise")[1]
+
+
+def test_unlike_lengths_are_padded(rows):
+    spec = ClipSpec(fps=2, size=32, audio="waveform")
+    dataset = ClipDataset([rows[0] | {"end": 1}, rows[1], rows[0] | {"end": 2}], spec)
+    batch = collate(list(dataset))
+    assert batch["frame_valid"].sum(dim=1).tolist() == [2, 0, 4]
+    assert batch["audio_lengths"].tolist() == [16000, 0, 32000]
+    assert torch.equal(batch["video"][0, :2], dataset[0]["video"])
+    assert not batch["video"][0, 2:].any()
+
+
+def test_cuda_in_a_forked_worker_is_a_clear_error(nvdec, rows):
+    dataset = ClipDataset(rows, SPEC, nvdec)
+    assert dataset[0]["decoder"] == "nvdec"
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "collate_fn": collate}
+    with pytest.raises(GpuError, match="multiprocessing_context='spawn'"):
+        next(iter(DataLoader(dataset, **options)))
+    assert next(iter(DataLoader(ClipDataset(rows, SPEC, "auto"), **options)))["decoder"] == ["cpu"]
+
+
+def epoch_of(order, start):
+    return list(itertools.islice(order.tickets(start), len(order.starts(start.clips))))
+
+
+@pytest.mark.parametrize(("rows", "batch_size", "ranks"), [(1, 4, 3), (37, 4, 2), (48, 8, 3)])
+def test_an_epoch_holds_each_row_once_even_if_the_ranks_change(rows, batch_size, ranks):
+    def steps(start, ranks):
+        orders = [Order(rows, 0, True, False, batch_size, rank, ranks) for rank in range(ranks)]
+        return list(zip(*(epoch_of(order, start) for order in orders), strict=True))
+
+    def rows_in(steps):
+        return [row for step in steps for ticket in step for row in ticket.rows if row != PADDING]
+
+    whole = steps(Position(5, 0), ranks)
+    assert {len(ticket.rows) for step in whole for ticket in step} == {batch_size}
+    assert sorted(rows_in(whole)) == list(range(rows))
+    assert rows == 1 or rows_in(whole) != rows_in(steps(Position(6, 0), ranks))
+    assert steps(whole[0][0].after, ranks) == whole[1:]
+    assert sorted(rows_in(whole[:1] + steps(whole[0][0].after, ranks + 2))) == list(range(rows))
+    assert len(Order(rows, 0, True, True, batch_size, 0, ranks).starts()) == rows // (
+        batch_size * ranks
+    )

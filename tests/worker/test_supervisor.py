@@ -1,0 +1,138 @@
+"""Who is blamed when the decoder process dies: the clip, or the machine. Needs no Ray."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from raypipe import ClipSpec, DecodeError, GpuError, Job, JobError, heartbeat
+from raypipe.worker import supervisor
+from raypipe.worker.child import Request, Setup
+from raypipe.worker.supervisor import Supervisor
+from tests.support.jobs import started, wait_for
+
+GOOD, ODD = "plain.mp4", "vfr.mp4"
+
+
+def misbehave(timeline, generator):
+    """A sampler that does what MISDEED says to the variable-rate clip, and logs each try."""
+    if timeline.is_variable_rate:
+        log = Path(os.environ["TRIES"])
+        with log.open("a") as file:
+            file.write("x")
+        match os.environ["MISDEED"]:
+            case "segfault":
+                ctypes.string_at(0)
+            case "segfault once" if log.read_text() == "x":
+                ctypes.string_at(0)
+            case "killed twice" if len(log.read_text()) <= 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "hang holding the GIL":
+                ctypes.PyDLL(None).sleep(600)
+            case "slow but working":
+                for _ in range(30):
+                    time.sleep(0.1)
+                    heartbeat.beat()
+            case "stalled read":
+                with heartbeat.waiting_for_storage:
+                    time.sleep(600)
+            case "bug":
+                return [1 / 0]
+    return [0]
+
+
+def supervised(decoder="cpu"):
+    spec = ClipSpec(sampler=misbehave, size=32, audio=None)
+    return closing(
+        Supervisor(pickle.dumps(Setup(Job(manifest="m", clip=spec), decoder)), timeout_seconds=1.5)
+    )
+
+
+@pytest.fixture
+def load(awkward, tmp_path, monkeypatch):
+    """Gives each row's key or failure, and how often the odd clip was tried."""
+
+    def load(misdeed, decoder="cpu"):
+        monkeypatch.setenv("MISDEED", misdeed)
+        monkeypatch.setenv("TRIES", str(tmp_path / "tries"))
+        names = [GOOD, ODD, GOOD]
+        rows = [{"key": str(at), "path": str(awkward / name)} for at, name in enumerate(names)]
+        with supervised(decoder) as loader:
+            outcomes = list(loader.load(Request("record", rows)))
+        found = [each.kind if isinstance(each, DecodeError) else each["key"] for each in outcomes]
+        return found, len((tmp_path / "tries").read_text())
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("misdeed", "outcome", "tries"),
+    [
+        ("segfault", "crashed", 2),
+        ("hang holding the GIL", "timeout", 2),
+        ("segfault once", "1", 2),
+        ("killed twice", "1", 3),
+        ("slow but working", "1", 1),
+    ],
+)
+def test_a_clip_is_blamed_only_after_a_try_alone(misdeed, outcome, tries, load):
+    assert load(misdeed) == (["0", outcome, "2"], tries)
+
+
+def test_real_work_moves_the_deadline(awkward):
+    from raypipe import ClipLoader
+
+    beats = []
+    for frames in (1, 75):
+        before = heartbeat._own.beats
+        ClipLoader(ClipSpec(frames=frames, size=32, audio=None), "cpu")(awkward / GOOD)
+        beats.append(heartbeat._own.beats - before)
+    assert beats[1] - beats[0] == 75 - 13  # one for each further packet
+
+
+def test_a_bug_is_raised_with_its_traceback(load):
+    with pytest.raises(JobError, match=r"(?s)ZeroDivisionError.*in misbehave"):
+        load("bug")
+
+
+def test_stalled_storage_is_not_the_clips_fault(load, monkeypatch):
+    monkeypatch.setattr(supervisor, "_STORAGE_STALL_SECONDS", 1)
+    with pytest.raises(JobError, match=r"vfr\.mp4 stalled"):
+        load("stalled read")
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        ({"DECODE_ERROR": 700}, GpuError, "the GPU failed.*700"),
+        ({"CRASH_WIDTH": -1}, JobError, "cannot decode even a generated clip"),
+    ],
+)
+def test_a_broken_gpu_is_not_the_clips_fault(fault, error, message, standin, load, monkeypatch):
+    for name, value in standin.environment(**fault).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(error, match=message):
+        load("none", "nvdec")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child that holds the GIL")
+def test_a_hung_child_does_not_outlive_its_parent(awkward, tmp_path):
+    program = f"""
+from tests.worker.test_supervisor import *
+loader = supervised().thing
+loader._timeout_seconds = 600
+list(loader.load(Request("record", [{{"key": "a", "path": {str(awkward / ODD)!r}}}])))"""
+    environment = {"MISDEED": "hang holding the GIL", "TRIES": str(tmp_path / "tries")}
+    with started(program=("-c", program), environment=environment) as command:
+        wait_for((tmp_path / "tries").exists, "the hang")
+        (child,) = psutil.Process(command.process.pid).children()
+        assert child in command.decoders()
+        command.process.kill()
+        wait_for(lambda: not command.family(), "the child to end", 10)
