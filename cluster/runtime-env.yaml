@@ -3,18 +3,22 @@
 pip:
   packages:
     - av>=18.1,<19
+    - chardet>=7.8,<8
+    - fsspec>=2024.6
+    - lazy-loader>=0.4
     - numpy>=2.0
     - pandas
     - pillow>=10.3
+    - psutil>=6
     - pyarrow>=21
     - pydantic>=2.9,<3
     - PyNvVideoCodec>=3.0,<4; sys_platform == 'linux'
     - PyYAML>=6.0
     - requests>=2.31
+    - tenacity>=9
     - torch>=2.11
     - torchaudio>=2.11
     - tqdm>=4.66
-    - fsspec
 config:
   setup_timeout_seconds: 1800    # torch's CUDA libraries are gigabytes
 excludes: [.venv, data, raypipe-demo]

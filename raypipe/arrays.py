@@ -1,10 +1,10 @@
 """Arrays that are numpy's until something needs torch.
 
 Importing torch costs a process seconds and hundreds of megabytes, and a job on the CPU can
-often do without it. Only NVDEC's pictures start out as tensors.
+often do without it. Only NVDEC's frames start out as tensors.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -21,26 +21,27 @@ def is_array(value: object) -> bool:
 
 
 def as_tensor(array: Array) -> "torch.Tensor":
-    """Shares its memory."""
+    """Return a tensor that shares the array's memory."""
     import torch
 
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
 
 
 def as_numpy(array: Array) -> NDArray[Any]:
-    """Shares its memory, if that is the host's."""
+    """Return a numpy array. It shares the memory of a tensor that is on the CPU."""
     if isinstance(array, np.ndarray):
         return array
     lacks_numpy_type = str(array.dtype) == "torch.bfloat16"
     return (array.float() if lacks_numpy_type else array).detach().cpu().numpy()
 
 
-def with_numpy(sample: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: as_numpy(each) if is_array(each) else each for name, each in sample.items()}
+def map_arrays(function: Callable[[Any], Any], sample: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a sample or a batch with `function` applied to each of its arrays."""
+    return {name: function(each) if is_array(each) else each for name, each in sample.items()}
 
 
 def stack(arrays: Sequence[Array]) -> Array:
-    """A view, if there is only one."""
+    """Stack arrays along a new first axis. A single array is not copied."""
     if len(arrays) == 1:
         return arrays[0][None]
     if isinstance(arrays[0], np.ndarray):

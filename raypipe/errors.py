@@ -1,6 +1,8 @@
 """Error types. A bad file is a `DecodeError`; a bad setting or a bad machine never is."""
 
 import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 FailureKind = Literal[
@@ -21,7 +23,7 @@ class DecodeError(Exception):
     """One file cannot give what was asked of it. A job records this and goes on."""
 
     def __init__(self, kind: FailureKind, path: str, cause: str) -> None:
-        super().__init__(kind, path, cause)  # all three, so that it survives pickling
+        super().__init__(kind, path, cause)  # pickling rebuilds the error from these
         self.kind, self.path, self.cause = kind, path, cause
 
     def __str__(self) -> str:
@@ -58,6 +60,19 @@ class FailureBudgetError(JobError):
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
+
+
+@contextmanager
+def cuda_errors_as_gpu_errors() -> Iterator[None]:
+    """Raise torch's CUDA errors as `GpuError`, so that they are handled like the driver's own."""
+    try:
+        yield
+    except RuntimeError as error:
+        # The types are told by name, as this module must not import torch.
+        is_cuda_type = type(error).__name__ in ("OutOfMemoryError", "AcceleratorError")
+        if is_cuda_type or str(error).startswith("CUDA "):
+            raise GpuError(f"the GPU failed: {' '.join(str(error).split()):.300}") from error
+        raise
 
 
 def raise_if_out_of_memory(error: Exception) -> None:

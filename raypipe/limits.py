@@ -2,15 +2,15 @@
 
 from raypipe.errors import DecodeError
 
-MAX_PICTURE_PIXELS = 8192 * 8192
-MAX_CODED_PIXELS = 2 * MAX_PICTURE_PIXELS  # libavcodec counts its padding too
+MAX_FRAME_PIXELS = 8192 * 8192
+MAX_CODED_PIXELS = 2 * MAX_FRAME_PIXELS  # libavcodec counts its padding too
 MAX_SAMPLE_FRAMES = 100_000
 MAX_SAMPLE_BYTES = 2_000_000_000  # one Parquet value must stay under 2 GiB
 
 
-def check_picture(path: str, height: int, width: int) -> None:
-    if height * width > MAX_PICTURE_PIXELS:
-        cause = f"a picture of {width}x{height} is over the limit of {MAX_PICTURE_PIXELS:,} pixels"
+def check_frame_size(path: str, height: int, width: int) -> None:
+    if height * width > MAX_FRAME_PIXELS:
+        cause = f"a frame of {width}x{height} is over the limit of {MAX_FRAME_PIXELS:,} pixels"
         raise DecodeError("too-large", path, cause)
 
 

@@ -1,11 +1,14 @@
-"""Rows, samples and their names, which the manifest readers, the loader and the shards share."""
+"""The keys of rows and samples, which the manifest readers, the loader and the shards share."""
 
-from collections.abc import Container
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+_Value = TypeVar("_Value")
 
 Row = dict[str, Any]
+"""One clip of a manifest: `key`, `path`, perhaps `start` and `end`, and the user's own columns."""
 Sample = dict[str, Any]
+"""A row's columns, and the arrays and values below. docs/output.md gives their shapes."""
 
 ARRAY_COLUMNS = (
     *("video", "timestamps", "frame_indices", "frame_valid", "audio", "crop_box", "flipped"),
@@ -19,33 +22,23 @@ VALUE_COLUMNS = {
     "fallback_reason": str,
 }
 EXTRAS_COLUMN = "_extras"
-"""In a stored sample, what a user's transform added or changed."""
+"""In a stored sample, this holds what a user's transform added or changed."""
 COMPUTED_COLUMNS = (*ARRAY_COLUMNS, *VALUE_COLUMNS, EXTRAS_COLUMN)
 
 
-@dataclass(frozen=True)
-class Manifest:
-    """Rows held by column, with None where a row has no value. `key` and `path` have none."""
+class ClipRequest(NamedTuple):
+    """Names one sample. Together with a spec, these two decide everything in it."""
 
-    columns: dict[str, list[Any]]
-
-    def __len__(self) -> int:
-        return len(self.columns["key"])
-
-    def part(self, rows: slice) -> "Manifest":
-        return Manifest({name: column[rows] for name, column in self.columns.items()})
-
-    def row(self, number: int) -> Row:
-        return self.part(slice(number, number + 1)).rows()[0]
-
-    def rows(self) -> list[Row]:
-        return [
-            {name: cell for name, cell in zip(self.columns, cells, strict=True) if cell is not None}
-            for cells in zip(*self.columns.values(), strict=True)
-        ]
+    row: Row
+    epoch: int = 0
 
 
-def displaced_name(name: str, taken: Container[str]) -> str:
-    """The name that a manifest's column takes when raypipe needs its own."""
-    name = f"manifest_{name}"
-    return displaced_name(name, taken) if name in taken else name
+def rename_reserved(columns: Mapping[str, _Value], reserved: Container[str]) -> dict[str, _Value]:
+    """Prefix the user's columns whose names raypipe needs, so `video` becomes `manifest_video`."""
+    renamed = {}
+    for name, value in columns.items():
+        if name in reserved:
+            while name in columns:
+                name = f"manifest_{name}"
+        renamed[name] = value
+    return renamed

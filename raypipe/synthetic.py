@@ -1,8 +1,9 @@
 """Small generated clips, for the demo and for checking that a machine can decode at all."""
 
 import colorsys
+import io
 import os
-from typing import IO
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -20,6 +21,12 @@ _OPTIONS = {
 }
 
 
+def clip_bytes(seconds: float, height: int, width: int, **options: Any) -> bytes:
+    """Return what `write_clip` would write."""
+    write_clip(file := io.BytesIO(), seconds=seconds, height=height, width=width, **options)
+    return file.getvalue()
+
+
 def write_clip(
     file: str | os.PathLike[str] | IO[bytes],
     hue: float = 0.0,
@@ -30,7 +37,7 @@ def write_clip(
     codec: str = "libx264",
     pixel_format: str = "yuv420p",
 ) -> None:
-    """An MP4 of a coloured disc that circles, over a rising tone in AAC. VP8 goes into Matroska."""
+    """Write an MP4 of a circling coloured disc, with a rising tone. VP8 goes into Matroska."""
     os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder prints a banner otherwise
     with av.open(file, "w", format="matroska" if codec == "libvpx" else "mp4") as container:
         video = container.add_stream(codec, _FPS, {"g": str(2 * _FPS), **_OPTIONS[codec]})

@@ -8,19 +8,9 @@ import yaml
 
 from raypipe import Job
 from raypipe.synthetic import write_clip
-from tests.support.jobs import REPOSITORY, raypipe
+from tests.support.jobs import REPOSITORY, helper, raypipe
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-# One Ray for all of them, and the files that they speak of.
-PROGRAM = """
-import sys, raypipe
-raypipe.stream(raypipe.Job(manifest="videos"))
-raypipe.run(raypipe.Job(manifest="videos/list.csv", output="shards"))
-raypipe.run(raypipe.Job(manifest="videos/list.csv", output="tars", format="webdataset"))
-for example in sys.argv[1:]:
-    exec(compile(open(example).read(), example, "exec"), {"__name__": "__main__"})
-    print("ran", example)
-"""
 
 
 def blocks(language):
@@ -41,7 +31,7 @@ def test_python_examples_run(tmp_path):
     examples = dict(blocks("python"))
     for name, text in examples.items():
         (tmp_path / name).write_text(text)
-    printed = raypipe(*examples, program=("-c", PROGRAM), cwd=tmp_path).stdout
+    printed = raypipe(*examples, program=helper("run_examples"), cwd=tmp_path).stdout
     assert re.findall(r"^ran (.*)", printed, re.M) == list(examples)
     assert len(examples) > 10
 

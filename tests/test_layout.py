@@ -1,69 +1,85 @@
 """The package's shape, and that the docs keep up with it."""
 
 import ast
+import graphlib
 import re
 
 import pytest
 
 import raypipe
 from raypipe.config import ClipSpec, Job, KaldiFbank, ManifestOptions, MelSpectrogram
-from tests.support.jobs import REPOSITORY
+from tests.support.jobs import REPOSITORY, helper
 from tests.support.jobs import raypipe as command
 
-LAYERS = [
-    {"arrays", "errors", "sample", "limits", "heartbeat", "synthetic", "config", "storage"},
-    {"decode", "audio", "manifest"},
-    {"clips", "transforms"},
-    {"shards"},
-    {"worker", "training", "compat", "distributed"},
-    {"cli", "__main__"},
+PACKAGE = REPOSITORY / "raypipe"
+MODULES = {
+    ".".join(path.relative_to(REPOSITORY).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
+# Each may import only those before it. docs/architecture.md lists them in reverse.
+PARTS = [
+    *("errors", "limits", "sample", "arrays", "heartbeat", "synthetic", "storage", "config"),
+    *("manifest", "audio", "decode", "transforms", "clips", "shards", "worker", "training"),
+    *("compat", "distributed", "cli", "__main__"),
 ]
 
 
-def imports_in(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_of(module):
+    """Yield every module that it imports, within functions and for type checking too."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
 
 
-def test_imports_run_one_way_and_only_distributed_knows_ray():
-    layer_of = {name: at for at, names in enumerate(LAYERS) for name in names}
-    package = REPOSITORY / "raypipe"
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        own = path.relative_to(package).parts[0].removesuffix(".py")
-        for top, *inner in imports_in(path):
-            assert top != "ray" or own == "distributed", path
-            assert top != "raypipe" or layer_of[inner[0]] <= layer_of[own], (path, inner)
+def test_imports_run_one_way():
+    graph = {name: set(imports_of(name)).intersection(MODULES) for name in MODULES}
+    graphlib.TopologicalSorter(graph).prepare()  # which raises for a circle
+    for module, imported in graph.items():
+        for other in imported:
+            assert PARTS.index(other.split(".")[1]) <= PARTS.index(module.split(".")[1]), (
+                module,
+                other,
+            )
+
+
+def test_only_distributed_imports_ray_and_only_one_module_its_private_side():
+    for module, path in MODULES.items():
+        packages = {name.partition(".")[0] for name in imports_of(module)}
+        assert "ray" not in packages or module.startswith("raypipe.distributed"), module
+        assert "unittest" not in packages, module
+        is_private = re.search(r"\bray\.[\w.]*?\b(_|core\.)|__ray_", path.read_text())
+        assert bool(is_private) == (module == "raypipe.distributed.ray_private"), module
+
+
+def test_the_root_stays_small():
+    assert len(list(PACKAGE.glob("*.py"))) <= 8
 
 
 @pytest.mark.parametrize(
-    ("code", "absent"),
+    ("names", "absent"),
     [
-        ("import raypipe", {"torch", "ray", "av", "numpy"}),
-        ("import raypipe.cli; raypipe.cli.build_parser()", {"torch", "ray", "pydantic"}),
-        ("from raypipe import run, Job, read_manifest, read_shards", {"torch", "ray"}),
-        ("import raypipe.clips.loader, raypipe.shards.records", {"torch", "ray"}),
-        ("import raypipe.cli.probe", {"torch", "ray"}),
-        ("import raypipe.distributed.batch.pool", {"torch"}),
-        ("from raypipe import ClipLoader, VideoReader", {"ray", "pyarrow", "PyNvVideoCodec"}),
+        ("raypipe", {"torch", "ray", "av", "numpy"}),
+        ("raypipe.cli:build_parser", {"torch", "ray", "pydantic"}),
+        ("raypipe:run raypipe:stream raypipe:read_manifest raypipe:read_shards", {"torch", "ray"}),
+        ("raypipe.worker.child", {"torch", "ray", "pyarrow"}),
+        ("raypipe.cli.doctor", {"torch", "ray", "pyarrow"}),
+        ("raypipe.cli.probe", {"torch", "ray"}),
+        ("raypipe.distributed.batch.pool", {"torch"}),
+        ("raypipe:ClipLoader raypipe:VideoReader", {"ray", "pyarrow", "PyNvVideoCodec"}),
     ],
 )
-def test_what_an_import_loads(code, absent):
-    loaded = command(program=("-c", f"{code}; import sys; print(*sys.modules)")).stdout.split()
+def test_what_an_import_loads(names, absent):
+    loaded = command(*names.split(), program=helper("imports")).stdout.split()
+    assert "raypipe" in loaded
     assert not absent.intersection(loaded)
 
 
 @pytest.mark.parametrize(("audio", "loads_torch"), [("ast", False), ("whisper", True)])
 def test_torch_is_loaded_before_the_first_clip_or_never(audio, loads_torch, awkward):
-    code = f"""
-import sys, raypipe
-loader = raypipe.ClipLoader(raypipe.ClipSpec(audio={audio!r}), "cpu", arrays="numpy")
-for step in (loader.prepare, lambda: loader(sys.argv[1])):
-    step()
-    print("torch" in sys.modules)"""
-    printed = command(awkward / "plain.mp4", program=("-c", code)).stdout
+    printed = command(awkward / "plain.mp4", audio, program=helper("when_torch_loads")).stdout
     assert printed.split() == [str(loads_torch)] * 2
 
 

@@ -4,11 +4,9 @@ import functools
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
-from raypipe.config import KaldiFbank, MelSpectrogram
-
-Floats = NDArray[np.float32]
+from raypipe.audio.lengths import Floats, at_least, normalised
+from raypipe.config import KaldiFbank
 
 _HANN_POWERS = {"hanning": 1.0, "povey": 0.85}
 _USUAL_SETTINGS = {"channels", "seconds", "frames", "mean", "std", "waveform_scale"}
@@ -17,27 +15,8 @@ _USUAL_SETTINGS |= {"mel_bins", "window", "htk_compat"}  # which matters only wi
 _FRAMES_AT_ONCE, _BINS_AT_ONCE = 128, 16
 
 
-def fit_length(values: Floats, length: int) -> Floats:
-    """Cut the last axis, or pad it with 0."""
-    if (lacking := length - values.shape[-1]) <= 0:
-        return values[..., :length]
-    return np.concatenate([values, np.zeros((*values.shape[:-1], lacking), values.dtype)], axis=-1)
-
-
-def at_least(waveform: Floats, samples: int) -> Floats:
-    return fit_length(waveform, max(samples, len(waveform)))
-
-
-def normalised(features: Floats, settings: KaldiFbank | MelSpectrogram) -> Floats:
-    """Contiguous, and of the settings' length."""
-    fitted = fit_length(features, settings.frames or features.shape[-1])
-    centred: Floats = np.subtract(fitted, np.float32(settings.mean), order="C")
-    centred /= np.float32(settings.std)
-    return centred
-
-
 def kaldi_fbank(settings: KaldiFbank, waveform: Floats) -> Floats:
-    """(mel_bins, frames)."""
+    """Compute float32 (mel_bins, frames) from a mono waveform."""
     waveform = at_least(waveform, settings.window_samples)
     if _is_usual(settings):
         return normalised(_usual_fbank(settings, waveform), settings)
@@ -56,9 +35,8 @@ def _is_usual(settings: KaldiFbank) -> bool:
 def mel_filters(bins: int, low_hz: float, high_hz: float) -> Floats:
     """(bins, 256), for a 512-point FFT at 16 kHz. The triangles are straight on the mel scale."""
     mels = np.log1p(np.arange(256) * 16_000 / 512 / 700)
-    edges, width = np.linspace(
-        np.log1p(low_hz / 700), np.log1p(high_hz / 700), bins + 2, retstep=True
-    )
+    low, high = np.log1p(low_hz / 700), np.log1p(high_hz / 700)
+    edges, width = np.linspace(low, high, bins + 2, retstep=True)
     filters: Floats = (1 - np.abs(mels - edges[1:-1, None]) / width).clip(0).astype(np.float32)
     return filters
 
@@ -76,7 +54,7 @@ def _bands(bins: int) -> list[tuple[slice, slice, Floats]]:
 
 
 def _usual_fbank(settings: KaldiFbank, waveform: Floats) -> Floats:
-    """As torchaudio's, which builds its filters at every call and copies frames at every step."""
+    """Give torchaudio's result, without building filters at every call or copying every frame."""
     taper = np.zeros(512, np.float32)
     taper[:399] = np.hanning(400)[1:] ** _HANN_POWERS[settings.window]
     taper *= 512 * settings.waveform_scale
@@ -89,8 +67,8 @@ def _usual_fbank(settings: KaldiFbank, waveform: Floats) -> Floats:
         part = slice(first, first + _FRAMES_AT_ONCE)
         # Pre-emphasis is linear, so it can precede the framing. It would differ in each frame's
         # first sample, but these windows are 0 there, and leaving that out changes only the phase.
-        sound = waveform[160 * first :][: len(emphasised)]
-        emphasised[: len(sound) - 1] = sound[1:] - np.float32(0.97) * sound[:-1]
+        block = waveform[160 * first :][: len(emphasised)]
+        emphasised[: len(block) - 1] = block[1:] - np.float32(0.97) * block[:-1]
         frames = stretches[: len(offsets[part])] - offsets[part]
         frames *= taper
         # With any other norm, numpy works in float64. The taper makes up for this one's 1 / 512.

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from raypipe.audio.kaldi import Floats, at_least, fit_length, kaldi_fbank, mel_filters
+from raypipe.audio.kaldi import kaldi_fbank, mel_filters
+from raypipe.audio.lengths import Floats, at_least, fit_length
 from raypipe.config import KaldiFbank, MelSpectrogram, Waveform
 from raypipe.config.audio import AudioInput
 
@@ -56,7 +57,7 @@ def _imagebind(waveform: Floats) -> Floats:
 
 
 def _vggish(waveform: Floats) -> Floats:
-    """(patches, 64, 96). A sound shorter than one patch is padded with silence."""
+    """(patches, 64, 96). Audio shorter than one patch is padded with silence."""
     frames = sliding_window_view(at_least(waveform, 95 * 160 + 400), 400)[::160]
     frames = frames[: len(frames) // 96 * 96].reshape(-1, 96, 400)
     magnitudes = np.abs(np.fft.rfft(frames * np.hanning(401)[:400], 512))[..., :256]
@@ -66,7 +67,7 @@ def _vggish(waveform: Floats) -> Floats:
 
 
 def _vggsound(waveform: Floats) -> Floats:
-    """(257, 1004): SciPy's default spectrogram of 10 s, the sound repeated to fill them."""
+    """(257, 1004): SciPy's default spectrogram of 10 s, with the audio repeated to fill them."""
     size = 512
     looped = np.resize(waveform, 10 * _RATE_HZ).astype(np.float64).clip(-1, 1)
     frames = sliding_window_view(looped, size)[:: size - 353]

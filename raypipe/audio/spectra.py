@@ -6,7 +6,7 @@ import torch
 from torchaudio.compliance import kaldi
 from torchaudio.functional import melscale_fbanks
 
-from raypipe.audio.kaldi import Floats, at_least, normalised
+from raypipe.audio.lengths import Floats, at_least, normalised
 from raypipe.config import KaldiFbank, MelSpectrogram
 
 

@@ -3,6 +3,7 @@
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from raypipe.cli.arguments import build_parser
@@ -19,11 +20,12 @@ def _terminate(*_: object) -> NoReturn:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
-    from raypipe.cli import commands  # only now, so that --help is instant
+    # The import comes only now, so that --help is instant. `doctor` has to run without pyarrow.
+    module = import_module(f"{__name__}.{'doctor' if options.command == 'doctor' else 'commands'}")
 
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:
-        status: int = getattr(commands, options.command)(options)
+        status: int = getattr(module, options.command)(options)
     except (ConfigError, JobError, GpuError, OSError) as error:
         print(f"raypipe: {error}", file=sys.stderr)
         status = 2 if isinstance(error, ConfigError) else 1

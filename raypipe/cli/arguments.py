@@ -6,17 +6,13 @@ from typing import NoReturn
 Flag = tuple[str, str, str | None, str]
 """The flag, the setting it stands for, its value in the help (None for a switch), and the help."""
 
+_OTHER_PRESETS = "cavmae, beats, imagebind, whisper, vggish, vggsound, waveform"
 _CLIP_FLAGS: list[Flag] = [
     ("--root", "root", "DIR", "where relative paths start (default: the manifest's folder)"),
     ("--frames", "clip.frames", "N", "frames per clip; 0 for audio only (default: 16)"),
     ("--fps", "clip.fps", "F", "take frames at this rate, instead of spreading them evenly"),
     ("--size", "clip.size", "N|HxW|native", "scale, and crop the centre (default: 224)"),
-    (
-        "--audio",
-        "clip.audio",
-        "PRESET",
-        "ast (default), cavmae, beats, imagebind, whisper, vggish, vggsound, waveform or none",
-    ),
+    ("--audio", "clip.audio", "PRESET", f"ast (default), {_OTHER_PRESETS} or none"),
 ]
 RUN_FLAGS: list[Flag] = [
     *_CLIP_FLAGS,
@@ -24,7 +20,7 @@ RUN_FLAGS: list[Flag] = [
     ("--decoder", "decoder", "auto|nvdec|cpu", "(default: auto, which is NVDEC if there is one)"),
     ("--engines-per-gpu", "engines_per_gpu", "N", "actors per GPU (default: its NVDEC engines)"),
     ("--hybrid", "hybrid", None, "decode on spare cores as well as on NVDEC"),
-    ("--split-seconds", "split_seconds", "S|auto|none", "cut long videos into windows"),
+    ("--split-seconds", "split_seconds", "S|auto|none", "cut long videos into chunks"),
     ("--shard-size", "shard_size", "N", "rows per shard (default: up to 256)"),
     ("--max-failed", "max_failed", "FRACTION", "share of rows that may fail (default: 0.25)"),
     ("--address", "address", "ADDRESS", "a Ray cluster to join (default: RAY_ADDRESS, else none)"),
@@ -46,21 +42,14 @@ def _positive(text: str) -> int:
 
 
 def _add_job_flags(command: argparse.ArgumentParser, flags: list[Flag]) -> None:
-    command.add_argument(
-        "--config", metavar="FILE", help="a YAML job file, which the flags override"
-    )
+    command.add_argument("--config", metavar="FILE", help="a YAML job file; flags override it")
     for flag, setting, value, text in flags:
         if value:
             command.add_argument(flag, dest=setting, metavar=value, help=text)
         else:
             command.add_argument(flag, dest=setting, action="store_const", const=True, help=text)
-    command.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="a.b=VALUE",
-        help="any setting of a job file, such as clip.sampler=window",
-    )
+    text = "any setting of a job file, such as clip.sampler=window"
+    command.add_argument("--set", action="append", default=[], metavar="a.b=VALUE", help=text)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -71,9 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     run = add("run", "turn a manifest of videos into shards; run it again to resume")
-    run.add_argument(
-        "manifest", nargs="?", metavar="MANIFEST", help="a file, folder or quoted glob"
-    )
+    run.add_argument("manifest", nargs="?", metavar="MANIFEST", help="a file, folder or 'glob'")
     run.add_argument("output", nargs="?", metavar="OUT", help="a folder: local, s3:// or gs://")
     _add_job_flags(run, RUN_FLAGS)
 

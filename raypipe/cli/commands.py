@@ -13,7 +13,7 @@ from raypipe.cli.arguments import RUN_FLAGS
 from raypipe.config import Job
 from raypipe.config.yaml_file import parse_yaml, read_yaml
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError
-from raypipe.shards.layout import Plan
+from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import Output
 from raypipe.shards.summary import summarise
 from raypipe.storage import locations
@@ -132,7 +132,7 @@ def preview(options: Namespace) -> int:
 
     target = Path(options.page or "raypipe-preview.html")
     is_folder = locations.scheme_of(options.manifest or "") not in locations.HTTP_SCHEMES
-    if options.manifest and is_folder and Plan.read(open_folder(options.manifest)):
+    if options.manifest and is_folder and ShardLayout.read(open_folder(options.manifest)):
         page = preview_shards(Output.open(options.manifest), options.clips)
         local = locations.local_path(locations.absolute(options.manifest))
         if local and not options.page and os.access(local, os.W_OK):
@@ -142,19 +142,6 @@ def preview(options: Namespace) -> int:
     target.write_text(page, "utf-8", errors="replace")
     print(target)
     return 0
-
-
-def doctor(options: Namespace) -> int:
-    from raypipe.cli.doctor import examine
-
-    findings = []
-    for finding in examine():
-        findings.append(finding)
-        if not options.json:
-            print(finding, flush=True)
-    if options.json:
-        print(json.dumps([each._asdict() for each in findings], indent=1))
-    return int(any(each.level == "FAIL" for each in findings))
 
 
 def probe(options: Namespace) -> int:

@@ -4,13 +4,13 @@ Native code is tried in processes of its own. Run as a module, this is the one t
 """
 
 import ctypes
-import io
 import json
 import os
 import platform
 import shutil
 import subprocess
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from importlib import metadata
 from typing import Literal, NamedTuple
@@ -18,10 +18,10 @@ from typing import Literal, NamedTuple
 from raypipe.decode.nvdec import driver
 from raypipe.errors import GpuError
 
-_SECONDS = 300
-_MARK = "finding: "
+Level = Literal["ok", "note", "FAIL"]
+_LEVEL_IF_MISSING: dict[str, Level] = {"av": "FAIL", "ray": "note"}
 _STABLE_TORCHAUDIO = (2, 11)  # from here on it works with any torch that is as new or newer
-# As users know it: the wheel's codec, chroma and depth, and how to make such a clip.
+# As users know it: PyNvVideoCodec's codec, chroma and depth, and how to make such a clip.
 _FORMATS = {
     "H.264": ("H264", "420", 8, "libx264", "yuv420p"),
     "H.264 10-bit": ("H264", "420", 10, "libx264", "yuv420p10le"),
@@ -37,7 +37,7 @@ _FORMATS = {
 
 
 class Finding(NamedTuple):
-    level: Literal["ok", "note", "FAIL"]
+    level: Level
     subject: str
     detail: str
     remedy: str = ""
@@ -54,33 +54,19 @@ def _version(package: str) -> str:
         return ""
 
 
-def _python(*arguments: str, **environment: str) -> tuple[list[str], str]:
-    """The lines that it printed, and why it failed or ""."""
-    command = [sys.executable, *arguments]
-    try:
-        result = subprocess.run(
-            command, capture_output=True, text=True, timeout=_SECONDS, env=os.environ | environment
-        )
-    except subprocess.TimeoutExpired:
-        return [], f"it did not finish within {_SECONDS} s"
-    said = result.stderr.strip().splitlines()[-1:] or [f"it ended with status {result.returncode}"]
-    return result.stdout.splitlines(), said[0] if result.returncode else ""
-
-
 def _torch() -> Iterator[Finding]:
     versions = {name: _version(name) for name in ("torch", "torchaudio")}
     pair = ", ".join(f"{name} {version or 'is missing'}" for name, version in versions.items())
     remedy = "install both from one index: pip install --force-reinstall torch torchaudio"
-    _, problem = _python("-c", "import torch, torchaudio")
+    _, problem = driver.run_isolated("-c", "import torch, torchaudio")
     if not problem:
         torch, audio = (tuple(map(int, each.split(".")[:2])) for each in versions.values())
         if torch != audio and not _STABLE_TORCHAUDIO <= audio <= torch:
             problem = "these versions were not built for each other"
-    yield (
-        Finding("FAIL", "torch", f"{pair}: {problem}", remedy)
-        if problem
-        else Finding("ok", "torch", pair)
-    )
+    if problem:
+        yield Finding("FAIL", "torch", f"{pair}: {problem}", remedy)
+    else:
+        yield Finding("ok", "torch", pair)
 
 
 def _driver_version() -> str:
@@ -108,10 +94,8 @@ def _gpus() -> Iterator[Finding]:
         return
     yield Finding("ok", "driver", f"{_driver_version()}; GPUs: {machine.gpus}")
     for name in driver.visible_gpus(machine.gpus)[: machine.gpus]:
-        lines, problem = _python("-m", "raypipe.cli.doctor", name, CUDA_VISIBLE_DEVICES=name)
-        for line in lines:
-            if line.startswith(_MARK):
-                yield Finding(*json.loads(line.removeprefix(_MARK)))
+        found, problem = driver.run_isolated("-m", __name__, name, CUDA_VISIBLE_DEVICES=name)
+        yield from (Finding(*each) for each in found)
         if problem:
             yield Finding("FAIL", f"GPU {name}", problem, "use --decoder cpu, or a newer driver")
 
@@ -120,36 +104,28 @@ def _try_gpu(subject: str) -> Iterator[Finding]:
     import torch
 
     from raypipe.decode.nvdec.check import compare_decoders
-    from raypipe.synthetic import write_clip
+    from raypipe.synthetic import clip_bytes
 
     engines = driver.describe_machine().engines
     if torch.cuda.is_available():
         yield Finding("ok", subject, f"{torch.cuda.get_device_name(0)}, {engines} NVDEC engines")
     else:
         detail = f"{engines} NVDEC engines, but torch has no CUDA, so frames are scaled on the CPU"
-        yield Finding(
-            "note", subject, detail, "install a CUDA build of torch that this driver runs"
-        )
+        remedy = "install a CUDA build of torch that this driver runs"
+        yield Finding("note", subject, detail, remedy)
     lacking = []
     for name, (codec, chroma, depth, encoder, pixel_format) in _FORMATS.items():
-        if not driver.capabilities(0, codec, chroma, depth).supported:
+        if not driver.capabilities(driver.SurfaceFormat(0, codec, chroma, depth)).supported:
             lacking.append(name)
             continue
-        file = io.BytesIO()
-        write_clip(
-            file, seconds=0.8, height=180, width=320, codec=encoder, pixel_format=pixel_format
-        )
+        clip = clip_bytes(0.8, 180, 320, codec=encoder, pixel_format=pixel_format)
         try:
-            problem, levels = compare_decoders(file.getvalue(), 0)
+            problem, levels = compare_decoders(clip, 0)
         except (driver.RefusedError, GpuError) as error:
             problem = str(error)
         if problem:
-            yield Finding(
-                "FAIL",
-                subject,
-                f"{name}: {problem}",
-                "use --decoder cpu for such files, or a newer driver",
-            )
+            remedy = "use --decoder cpu for such files, or a newer driver"
+            yield Finding("FAIL", subject, f"{name}: {problem}", remedy)
         else:
             yield Finding("ok", subject, f"{name}: the CPU's frames, within {levels:.1f} levels")
     if lacking:
@@ -158,15 +134,27 @@ def _try_gpu(subject: str) -> Iterator[Finding]:
 
 def examine() -> Iterator[Finding]:
     yield Finding("ok", "machine", f"Python {platform.python_version()}, {os.cpu_count()} cores")
-    for package in ("av", "ray"):
+    # Without Ray, everything but `run` and `stream` works.
+    for package, level in _LEVEL_IF_MISSING.items():
         if version := _version(package):
             yield Finding("ok", package, version)
         else:
-            yield Finding("FAIL", package, "it is missing", "reinstall raypipe, with dependencies")
+            yield Finding(level, package, "it is missing", "reinstall raypipe, with dependencies")
     yield from _torch()
     yield from _gpus()
 
 
+def doctor(options: Namespace) -> int:
+    findings = []
+    for finding in examine():
+        findings.append(finding)
+        if not options.json:
+            print(finding, flush=True)
+    if options.json:
+        print(json.dumps([each._asdict() for each in findings], indent=1))
+    return int(any(each.level == "FAIL" for each in findings))
+
+
 if __name__ == "__main__":
     for finding in _try_gpu(f"GPU {sys.argv[1]}"):
-        print(f"\n{_MARK}{json.dumps(finding)}", flush=True)
+        driver.report(finding)

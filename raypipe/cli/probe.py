@@ -48,7 +48,7 @@ def _stream_facts(stream: Stream, videos: list[av.VideoStream], media: MediaFile
 
 
 def describe(facts: dict[str, Any]) -> str:
-    lines = [facts["path"] + " (truncated)" * facts["truncated"]]
+    lines = [facts["path"] + (" (truncated)" if facts["truncated"] else "")]
     if "frames" in facts:
         rate = "variable, mean" if facts["variable_rate"] else "constant"
         lines.append(

@@ -1,10 +1,13 @@
 """A sample's audio: which spans it covers, and their features."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
 from raypipe import limits
 from raypipe.arrays import Array, stack
-from raypipe.audio import AudioFeatures
+from raypipe.audio import AudioFeatures, features_for
 from raypipe.clips.sampling import Selection, Span, has_span, row_span, span_seconds
 from raypipe.config import ClipSpec
 from raypipe.decode.demux.media import MediaFile
@@ -12,51 +15,70 @@ from raypipe.errors import DecodeError
 from raypipe.sample import Row
 
 
-def audio_spans(
+class AudioPlan(NamedTuple):
+    """Which samples of the audio track go into the features."""
+
+    features: AudioFeatures
+    starts_seconds: list[float]
+    """Where each window begins."""
+    samples: int
+    """The length of each, which is the same for all so that they stack."""
+    end_seconds: float
+    """Where the row's span ends. A padded window that reaches past it is silent there."""
+
+    @property
+    def size_bytes(self) -> int:
+        return 4 * len(self.starts_seconds) * self.samples
+
+
+def plan_audio(
     spec: ClipSpec, row: Row, media: MediaFile, selection: Selection | None
-) -> list[Span]:
+) -> AudioPlan:
+    """Cover each sampled window, or else the row's whole span."""
+    assert spec.audio is not None
+    features = features_for(spec.audio)
+    rate, end_seconds = features.input.sample_rate_hz, math.inf
     if selection and selection.windows:
-        return selection.windows
-    picture_seconds = media.video.duration_seconds if media.video else 0.0
+        spans = selection.windows
+        samples = round((spans[0].end - spans[0].start) * rate)
+        if row.get("end") is not None:
+            end_seconds = span_seconds(spec, row, media.require_video().index.timeline).end
+    else:
+        spans = [_whole_span(spec, row, media)]
+        # Each end is rounded by itself, so that spans which meet share no sample and lose none.
+        samples = round(spans[0].end * rate) - round(spans[0].start * rate)
+    samples = max(1, int(min(samples, features.max_samples)))
+    return AudioPlan(features, [span.start for span in spans], samples, end_seconds)
+
+
+def _whole_span(spec: ClipSpec, row: Row, media: MediaFile) -> Span:
     if has_span(row) and spec.span_unit == "frames":
-        return [span_seconds(spec, row, media.require_video().index.timeline)]
+        return span_seconds(spec, row, media.require_video().index.timeline)
     if not (media.video or media.audio):
         raise DecodeError("unreadable", media.name, "it has neither sound nor video")
-    sound_seconds = media.audio.end_seconds - media.origin_seconds if media.audio else 0.0
+    video_seconds = media.video.duration_seconds if media.video else 0.0
+    audio_seconds = media.audio.end_seconds - media.origin_seconds if media.audio else 0.0
     if not has_span(row):
-        return [Span(0, sound_seconds if sound_seconds > 0 else picture_seconds)]
+        return Span(0, audio_seconds if audio_seconds > 0 else video_seconds)
     counts_from_end = any(float(row.get(name) or 0) < 0 for name in ("start", "end"))
     if counts_from_end and media.video:
-        return [row_span(row, picture_seconds)]
-    return [row_span(row, max(picture_seconds, sound_seconds))]
+        return row_span(row, video_seconds)
+    return row_span(row, max(video_seconds, audio_seconds))
 
 
-def sample_count(spec: ClipSpec, features: AudioFeatures, span: Span) -> int:
-    rate = features.input.sample_rate_hz
-    if spec.sampler == "window":  # the same for every window, so that they stack
-        count = round((span.end - span.start) * rate)
-    else:  # spans that meet share no sample and lose none
-        count = round(span.end * rate) - round(span.start * rate)
-    return max(1, int(min(count, features.max_samples)))
-
-
-def compute_audio(
-    spec: ClipSpec, row: Row, media: MediaFile, features: AudioFeatures, spans: list[Span]
-) -> Array:
-    """float32 (spans, ...), on the CPU."""
-    rate, count = features.input.sample_rate_hz, sample_count(spec, features, spans[0])
-    clips = []
-    for span in spans:
+def compute_audio(plan: AudioPlan, media: MediaFile) -> Array:
+    """Decode the audio and compute its features, as float32 (windows, ...) on the CPU."""
+    rate = plan.features.input.sample_rate_hz
+    windows = []
+    for start_seconds in plan.starts_seconds:
         if media.audio:
-            start = media.origin_seconds + round(span.start * rate) / rate
-            waveform = media.audio.read(start, count, features.input)
+            start = media.origin_seconds + round(start_seconds * rate) / rate
+            waveform = media.audio.read(start, plan.samples, plan.features.input)
         else:
-            waveform = np.zeros(count, np.float32)
-        if spec.sampler == "window" and row.get("end") is not None:
-            # A padded window reaches past the row's span, where it must hear nothing.
-            end = span_seconds(spec, row, media.require_video().index.timeline).end
-            waveform[round((end - span.start) * rate) :] = 0
-        clips.append(features(waveform))
-    audio = stack(clips)
+            waveform = np.zeros(plan.samples, np.float32)
+        if plan.end_seconds < math.inf:
+            waveform[round((plan.end_seconds - start_seconds) * rate) :] = 0
+        windows.append(plan.features(waveform))
+    audio = stack(windows)
     limits.check_bytes(media.name, audio.nbytes)
     return audio

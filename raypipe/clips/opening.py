@@ -2,22 +2,24 @@
 
 import math
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from raypipe.clips.sampling import has_span
 from raypipe.config import ClipSpec
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.source import Source
-from raypipe.decode.demux.video_track import Tuning
+from raypipe.decode.demux.video_track import DecoderOptions
 from raypipe.sample import Row
 from raypipe.transforms.crops import largest_zoomed_side
 
-_FAST_MIN_REDUCTION = 1.15  # nearer to the output's size, missing deblocking shows
+_FAST_MIN_REDUCTION = 1.15  # Nearer to the output's size, the missing deblocking would show.
 _LONG_SECONDS = 30
 
 
 def seekable_span(spec: ClipSpec, row: Row) -> tuple[float, float] | None:
-    """The row's span, if it can be read without knowing the rest of the file."""
+    """Return the row's span, if it can be read without knowing the rest of the file."""
     start, end = row.get("start"), row.get("end")
     counts = spec.count_frames or spec.span_unit == "frames" or spec.sampler == "indices"
     if counts or not has_span(row):
@@ -26,8 +28,8 @@ def seekable_span(spec: ClipSpec, row: Row) -> tuple[float, float] | None:
     return span if 0 <= span[0] < span[1] else None
 
 
-class Opener:
-    """A long file that had to be read whole stays open while the rows are spans of it."""
+class FileCache:
+    """Opens files. A long one that had to be read whole stays open while rows are spans of it."""
 
     def __init__(self, spec: ClipSpec) -> None:
         self._spec = spec
@@ -35,17 +37,32 @@ class Opener:
         self._idle: list[MediaFile] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Opener, (self._spec,)
+        return FileCache, (self._spec,)
 
-    def open(self, row: Row, source: Source) -> MediaFile:
-        """Takes over `source`. Pass the result to `release` or close it."""
+    @contextmanager
+    def open(self, row: Row, source: Source) -> Iterator[MediaFile]:
+        """Give the demuxed file for use within the block. This takes over `source`."""
+        media = self._reuse(source) or self._demux(row, source)
+        with ExitStack() as stack:
+            stack.callback(media.close)
+            yield media
+            is_long = media.video is not None and media.video.duration_seconds > _LONG_SECONDS
+            if has_span(row) and is_long and media.is_whole and media.identity:
+                with self._lock:
+                    if all(each.identity == media.identity for each in self._idle):
+                        self._idle.append(media)
+                        stack.pop_all()
+
+    def _reuse(self, source: Source) -> MediaFile | None:
         with self._lock:
-            is_kept = self._idle and self._idle[-1].identity == source.identity
-            kept = self._idle.pop() if is_kept else None
-        if kept:
-            source.close()
-            kept.reset()
-            return kept
+            if not self._idle or self._idle[-1].identity != source.identity:
+                return None
+            media = self._idle.pop()
+        source.close()
+        media.reset()
+        return media
+
+    def _demux(self, row: Row, source: Source) -> MediaFile:
         self.close()
         spec = self._spec
         fast_side = largest_zoomed_side(spec) * _FAST_MIN_REDUCTION if spec.fast else math.inf
@@ -54,18 +71,9 @@ class Opener:
             audio=spec.audio is not None,
             video_stream=spec.video_stream,
             keep_truncated=spec.keep_truncated,
-            tuning=Tuning(spec.motion_vectors, fast_side),
+            options=DecoderOptions(spec.motion_vectors, fast_side),
             span=seekable_span(spec, row),
         )
-
-    def release(self, row: Row, media: MediaFile) -> None:
-        is_long = media.video is not None and media.video.duration_seconds > _LONG_SECONDS
-        if has_span(row) and is_long and media.is_whole and media.identity:
-            with self._lock:
-                if all(each.identity == media.identity for each in self._idle):
-                    self._idle.append(media)
-                    return
-        media.close()
 
     def close(self) -> None:
         with self._lock:

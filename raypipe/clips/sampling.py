@@ -1,6 +1,5 @@
 """Samplers: pure functions from a timeline and a generator to frame numbers."""
 
-import hashlib
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -11,12 +10,15 @@ from numpy.typing import NDArray
 
 from raypipe import limits
 from raypipe.config import ClipSpec
+from raypipe.decode.demux.index import FrameIndex
 from raypipe.decode.demux.timeline import Timeline
+from raypipe.decode.plan import BLACK
+from raypipe.decode.tolerance import cheapest_frames
 from raypipe.errors import DecodeError, OutOfRangeError
+from raypipe.sample import ClipRequest
+from raypipe.transforms.seeding import generator_for
 
 Indices = NDArray[np.int64]
-BLACK = -1
-"""The frame number, and the timestamp, of black padding."""
 
 
 class Span(NamedTuple):
@@ -27,6 +29,8 @@ class Span(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """The frames that a sampler has chosen."""
+
     indices: Indices
     """Frame numbers, (windows, T)."""
     valid: NDArray[np.bool_]
@@ -35,31 +39,16 @@ class Selection(NamedTuple):
     """What each window covers, all equally long. None for the samplers that have no window."""
 
 
-Mover = Callable[[Indices, int, int], Indices]
-"""Takes frames, and the first and last that they may move to, and gives their new places."""
-
-
-def generator_for(seed: int, epoch: int, key: str, purpose: str = "") -> np.random.Generator:
-    """The same for the same arguments, whatever the worker or the order.
-
-    Each purpose has its own, so that turning one kind of draw on changes no other.
-    """
-    text = f"{purpose}{seed}/{epoch}/{key}"
-    digest = hashlib.sha256(text.encode(errors="surrogateescape")).digest()
-    return np.random.default_rng(int.from_bytes(digest))
-
-
 def has_span(row: Mapping[str, Any]) -> bool:
     return row.get("start") is not None or row.get("end") is not None
 
 
 def row_span(row: Mapping[str, Any], length: float, unit: str = "s") -> Span:
-    """A row's `start` and `end`, within `length`. Negative values count from the end."""
-    start, end = (
-        default if (value := row.get(name)) is None else float(value)
-        for name, default in (("start", 0.0), ("end", math.inf))
-    )
-    span = Span(start + length * (start < 0), min(end + length * (end < 0), length))
+    """Return a row's `start` and `end`, within `length`. Negative values count from the end."""
+    start = float(row.get("start") or 0)
+    end = math.inf if row.get("end") is None else float(row["end"])
+    first, last = (edge + length if edge < 0 else edge for edge in (start, end))
+    span = Span(first, min(last, length))
     if not 0 <= span.start < span.end:
         cause = f"its span, {start:g} to {end:g}, holds none of its {length:g} {unit}"
         raise OutOfRangeError.of(row["path"], cause)
@@ -74,7 +63,7 @@ def span_seconds(spec: ClipSpec, row: Mapping[str, Any], timeline: Timeline) -> 
 
 
 def listed_numbers(row: Mapping[str, Any], column: str) -> NDArray[np.float64]:
-    """A row's `times` or `indices`: a list, or text such as "1 2.5" or "[1, 2.5]"."""
+    """Parse a row's `times` or `indices`: a list, or text such as "1 2.5" or "[1, 2.5]"."""
     value = row.get(column)
     parts = value
     if isinstance(value, str):
@@ -94,20 +83,19 @@ def listed_numbers(row: Mapping[str, Any], column: str) -> NDArray[np.float64]:
     return numbers
 
 
-def select_frames(
-    spec: ClipSpec,
-    row: Mapping[str, Any],
-    timeline: Timeline,
-    generator: np.random.Generator,
-    move: Mover | None = None,
-) -> Selection:
-    """Apply the spec's sampler and padding rule, within the row's span."""
-    path = row["path"]
+def select_frames(spec: ClipSpec, request: ClipRequest, index: FrameIndex) -> Selection:
+    """Apply the spec's sampler, tolerance and padding rule, within the row's span."""
+    row, path, timeline = request.row, request.row["path"], index.timeline
+    generator = generator_for(spec.seed, request.epoch, row["key"])
     span = span_seconds(spec, row, timeline)
+    # Samplers see only the span, and count from its first frame.
     first, part = timeline.span(*span)
 
     def moved(pick: Indices, last: int) -> Indices:
-        return move(first + pick, first, first + last) - first if move else pick
+        if not spec.tolerance_seconds:
+            return pick
+        frames = cheapest_frames(index, spec.tolerance_seconds, first + pick, first, first + last)
+        return frames - first
 
     windows = None
     if spec.sampler == "window":
@@ -132,6 +120,7 @@ def select_frames(
 
 
 def _pick(spec: ClipSpec, path: str, part: Timeline, generator: np.random.Generator) -> Indices:
+    """Run one of the samplers that give a single list of frames within `part`."""
     if callable(spec.sampler):
         pick = np.asarray(spec.sampler(part, generator))
         if pick.ndim == 1 and not pick.size:
@@ -180,7 +169,7 @@ def _windows(
         starts = np.array([last_start // 2])
     else:
         starts = part.indices_at([(part.duration - spec.frames / spec.fps) / 2])
-    starts = moved(starts, last_start)  # whole windows, so that their stride and their sound hold
+    starts = moved(starts, last_start)  # Windows move whole, which keeps their stride.
 
     if spec.fps is None:
         picks = [np.arange(start, min(start + reach, len(part)), stride) for start in starts]

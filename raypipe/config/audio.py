@@ -65,7 +65,8 @@ class KaldiFbank(_Features):
     @model_validator(mode="after")
     def _check(self) -> Self:
         nyquist_hz = self.sample_rate_hz / 2
-        _check_band(self.low_hz, self.high_hz + nyquist_hz * (self.high_hz <= 0), nyquist_hz)
+        high_hz = self.high_hz if self.high_hz > 0 else nyquist_hz + self.high_hz
+        _check_band(self.low_hz, high_hz, nyquist_hz)
         if self.window_samples < 2 or self.sample_rate_hz * self.frame_shift_ms < 1000:
             raise ValueError("frame_length_ms and frame_shift_ms are too short for the sample rate")
         if self.window_samples % 2 and not self.round_to_power_of_two:

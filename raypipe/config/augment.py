@@ -1,4 +1,4 @@
-"""Settings for augmentation. `raypipe.augment` applies them."""
+"""Settings for augmentation. `raypipe.transforms` applies them."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -28,7 +28,7 @@ def _pair(value: Any) -> Any:
 
 
 class RandomResizedCrop(Settings):
-    """As torchvision's: a share of the picture's area, and a width over height."""
+    """As torchvision's: a share of the frame's area, and a width over height."""
 
     scale: tuple[PositiveShare, PositiveShare] = (0.08, 1.0)
     ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)

@@ -68,18 +68,21 @@ class ClipSpec(Settings):
     def changes_values(self) -> bool:
         """Whether anything is computed from the decoded arrays, a `transform` aside."""
         augment = self.augment
-        changes = (
-            augment.color_jitter,
-            augment.normalize,
-            augment.time_mask,
-            augment.frequency_mask,
-        )
-        extras = (*changes, self.flow, self.video_transform)
+        masks = (augment.time_mask, augment.frequency_mask)
+        extras = (augment.color_jitter, augment.normalize, *masks, self.flow, self.video_transform)
         return augment.layout != "TCHW" or any(each is not None for each in extras)
+
+    def without_user_code(self) -> Self:
+        """Return this spec without the user's own sampler, transforms and flow model."""
+        names = ("video_transform", "transform", "flow")
+        changes: dict[str, Any] = {name: None for name in names if callable(getattr(self, name))}
+        if callable(self.sampler):
+            changes |= {"sampler": "uniform", "frames": self.frames or 1}
+        return self.model_copy(update=changes) if changes else self
 
     @property
     def bytes_per_pixel(self) -> int:
-        """Of one frame, with its flow and confidence."""
+        """The bytes that one pixel of one frame takes, with its flow and confidence."""
         return 3 * self.augment.bytes_per_value + (12 if self.flow else 0)
 
     @property
@@ -154,9 +157,8 @@ class ClipSpec(Settings):
     @model_validator(mode="after")
     def _refuse_extras_without_input(self) -> Self:
         augment = self.augment
-        changes_video = augment.model_dump(
-            exclude_defaults=True, exclude={"time_mask", "frequency_mask"}
-        )
+        masks = {"time_mask", "frequency_mask"}
+        changes_video = augment.model_dump(exclude_defaults=True, exclude=masks)
         needs_video = self.motion_vectors or self.flow or self.video_transform or changes_video
         if self.frames == 0 and needs_video:
             raise ValueError("frames=0 reads no video, so it has none to augment and no motion")

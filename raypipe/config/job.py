@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from raypipe.config.base import (
     DecoderChoice,
@@ -36,17 +36,21 @@ def _fraction(value: Any) -> Any:
     return value
 
 
-def _none_as_a_word(value: Any) -> Any:
-    return None if means_none(value) else value
-
-
 def _split(value: Any) -> Any:
-    if (value := _none_as_a_word(value)) in (None, "auto"):
-        return value
+    if means_none(value) or value == "auto":
+        return "auto" if value == "auto" else None
     with suppress(TypeError, ValueError):
         if 0 < float(value) < math.inf:
             return float(value)
     raise ValueError(f"should be auto, none or a number of seconds above 0, not {value!r}")
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not an encoding; try one such as cp1251 or gbk") from None
+    return name
 
 
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_location)]
@@ -63,6 +67,8 @@ class ManifestOptions(Settings):
     """Which column plays each role. None leaves the role empty."""
     pattern: str | None = None
     """Builds a file's name from the row, as in "{label}/{youtube_id}_{start:06d}.mp4"."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    """The file's encoding, such as "cp1251", if it is not Unicode or Windows-1252."""
 
 
 class Job(Settings):
@@ -75,7 +81,7 @@ class Job(Settings):
     read: Annotated[ManifestOptions, BeforeValidator(empty_is_default)] = ManifestOptions()
     clip: Annotated[ClipSpec, BeforeValidator(empty_is_default)] = ClipSpec()
     split_seconds: Annotated[Literal["auto"] | float | None, BeforeValidator(_split)] = "auto"
-    """Cut each video into windows of this length, each a sample. See docs/long-videos.md."""
+    """Cut each video into chunks of this length, each a sample. See docs/long-videos.md."""
     format: ShardFormat = "parquet"
     frame_format: Literal["raw", "jpeg"] = "raw"
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 90

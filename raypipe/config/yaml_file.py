@@ -49,7 +49,7 @@ def parse_yaml(text: str, origin: str) -> Any:
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings in a job file, not yet checked."""
     try:
-        text = decode_text(Path(path).expanduser().read_bytes())
+        text = decode_text(Path(path).expanduser().read_bytes(), None, "save the file as UTF-8")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except ValueError as error:

@@ -19,6 +19,20 @@ LUMA_WEIGHTS = {
 }
 
 
+def _scale_left_sited(chroma: torch.Tensor, width: int) -> torch.Tensor:
+    """Scale the last axis with `interpolate`'s triangle filter, a quarter of a sample further on.
+
+    `interpolate` takes each sample to lie between its two luma columns, and has no such offset.
+    """
+    step = chroma.shape[-1] / width
+    radius = max(1.0, step)
+    centres = (torch.arange(width, device=chroma.device)[:, None] + 0.5) * step - 0.25
+    taps = (centres - radius).ceil() + torch.arange(int(2 * radius) + 1, device=chroma.device)
+    weights = (1 - (taps - centres).abs() / radius).clamp(min=0)
+    samples = chroma[..., taps.long().clamp(0, chroma.shape[-1] - 1)]
+    return (samples * (weights / weights.sum(1, keepdim=True))).sum(-1)
+
+
 def yuv_to_rgb(
     luma: torch.Tensor,
     chroma: torch.Tensor,
@@ -26,13 +40,15 @@ def yuv_to_rgb(
     matrix: int,
     full_range: bool,
     bit_depth: int,
+    left_sited: bool,
     scaled: Shape,
     framing: Framing,
 ) -> torch.Tensor:
-    """uint8 (T, 3, H, W), from luma (T, 1, h, w) and chroma (T, 2, h or h/2, w or w/2).
+    """Give uint8 (T, 3, H, W) from luma (T, 1, h, w) and chroma (T, 2, h or h/2, w or w/2).
 
     The planes are uint8, or uint16 with the value in the high bits. They are scaled and cropped
-    first, so that the colour arithmetic runs on the small picture.
+    first, so that the colour arithmetic runs on the small frame. `left_sited` says that each chroma
+    sample lies on an even column, as in H.264, and not between two columns.
     """
     unit = 1 if bit_depth == 8 else 256  # one 8-bit level, in the planes' own units
     if full_range:
@@ -41,15 +57,14 @@ def yuv_to_rgb(
     else:
         floor, luma_span, chroma_span = 16.0 * unit, 219.0 * unit, 224.0 * unit
 
-    if (
-        Shape(*luma.shape[-2:]) == scaled
-    ):  # repeat the chroma, as libswscale does when it need not scale
-        y, uv = luma.float(), interpolate(chroma.float(), scaled, mode="nearest")
+    y, uv = luma.float(), chroma.float()
+    if Shape(*luma.shape[-2:]) == scaled:
+        # libswscale repeats the chroma when it need not scale.
+        uv = interpolate(uv, scaled, mode="nearest")
     else:
-        y, uv = (
-            interpolate(plane.float(), scaled, mode="bilinear", antialias=True)
-            for plane in (luma, chroma)
-        )
+        if left_sited:
+            uv = _scale_left_sited(uv, scaled.width)
+        y, uv = (interpolate(each, scaled, mode="bilinear", antialias=True) for each in (y, uv))
     y = (framing.finish(y)[:, 0] - floor) * (255 / luma_span)
     u, v = ((framing.finish(uv) - 128 * unit) * (255 / chroma_span)).unbind(1)
 

@@ -2,8 +2,7 @@
 
 import re
 import threading
-from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator
 from contextlib import suppress
 
 import av
@@ -11,21 +10,21 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from raypipe.decode.demux.index import FrameIndex
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing, Shape
-from raypipe.decode.plan import Run, dependency, is_needed, plan_in_order, plan_runs
+from raypipe.decode.plan import DecodePlan, Run, plan_in_order
+from raypipe.decode.reorder import ReorderBuffer
+from raypipe.decode.vectors import VectorGrids
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _UNTAGGED_MATRIX, _RGB_MATRIX, _RESERVED_MATRIX = 2, 0, 3
 _CHANNEL_OF_PLANE = (1, 2, 0)  # planar RGB is stored as green, blue, red
 _PLANAR = re.compile(r"(yuvj?4(20|22|44)p|gbrp|gray)(\d+le)?")
 
-Inspector = Callable[[int, int, av.VideoFrame], None]
-"""Is shown (row, position, picture as decoded) for each row."""
-
 
 class _Scaler(threading.local):
-    """Setting up libswscale costs as much as several pictures, so it is kept across files."""
+    """Setting up libswscale costs as much as several frames, so it is kept across files."""
 
     def __init__(self) -> None:
         self.reformat = VideoReformatter().reformat
@@ -35,106 +34,97 @@ _scaler = _Scaler()
 
 
 class _ShortfallError(Exception):
-    """A plan did not give every wanted picture intact."""
+    """The runs did not give every wanted frame intact."""
 
 
-def decode_frames(
-    track: VideoTrack,
-    slots: Mapping[int, list[int]],
-    framings: Sequence[Framing],
-    out: NDArray[np.uint8],
-    inspect: Inspector | None = None,
-) -> None:
-    """Fill `out`, uint8 (T, 3, H, W). `slots` maps positions to its rows and `framings`'."""
-    for is_retry in (False, True):  # a key frame may not have been one
-        runs = plan_in_order(track.index, slots) if is_retry else plan_runs(track.index, slots)
+def decode_frames(plan: DecodePlan, out: NDArray[np.uint8], motion: VectorGrids | None) -> None:
+    """Execute a plan into `out`, uint8 (T, 3, H, W), and into `motion` if that is given."""
+    try:
+        _fill(plan, plan.runs, out, motion)
+    except _ShortfallError:
+        # What was marked as a key frame may not have been one, so start from the top.
         try:
-            for position, frame in _pictures(track, runs, slots):
-                made: dict[Framing, int] = {}
-                for row in slots[position]:
-                    if (first := made.setdefault(framings[row], row)) == row:
-                        render(track, frame, framings[row], out[row])
-                    else:
-                        out[row] = out[first]
-                    if inspect:
-                        inspect(row, position, frame)
-            return
+            _fill(plan, plan_in_order(plan.track.index, plan.rows), out, motion)
         except _ShortfallError as shortfall:
-            cause = str(shortfall)
-    raise DecodeError("unreadable", track.name, cause)
+            raise DecodeError("unreadable", plan.track.name, str(shortfall)) from None
 
 
-def stream_pictures(
-    track: VideoTrack, wanted: Collection[int]
-) -> Generator[tuple[int, av.VideoFrame], None, None]:
-    """(position, picture) as shown, each decoded on demand. Ends early at any sign of trouble."""
+def stream_frames(plan: DecodePlan) -> Generator[tuple[int, av.VideoFrame], None, None]:
+    """Yield (position, frame) in display order, on demand. Ends early at any sign of trouble."""
     with suppress(_ShortfallError):
-        yield from _pictures(track, plan_runs(track.index, wanted), wanted)
+        yield from _intact_frames(plan.track, plan.runs, plan.rows)
 
 
-def _pictures(
+def _fill(
+    plan: DecodePlan, runs: list[Run], out: NDArray[np.uint8], motion: VectorGrids | None
+) -> None:
+    for position, frame in _intact_frames(plan.track, runs, plan.rows):
+        rendered: dict[Framing, int] = {}
+        for row in plan.rows[position]:
+            first = rendered.setdefault(plan.framings[row], row)
+            if first == row:
+                render(plan.track, frame, plan.framings[row], out[row])
+            else:
+                out[row] = out[first]
+            if motion:
+                motion.add(row, position, frame)
+
+
+def _intact_frames(
     track: VideoTrack, runs: list[Run], wanted: Collection[int]
 ) -> Iterator[tuple[int, av.VideoFrame]]:
-    index = track.index
+    """Yield (position, frame) for every wanted position, or raise `_ShortfallError`."""
     missing, damaged = set(wanted), set(track.known_damage)
-
-    def shortfall(position: int, cause: str) -> _ShortfallError:
-        number = index.frames_before + int(np.flatnonzero(index.positions == position)[0])
-        return _ShortfallError(f"frame {number} {cause}")
-
-    def check(position: int) -> None:
-        stretch = dependency(index, position) if damaged else range(0)
-        for at in damaged:
-            if at in stretch and (at == position or is_needed(index, at, stretch.start)):
-                raise shortfall(position, "is damaged, or depends on a damaged one")
-
     for run in runs:
-        # Damage shows only when a picture comes out, and a reference can come out after the
-        # pictures that predict from it. So each waits for all those that were fed before it.
-        awaited = deque(at for at in run if index.ranks[at] >= 0)
-        came: set[int] = set()
-        held: deque[tuple[int, av.VideoFrame]] = deque()
-        last_rank = -1
-        for position, frame in track.decode(run, damaged):
-            rank = index.ranks[position]
-            if 0 <= rank < last_rank:
-                raise _ShortfallError(
-                    "its timestamps contradict the order in which the pictures are shown"
-                )
-            last_rank = max(rank, last_rank)
-            came.add(position)
-            # Pictures come in display order, so one of a lower rank will not come any more.
-            while awaited and (awaited[0] in came or index.ranks[awaited[0]] < last_rank):
-                came.discard(awaited.popleft())
-            if position in missing and not index.needs_earlier_gop(position, run[0]):
-                missing.remove(position)
-                held.append((position, frame))
-            while held and not (awaited and awaited[0] < held[0][0]):
-                check(held[0][0])
-                yield held.popleft()
-        for position, frame in held:
-            check(position)
+        for position, frame in _decode_run(track, run, missing, damaged):
+            _check_intact(track.index, position, damaged)
             yield position, frame
-    for position in sorted(missing):
-        check(position)
-        raise shortfall(position, "cannot be decoded")
+    if missing:
+        _check_intact(track.index, min(missing), damaged)
+        raise _shortfall(track.index, min(missing), "cannot be decoded")
+
+
+def _decode_run(
+    track: VideoTrack, run: Run, missing: set[int], damaged: set[int]
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Yield the run's frames that are in `missing`, and remove them from it."""
+    index = track.index
+    buffer = ReorderBuffer(run, index.ranks)
+    for position, frame in track.decode(run, damaged):
+        if 0 <= index.ranks[position] < buffer.highest_rank:
+            raise _ShortfallError("its timestamps contradict the order in which frames are shown")
+        is_wanted = position in missing and not index.needs_earlier_gop(position, run[0])
+        if is_wanted:
+            missing.remove(position)
+        buffer.add(position, frame, is_wanted)
+        yield from buffer.release()
+    yield from buffer.release(run_has_ended=True)
+
+
+def _check_intact(index: FrameIndex, position: int, damaged: set[int]) -> None:
+    stretch = index.dependencies(position)
+    for at in damaged:
+        if at in stretch and (at == position or index.is_reference(at, stretch.start)):
+            raise _shortfall(index, position, "is damaged, or depends on a damaged one")
+
+
+def _shortfall(index: FrameIndex, position: int, cause: str) -> _ShortfallError:
+    number = index.frames_before + int(np.flatnonzero(index.positions == position)[0])
+    return _ShortfallError(f"frame {number} {cause}")
 
 
 def _cut(frame: av.VideoFrame, rows: slice, columns: slice) -> av.VideoFrame:
-    """A part of a picture, without a copy where its planes allow that."""
+    """Return a part of a frame, without a copy where its planes allow that."""
     if not _PLANAR.fullmatch(frame.format.name):
         frame = frame.reformat(format="gbrp", threads=1)
     dtype = np.uint16 if frame.format.name.endswith("le") else np.uint8
     views = []
     for plane in frame.planes:
-        down, across = 1 + (plane.height < frame.height), 1 + (plane.width < frame.width)
+        down = 2 if plane.height < frame.height else 1
+        across = 2 if plane.width < frame.width else 1
         whole = np.frombuffer(plane, dtype).reshape(plane.height, -1)  # type: ignore[call-overload]
-        views.append(
-            whole[
-                rows.start // down : rows.stop // down,
-                columns.start // across : columns.stop // across,
-            ]
-        )
+        band = whole[rows.start // down : rows.stop // down]
+        views.append(band[:, columns.start // across : columns.stop // across])
     part = av.VideoFrame.from_dlpack(tuple(views), frame.format.name)
     part.colorspace, part.color_range = frame.colorspace, frame.color_range
     return part
@@ -142,10 +132,10 @@ def _cut(frame: av.VideoFrame, rows: slice, columns: slice) -> av.VideoFrame:
 
 def render(
     track: VideoTrack, frame: av.VideoFrame, framing: Framing, out: NDArray[np.uint8]
-) -> None:
-    """Write one picture to uint8 (3, H, W)."""
+) -> NDArray[np.uint8]:
+    """Scale one frame into `out`, uint8 (3, H, W), and return that."""
     stored = Shape(frame.height, frame.width)
-    height, width = scaled = framing.scaled_shape(stored, track.pixel_aspect(stored))
+    height, width = scaled = track.scaled_shape(framing, stored)
     if frame.colorspace in (_RGB_MATRIX, _RESERVED_MATRIX) and not frame.format.is_rgb:
         frame.colorspace = _UNTAGGED_MATRIX
     try:
@@ -161,7 +151,8 @@ def render(
         raise DecodeError("unsupported", track.name, f"cannot convert {what}") from error
     if layout == "rgb24":
         out[:] = framing.finish(rgb.to_ndarray().astype(np.uint8, copy=False).transpose(2, 0, 1))
-        return
+        return out
     for plane, channel in zip(rgb.planes, _CHANNEL_OF_PLANE, strict=True):
         rows = np.frombuffer(plane, np.uint8).reshape(height, -1)  # type: ignore[call-overload]
         out[channel] = framing.finish(rows[:, :width])
+    return out

@@ -1,161 +1,137 @@
-"""Frame numbers in, pictures out, from whichever decoder can take the file."""
+"""Chooses between NVDEC and the CPU, and hands a plan to the one that can take the file."""
 
 import functools
 import logging
 import sys
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
-from importlib import import_module
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
-import av
 import numpy as np
 
-from raypipe import limits
 from raypipe.arrays import Array
 from raypipe.config.base import DecoderChoice, suggestion
 from raypipe.decode import cpu
-from raypipe.decode.demux.video_track import VideoTrack
-from raypipe.decode.geometry import Framing
 from raypipe.decode.nvdec import driver
+from raypipe.decode.plan import DecodePlan
+from raypipe.decode.vectors import VectorGrids
 from raypipe.errors import ConfigError, GpuError
 
 if TYPE_CHECKING:
-    import torch
+    from raypipe.decode.nvdec.backend import GpuPixels
 
 logger = logging.getLogger("raypipe")
 _FORKED = "CUDA cannot be used in a process that was forked from one that had started it"
 
 
 class Frames(NamedTuple):
-    pixels: Array
-    """uint8 (T, 3, H, W), RGB, owned by the caller."""
+    """What executing a plan gives."""
+
+    output: "np.ndarray | GpuPixels"
     decoder: Literal["cpu", "nvdec"]
-    fallback_reason: str
-    """Why NVDEC was in use and yet did not take this file, or ""."""
+    fallback_reason: str = ""
+    """Why NVDEC was in use and yet did not take this file."""
+    motion: VectorGrids | None = None
+
+    def pixels(self) -> Array:
+        """Return uint8 RGB (T, 3, H, W). Call this on the thread that is going to use them."""
+        return self.output if isinstance(self.output, np.ndarray) else self.output.hand_over()
 
 
-class FrameDecoder:
-    """A choice of decoder and of the device on which tensors land. Picklable."""
+class Decoder(NamedTuple):
+    """Executes plans, on any thread. `choose_decoder` makes one."""
 
-    def __init__(self, decoder: DecoderChoice, device: "str | torch.device") -> None:
-        if decoder not in get_args(DecoderChoice):
-            hint = suggestion(str(decoder), get_args(DecoderChoice))
-            raise ConfigError(f"unknown decoder {decoder!r}; {hint}")
-        self._choice, self.device = decoder, str(device)
-        self.why_not_nvdec = ""
-        """Why `auto` took the CPU, once `uses_nvdec` has said so."""
+    gpu: int | None
+    """The GPU whose NVDEC is used, or None for the CPU."""
+    why_not_nvdec: str = ""
+    """Why `auto` took the CPU."""
+    slots: AbstractContextManager[object] = nullcontext()
+    """Threads hold this while they decode. A semaphore here limits how many do so at once."""
 
-    @property
-    def _gpu(self) -> int:
-        if self.device.startswith("cuda:"):
-            return int(self.device.removeprefix("cuda:"))
-        cuda = sys.modules.get("torch.cuda")
-        return int(cuda.current_device()) if cuda and cuda.is_initialized() else 0
-
-    def uses_nvdec(self) -> bool:
-        """Raises `GpuError` if the choice of decoder or device cannot be met on this machine."""
-        lands_on_cuda = self.device.startswith("cuda")
-        cuda = sys.modules.get("torch.cuda")
-        is_forked = driver.was_forked_from_cuda() or (cuda and cuda._is_in_bad_fork())
-        if is_forked and (lands_on_cuda or self._choice == "nvdec"):
-            raise GpuError(f"{_FORKED}; use multiprocessing_context='spawn', or decoder='cpu'")
-        if lands_on_cuda:
-            import torch
-
-            if not torch.cuda.is_available():
-                raise GpuError(f"device={self.device!r}, but torch finds no usable CUDA device")
-        if self._choice == "cpu":
-            return False
-        reason = _FORKED if is_forked else driver.why_unavailable(self._gpu)
-        if reason and self._choice == "nvdec":
-            raise GpuError(f"decoder='nvdec', but {reason}; use decoder='auto' or 'cpu'")
-        if not reason:  # it loads torch, which no clip's deadline should cover
-            import_module("raypipe.decode.nvdec.backend")
-        if self._choice == "auto":
-            if not reason:
-                from raypipe.decode.nvdec.check import quick_check
-
-                reason = quick_check(self._gpu)
-            passed = f"decoding on NVDEC: GPU {self._gpu} has it, and it passed a quick check"
-            _say_once(f"decoding on the CPU: {reason}" if reason else passed)
-        self.why_not_nvdec = reason
-        return not reason
-
-    def __call__(
-        self,
-        track: VideoTrack,
-        indices: Sequence[int],
-        framings: Sequence[Framing],
-        channels_last: bool = False,
-        inspect: cpu.Inspector | None = None,
-    ) -> Frames:
-        """The frames with these numbers, each under its own framing, on the decoder's device.
-
-        The number -1 gives a black picture. All framings have one output size. With
-        `channels_last`, the result's memory is laid out as (T, H, W, 3).
-        """
-        height, width = framings[0].output
-        stored = track.stored_shape
-        scaled = framings[0].scaled_shape(stored, track.pixel_aspect(stored))
-        limits.check_picture(track.name, *scaled)
-        slots: dict[int, list[int]] = {}
-        for row, number in enumerate(indices):
-            if number >= 0:
-                slots.setdefault(int(track.index.positions[number]), []).append(row)
-
-        shape = (len(indices), *((height, width, 3) if channels_last else (3, height, width)))
-        axes = (0, 3, 1, 2) if channels_last else (0, 1, 2, 3)
-
+    def decode(self, plan: DecodePlan, channels_last: bool = False) -> Frames:
+        """Execute a plan. With `channels_last`, the memory is laid out as (T, H, W, 3)."""
         reason = ""
-        if self.uses_nvdec():
-            import torch
-
+        if self.gpu is not None:
             from raypipe.decode.nvdec import backend
 
-            def allocate(device: torch.device) -> torch.Tensor:
-                make = torch.zeros if -1 in indices else torch.empty
-                return make(shape, dtype=torch.uint8, device=device).permute(axes)
-
             try:
-                if inspect:
-                    raise driver.RefusedError("motion vectors come from libavcodec")
-                made = backend.decode_frames(track, slots, framings, allocate, self._gpu)
-                return Frames(made, "nvdec", "")
+                return Frames(backend.decode_frames(plan, self.gpu, channels_last), "nvdec")
             except driver.RefusedError as refusal:
                 reason = str(refusal)
                 _say_once(f"some files go to the CPU decoder: {reason}")
-        pixels = (np.zeros if -1 in indices else np.empty)(shape, np.uint8).transpose(axes)
-        if slots:
-            cpu.decode_frames(track, slots, framings, pixels, inspect)
-        return Frames(pixels, "cpu", reason)
+        block_pixels = plan.motion_block_pixels
+        motion = VectorGrids(plan.track, plan.framings, block_pixels) if block_pixels else None
+        pixels = _allocate(plan.output_shape, channels_last, plan.has_black_rows)
+        cpu.decode_frames(plan, pixels, motion)
+        return Frames(pixels, "cpu", reason, motion)
 
-    def stream(
-        self, track: VideoTrack, numbers: Sequence[int], framing: Framing, on_nvdec: bool
-    ) -> Generator[tuple[int, Callable[[], Array]], None, None]:
-        """(number, a function that gives its uint8 (H, W, 3)) for rising frame numbers.
+    def stream(self, plan: DecodePlan) -> Generator[tuple[int, Callable[[], Array]], None, None]:
+        """Execute a plan with one framing, a frame at a time and in display order.
 
-        It ends early at any sign of trouble, and leaves the verdict to a plain call. Close it
-        before anything else decodes the track.
+        Yields each frame's position, and a function that gives its uint8 (3, H, W), so that a frame
+        which the caller skips is not scaled. It ends early at any sign of trouble, and leaves the
+        verdict to `decode`. Close it before anything else decodes the track.
         """
-        wanted = dict(zip(track.index.positions[numbers].tolist(), numbers, strict=True))
-
-        def render(frame: av.VideoFrame) -> Array:
-            out = np.empty((*framing.output, 3), np.uint8)
-            cpu.render(track, frame, framing, out.transpose(2, 0, 1))
-            return out
-
-        if not on_nvdec:
-            with closing(cpu.stream_pictures(track, wanted)) as frames:
+        if self.gpu is None:
+            with closing(cpu.stream_frames(plan)) as frames:
                 for position, frame in frames:
-                    yield wanted[position], functools.partial(render, frame)
+                    out = _allocate((1, *plan.output_shape[1:]), channels_last=True)[0]
+                    framing = plan.framings[0]
+                    yield position, functools.partial(cpu.render, plan.track, frame, framing, out)
             return
         from raypipe.decode.nvdec import backend
 
-        pictures = backend.stream_pictures(track, wanted, framing, self._gpu)
-        with closing(pictures), suppress(driver.RefusedError):
-            for position, rgb in pictures:
-                yield wanted[position], rgb.permute(1, 2, 0).contiguous
+        with closing(backend.stream_frames(plan, self.gpu)) as found, suppress(driver.RefusedError):
+            for position, pixels in found:
+                yield position, pixels.hand_over
+
+
+def _allocate(shape: tuple[int, ...], channels_last: bool, black: bool = False) -> np.ndarray:
+    make = np.zeros if black else np.empty
+    if channels_last:
+        return make((shape[0], *shape[2:], 3), np.uint8).transpose(0, 3, 1, 2)
+    return make(shape, np.uint8)
+
+
+def check_decoder_name(name: str) -> None:
+    if name not in get_args(DecoderChoice):
+        hint = suggestion(str(name), get_args(DecoderChoice))
+        raise ConfigError(f"unknown decoder {name!r}; {hint}")
+
+
+def choose_decoder(choice: DecoderChoice, device: str) -> Decoder:
+    """Resolve the user's choice on this machine, or raise `GpuError` if it cannot be met.
+
+    Call this on the user's own thread, as torch's current GPU differs from thread to thread.
+    """
+    wants_cuda = device.startswith("cuda")
+    cuda = sys.modules.get("torch.cuda")
+    is_forked = driver.was_forked_from_cuda() or (cuda and cuda._is_in_bad_fork())
+    if is_forked and (wants_cuda or choice == "nvdec"):
+        raise GpuError(f"{_FORKED}; use multiprocessing_context='spawn', or decoder='cpu'")
+    if wants_cuda:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise GpuError(f"device={device!r}, but torch finds no usable CUDA device")
+    if choice == "cpu":
+        return Decoder(None)
+
+    gpu = int(cuda.current_device()) if cuda and cuda.is_initialized() else 0
+    if device.startswith("cuda:"):
+        gpu = int(device.removeprefix("cuda:"))
+    reason = _FORKED if is_forked else driver.why_unavailable(gpu)
+    if reason and choice == "nvdec":
+        raise GpuError(f"decoder='nvdec', but {reason}; use decoder='auto' or 'cpu'")
+    if not reason:
+        # This import loads torch, now rather than within the first clip's deadline.
+        from raypipe.decode.nvdec.check import quick_check
+
+        reason = quick_check(gpu) if choice == "auto" else ""
+    if choice == "auto":
+        passed = f"decoding on NVDEC: GPU {gpu} has it, and it passed a quick check"
+        _say_once(f"decoding on the CPU: {reason}" if reason else passed)
+    return Decoder(None if reason else gpu, reason)
 
 
 @functools.cache

@@ -1,11 +1,11 @@
-"""Scaling, turning and cropping, worked out once so that both decoders frame the same picture."""
+"""Scaling, turning and cropping, worked out once so that both decoders frame the same frame."""
 
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
 from raypipe.config.base import Fit, Size
-from raypipe.decode.demux.orientation import Orientation, Pictures
+from raypipe.decode.demux.orientation import Images, Orientation
 
 
 class Shape(NamedTuple):
@@ -16,7 +16,7 @@ class Shape(NamedTuple):
 def displayed_shape(stored: Shape, pixel_aspect: Fraction, orientation: Orientation) -> Shape:
     """Upright and with square pixels. As in players, the stored height stays."""
     height, width = stored
-    if pixel_aspect != 1:  # fractions are slow, and this runs for every picture
+    if pixel_aspect != 1:  # fractions are slow, and this runs for every frame
         width = max(1, round(width * pixel_aspect))
     return Shape(width, height) if orientation.transpose else Shape(height, width)
 
@@ -28,7 +28,7 @@ def output_shape(size: Size, native: Shape) -> Shape:
 
 
 class Region(NamedTuple):
-    """Edges, as shares of a picture's height and width."""
+    """Edges, as shares of a frame's height and width."""
 
     top: float
     left: float
@@ -44,9 +44,8 @@ class Region(NamedTuple):
         return Region(top, left, bottom, right)
 
     def _transposed(self, orientation: Orientation) -> "Region":
-        return (
-            Region(self.left, self.top, self.right, self.bottom) if orientation.transpose else self
-        )
+        top, left, bottom, right = self
+        return Region(left, top, right, bottom) if orientation.transpose else self
 
     def to_upright(self, orientation: Orientation) -> "Region":
         return self._transposed(orientation)._flipped(orientation)
@@ -64,16 +63,16 @@ def _even_cut(start: float, stop: float, length: int) -> slice:
 
 @dataclass(frozen=True)
 class Framing:
-    """What a picture is brought to: cut, scaled, turned upright, and cropped to its centre."""
+    """What a frame is brought to: cut, scaled, turned upright, and cropped to its centre."""
 
     output: Shape
     fit: Fit
     orientation: Orientation
     region: Region | None = None
-    """The part of the stored picture that fills the output. `fit` then plays no part."""
+    """The part of the stored frame that fills the output. `fit` then plays no part."""
 
     def cut(self, stored: Shape) -> tuple[slice, slice]:
-        """The rows and columns of a stored picture that are scaled."""
+        """The rows and columns of a stored frame that are scaled."""
         if self.region is None:
             return slice(0, stored.height), slice(0, stored.width)
         top, left, bottom, right = self.region
@@ -85,13 +84,11 @@ class Framing:
         height, width = self.output
         if self.fit == "crop" and self.region is None:
             # The long side rounds down, as in torchvision's Resize.
-            height, width = (
-                max(height, width * shown.height // shown.width),
-                max(width, height * shown.width // shown.height),
-            )
+            height = max(height, self.output.width * shown.height // shown.width)
+            width = max(width, self.output.height * shown.width // shown.height)
         return Shape(width, height) if self.orientation.transpose else Shape(height, width)
 
-    def finish(self, scaled: Pictures) -> Pictures:
+    def finish(self, scaled: Images) -> Images:
         """Turn (..., H, W) upright and crop its centre. May be a view, on the same device."""
         upright = self.orientation.apply(scaled)
         top = round((upright.shape[-2] - self.output.height) / 2)

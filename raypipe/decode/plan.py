@@ -1,53 +1,91 @@
-"""The fewest packets that give a set of frames. Both decoders execute the same plan."""
+"""The plan for a set of frames: the fewest packets that give them. Both decoders execute it."""
 
-from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from raypipe.decode.demux.bitstream import DROPPABLE
+from raypipe import limits
+from raypipe.decode.demux.bitstream import CLOSED
 from raypipe.decode.demux.index import FrameIndex
+from raypipe.decode.demux.video_track import VideoTrack
+from raypipe.decode.geometry import Framing
 
+BLACK = -1
+"""The frame number, and the timestamp, of black padding."""
 Run = list[int]
-"""Packet positions to feed to a flushed decoder. The first is an entry point."""
+"""The positions of packets to feed to a flushed decoder. The first is a key frame."""
 
 
-def dependency(index: FrameIndex, position: int, extra_gops: int = 0) -> range:
-    """The stretch of packets that a frame's packet can depend on, itself included."""
-    at = bisect_right(index.entries, position) - 1
-    while at > 0 and index.needs_earlier_gop(position, index.entries[at]):
-        at -= 1
-    stop = position + 1
-    # A picture can end in a packet that shows nothing of its own, such as its second field.
-    while stop < len(index.ranks) and index.ranks[stop] < 0:
-        stop += 1
-    return range(index.entries[max(at - extra_gops, 0)], stop)
+@dataclass(frozen=True)
+class DecodePlan:
+    """Everything that a decoder needs in order to fill one array of frames.
+
+    A plan can be pickled, and then takes along a copy of just the packets in `runs`. Until then
+    it refers to the open file, so planning an hour of video does not load that hour.
+    """
+
+    track: VideoTrack
+    runs: list[Run]
+    rows: dict[int, list[int]]
+    """For the position of each wanted packet, the rows of the output that show its frame."""
+    framings: Sequence[Framing]
+    """How each row of the output is cropped and scaled. All have the same output size."""
+    motion_block_pixels: int | None = None
+    """If set, motion vectors are collected too, on a grid of blocks with this side."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        index, runs = self.track.index, self.runs
+        # NVDEC may need the GOP before an H.264 key frame that is no IDR frame.
+        if self.track.codec == "h264" and not all(index.traits[run[0]] & CLOSED for run in runs):
+            runs = runs + plan_runs(index, self.rows, extra_gops=1)
+        return vars(self) | {"track": self.track.copy_with_packets(sorted(set().union(*runs)))}
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """(T, 3, H, W)."""
+        return len(self.framings), 3, *self.framings[0].output
+
+    @property
+    def has_black_rows(self) -> bool:
+        return sum(map(len, self.rows.values())) < len(self.framings)
 
 
-def is_needed(index: FrameIndex, position: int, entry: int) -> bool:
-    """Whether later pictures can predict from a packet, when decoding starts at `entry`."""
-    return not index.traits[position] & DROPPABLE and not index.needs_earlier_gop(position, entry)
+def plan_decode(
+    track: VideoTrack,
+    numbers: Sequence[int],
+    framings: Sequence[Framing],
+    motion_block_pixels: int | None = None,
+) -> DecodePlan:
+    """Plan the frames with these numbers, or `BLACK`, each under its own framing."""
+    limits.check_frame_size(track.name, *track.scaled_shape(framings[0], track.stored_shape))
+    rows: dict[int, list[int]] = {}
+    for row, number in enumerate(numbers):
+        if number != BLACK:
+            rows.setdefault(int(track.index.positions[number]), []).append(row)
+    return DecodePlan(track, plan_runs(track.index, rows), rows, framings, motion_block_pixels)
 
 
 def plan_runs(index: FrameIndex, wanted: Collection[int], extra_gops: int = 0) -> list[Run]:
-    """Runs that produce the packets at the `wanted` positions.
+    """Return the runs that produce the frames of the packets at the `wanted` positions.
 
-    Each starts at a key frame, stops at its last wanted frame, and leaves out the unwanted
-    pictures that nothing predicts from. `extra_gops` starts that many key frames earlier.
+    Each run starts at a key frame, stops at its last wanted frame, and leaves out the unwanted
+    frames that nothing predicts from. `extra_gops` starts it that many key frames earlier.
     """
     stretches: list[range] = []
-    needed = (dependency(index, position, extra_gops) for position in wanted)
+    needed = (index.dependencies(position, extra_gops) for position in wanted)
     for stretch in sorted(needed, key=lambda each: each.start):
         if stretches and stretch.start < stretches[-1].stop:
             stretches[-1] = range(stretches[-1].start, max(stretches[-1].stop, stretch.stop))
         else:
             stretches.append(stretch)
-    if index.surveyed:  # packets and pictures may not pair off, so leave none out
+    if index.surveyed:  # Packets and frames may not pair off, so none can be left out.
         return [list(stretch) for stretch in stretches]
     return [
-        [at for at in stretch if at in wanted or is_needed(index, at, stretch.start)]
+        [at for at in stretch if at in wanted or index.is_reference(at, stretch.start)]
         for stretch in stretches
     ]
 
 
 def plan_in_order(index: FrameIndex, wanted: Collection[int]) -> list[Run]:
-    """One run of every packet up to the last wanted, for when a planned decode falls short."""
-    return [list(range(index.entries[0], dependency(index, max(wanted)).stop))]
+    """Return one run of every packet up to the last wanted, for when planned runs fall short."""
+    return [list(range(index.entries[0], index.dependencies(max(wanted)).stop))]

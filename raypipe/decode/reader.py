@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raypipe.arrays import as_tensor
+from raypipe.arrays import as_tensor, stack
 from raypipe.config.base import DecoderChoice, Fit, parse_size
 from raypipe.decode.cursor import Cursor
-from raypipe.decode.decoder import FrameDecoder
+from raypipe.decode.decoder import Decoder, check_decoder_name, choose_decoder
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.source import SourceLike
 from raypipe.decode.geometry import Framing, output_shape
-from raypipe.errors import ConfigError, DecodeError, OutOfRangeError
+from raypipe.decode.plan import plan_decode
+from raypipe.errors import ConfigError, DecodeError, OutOfRangeError, cuda_errors_as_gpu_errors
 
 _PLANNED_FRAMES = 512
 
@@ -35,8 +36,18 @@ class VideoReader:
     """The frames that a player shows, by number or by time.
 
     Frames are uint8 RGB tensors of shape ([T,] H, W, 3) on `device`, and belong to the caller.
-    `size` is N (scale the short side, crop the centre), (height, width), or None for native.
-    A file that cannot be read raises `DecodeError`, here or when a damaged frame is asked for.
+
+    Args:
+        source: A path, a URL, a file's bytes or a file object.
+        decoder: "nvdec", "cpu", or "auto" for NVDEC where it works.
+        device: Where the frames go. A CUDA device also chooses the GPU that decodes.
+        size: N to scale the short side and crop the centre, (height, width), or None for native.
+        fit: "crop" keeps the aspect, and "stretch" keeps the whole frame.
+        video_stream: Which video stream to read, from 0. The default is FFmpeg's choice.
+        keep_truncated: Whether to read what there is of a file that stops early.
+
+    Raises:
+        DecodeError: The file cannot be read. Asking for a damaged frame raises it too.
     """
 
     def __init__(
@@ -56,8 +67,9 @@ class VideoReader:
             raise ConfigError(f"size {error}") from None
         if fit not in get_args(Fit):
             raise ConfigError(f"fit should be 'crop' or 'stretch', not {fit!r}")
-        self._decode = FrameDecoder(decoder, torch.device(device))
-        self.decoder = "nvdec" if self._decode.uses_nvdec() else "cpu"
+        check_decoder_name(decoder)
+        self._choice, self._device = decoder, str(torch.device(device))
+        self.decoder = "cpu" if choose_decoder(decoder, self._device).gpu is None else "nvdec"
         """Which decoder made the latest frames: "nvdec" or "cpu"."""
         self.fallback_reason = ""
         """Why NVDEC did not make them, though it is in use."""
@@ -71,8 +83,8 @@ class VideoReader:
             self._timeline = self._track.index.timeline
             self.height, self.width = shape = output_shape(self._size, self._track.native_shape)
             self._framing = Framing(shape, fit, self._track.orientation)
-            self._cursor = Cursor(self._decode, self._track, self._framing)
-            self.get_batch([])  # settles `decoder` for a file that NVDEC cannot take
+            self._cursor = Cursor(self._track, self._framing)
+            self.get_batch([])  # This settles `decoder` for a file that NVDEC cannot take.
         except DecodeError:
             self._media.close()
             raise
@@ -109,7 +121,7 @@ class VideoReader:
         return (self[number] for number in range(len(self)))
 
     def at_rate(self, fps: float, start: float = 0.0, end: float | None = None) -> Iterator[Frame]:
-        """The frames on screen at start + i / fps seconds, before `end`, in constant memory."""
+        """Yield the frames on screen at start + i / fps seconds until `end`, in flat memory."""
         if not 0 < fps < math.inf:
             raise ConfigError(f"fps should be above 0, not {fps!r}")
         stop = self.duration if end is None else min(end, self.duration)
@@ -122,30 +134,32 @@ class VideoReader:
     def _frames_at_rate(self, fps: float, start: float, count: int) -> Iterator[Frame]:
         for first in range(0, count, _PLANNED_FRAMES):
             steps = np.arange(first, min(first + _PLANNED_FRAMES, count))
-            numbers, repeats = np.unique(
-                self._timeline.indices_at(start + steps / fps), return_counts=True
-            )
+            shown = self._timeline.indices_at(start + steps / fps)
+            numbers, repeats = np.unique(shown, return_counts=True)
             for at, number in enumerate(ahead := numbers.tolist()):
                 pixels = self._read([number], ahead[at:])[0]
+                seconds = float(self.timestamps[number])
                 for left in reversed(range(repeats[at])):
-                    yield Frame(
-                        pixels.clone() if left else pixels, number, float(self.timestamps[number])
-                    )
+                    yield Frame(pixels.clone() if left else pixels, number, seconds)
 
+    @cuda_errors_as_gpu_errors()
     def _read(self, numbers: list[int], ahead: list[int] | None = None) -> torch.Tensor:
         with self._lock:
             if self._closed:
                 raise ValueError("the VideoReader is closed")
-            pixels = self._cursor.read_on(numbers, ahead, on_nvdec=self.decoder == "nvdec")
-            if pixels is None:
-                framings = [self._framing] * max(1, len(numbers))
-                frames = self._decode(self._track, numbers, framings, channels_last=True)
+            decoder = choose_decoder(self._choice, self._device)
+            in_order = decoder if self.decoder == "nvdec" else Decoder(None)
+            if numbers and (found := self._cursor.read_on(in_order, numbers, ahead)):
+                pixels = stack([as_tensor(frame).permute(1, 2, 0) for frame in found])
+            else:
+                plan = plan_decode(self._track, numbers, [self._framing] * max(1, len(numbers)))
+                frames = decoder.decode(plan, channels_last=True)
                 self.decoder, self.fallback_reason = frames.decoder, frames.fallback_reason
-                pixels = as_tensor(frames.pixels).permute(0, 2, 3, 1)
-        return as_tensor(pixels).to(self._decode.device)
+                pixels = as_tensor(frames.pixels())[: len(numbers)].permute(0, 2, 3, 1)
+        return as_tensor(pixels).contiguous().to(self._device)
 
     def get_batch(self, indices: Iterable[SupportsIndex]) -> torch.Tensor:
-        """Frames by number, in any order, with repeats. Negative numbers count from the end."""
+        """Return frames by number, in any order and with repeats. -1 is the last frame."""
         numbers = [operator.index(index) for index in indices]
         for number in numbers:
             if not -len(self) <= number < len(self):
@@ -154,7 +168,7 @@ class VideoReader:
         return self._read([number % len(self) for number in numbers])
 
     def frames_at(self, seconds: Iterable[SupportsFloat] | float) -> torch.Tensor:
-        """The frames on screen at these times. A single time gives a single frame."""
+        """Return the frames on screen at these times. A single time gives a single frame."""
         if not isinstance(seconds, Iterable) or getattr(seconds, "ndim", 1) == 0:
             return self.frames_at([float(seconds)])[0]  # type: ignore[arg-type]
         times = [float(each) for each in seconds]

@@ -10,14 +10,14 @@ _COST_PER_TOLERANCE = 1e-3  # so that distance only breaks ties
 
 
 def _costs(index: FrameIndex) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
-    """By frame: its GOP, the reference pictures decoded on the way to it, and 1 if it is none."""
+    """By frame: its GOP, the reference frames decoded on the way to it, and 1 if it is none."""
     is_reference = (np.array(index.traits) & DROPPABLE == 0) | index.surveyed
     references = np.concatenate([[0], np.cumsum(is_reference)])
-    # Leading pictures are shown before their key frame, and so count with the GOP before it.
+    # Leading frames are shown before their key frame, and so count with the GOP before it.
     gops = np.searchsorted(index.key_frames, np.arange(len(index.positions)), "right")
     entries = np.concatenate([index.entries[:1], index.positions[index.key_frames]])
     depths = references[np.maximum.accumulate(index.positions) + 1] - references[entries[gops]]
-    # A key frame's leading pictures follow it in the file, and it needs none of them.
+    # A key frame's leading frames follow it in the file, and it needs none of them.
     depths[index.key_frames] = 1
     return gops, depths, (~is_reference[index.positions]).astype(np.int64)
 

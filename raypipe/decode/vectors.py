@@ -1,4 +1,7 @@
-"""libavcodec's exported motion vectors, as a grid over the output picture."""
+"""libavcodec's exported motion vectors, as a grid over the output frame."""
+
+import math
+from collections.abc import Sequence
 
 import av
 import numpy as np
@@ -24,14 +27,10 @@ def check_exports_vectors(track: VideoTrack) -> None:
         raise DecodeError("unsupported", track.name, cause)
 
 
-def grid_shape(output: Shape, block_pixels: int) -> Shape:
-    return Shape(-(-output.height // block_pixels), -(-output.width // block_pixels))
-
-
 def _intervals_to_references(track: VideoTrack, position: int) -> tuple[float, float]:
-    """How far the nearest reference pictures lie before and after, in this frame's interval.
+    """How far the nearest reference frames lie before and after, in this frame's interval.
 
-    The second is 0 if there is none. The export does not say which picture a block predicts from.
+    The second is 0 if there is none. The export does not say which frame a block predicts from.
     """
     index = track.index
     own = index.ranks[position]
@@ -57,11 +56,11 @@ def _cell_centres(length: int, block_pixels: int) -> NDArray[np.int64]:
 
 
 class VectorGrids:
-    """Collects one grid for each row of a request. An instance is a `cpu.Inspector`."""
+    """Collects a grid of motion vectors for each row of a plan's output."""
 
-    def __init__(self, track: VideoTrack, framings: list[Framing], block_pixels: int) -> None:
+    def __init__(self, track: VideoTrack, framings: Sequence[Framing], block_pixels: int) -> None:
         self._track, self._framings, self._block_pixels = track, framings, block_pixels
-        shape = grid_shape(framings[0].output, block_pixels)
+        shape = [math.ceil(side / block_pixels) for side in framings[0].output]
         self.vectors = np.zeros((len(framings), 2, *shape), np.float32)
         """(dx, dy) in output pixels, from the previous source frame to this one."""
         self.valid = np.zeros((len(framings), *shape), bool)
@@ -80,19 +79,18 @@ class VectorGrids:
             self._lookups[framing, stored] = np.stack([framing.finish(each)[at] for each in planes])
         return self._lookups[framing, stored]
 
-    def __call__(self, row: int, position: int, frame: av.VideoFrame) -> None:
-        if row >= len(self._framings):  # decoded for the flow alone
-            return
+    def add(self, row: int, position: int, frame: av.VideoFrame) -> None:
+        """Fill one row's grid from the frame that libavcodec has decoded for it."""
         self.valid[row], self.vectors[row] = False, 0
         exported = frame.side_data.get("MOTION_VECTORS")
-        # In MPEG-4's B pictures libavcodec exports a table that it has not filled in.
+        # In MPEG-4's B frames libavcodec exports a table that it has not filled in.
         is_stale = self._track.codec == "mpeg4" and frame.pict_type == PictureType.B
         before, after = _intervals_to_references(self._track, position)
         if exported is None or is_stale or not before:
             return
         blocks = exported.to_ndarray()
         framing, stored = self._framings[row], Shape(frame.height, frame.width)
-        scaled = framing.scaled_shape(stored, self._track.pixel_aspect(stored))
+        scaled = self._track.scaled_shape(framing, stored)
         found = _blocks_at(blocks, stored, self._lookup(framing, stored, scaled) // _CELL)
 
         chosen = blocks[found]  # (direction, h, w)
@@ -122,12 +120,12 @@ def _blocks_at(
     blocks: NDArray[np.void], stored: Shape, cells: NDArray[np.int64]
 ) -> NDArray[np.int32]:
     """The block over each (row, column) of `cells`, or -1: (2, h, w), backward then forward."""
-    height, width = (2 * -(-side // 16) + 4 for side in stored)
+    height, width = (2 * math.ceil(side / 16) + 4 for side in stored)
     grid = np.full(2 * height * width, -1, np.int32)
     wide, tall = (blocks[side] // 16 for side in ("w", "h"))
     top = np.minimum((blocks["dst_y"] - blocks["h"] // 2) // _CELL, height - 2).astype(np.int32)
     left = np.minimum((blocks["dst_x"] - blocks["w"] // 2) // _CELL, width - 2)
-    corner = ((blocks["source"] > 0) * height + top) * width + left
+    corner = (np.where(blocks["source"] > 0, height, 0) + top) * width + left
     below = corner + tall.astype(np.int32) * width
     numbers = np.arange(len(blocks), dtype=np.int32)
     for cell in (corner, corner + wide, below, below + wide):

@@ -1,85 +1,114 @@
-"""Which decoder an actor takes on its node, and the supervised child that it runs there."""
+"""What the actors of `run` and of `stream` share: a GPU, a supervised child, checks and metrics."""
 
 import fcntl
-import itertools
+import math
 import os
 import socket
 import tempfile
-from typing import IO, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import ray
 import ray.cloudpickle
+from ray.util.metrics import Counter
 
 from raypipe.config import Job
+from raypipe.config.base import DecoderChoice
 from raypipe.decode.nvdec.driver import describe_machine_from_outside, visible_gpus
 from raypipe.distributed.capacity import NVDEC, own_node_id, own_resources
-from raypipe.worker.child import Setup
+from raypipe.distributed.placement import Hardware, Placement, place_actors
+from raypipe.errors import DecodeError
+from raypipe.sample import ClipRequest
+from raypipe.worker.messages import Answer
+from raypipe.worker.shared_disk import LocalVideos
 from raypipe.worker.supervisor import Supervisor
-
-Seating = Literal["cpu", "gpu", "engine", "hybrid"]
-"""`gpu`: Ray has assigned one. `engine`: Ray has only counted the node's engines. `hybrid`: an
-engine if the node has one free, else the CPU."""
-
-_held: list[IO[bytes]] = []
+from raypipe.worker.work import Work
 
 
-class Briefing(NamedTuple):
-    """What each actor of a pool is told. The setups are pickled, so no actor imports their code."""
+class WorkerConfig(NamedTuple):
+    """What every actor of a pool is told."""
 
-    seating: Seating
-    cpu_setup: bytes
-    gpu_setup: bytes
+    work: bytes
+    placement: Placement
+    decoder: DecoderChoice
+    """The decoder of the actors that get a GPU."""
+    engines_per_gpu: int | None
     timeout_seconds: float
-    engines_per_gpu: int | None = None
+    videos: LocalVideos | None
+
+    @classmethod
+    def of(cls, job: Job, work: Work, placement: Placement, videos: LocalVideos | None) -> Self:
+        pickled = ray.cloudpickle.dumps(work)
+        return cls(
+            pickled, placement, job.decoder, job.engines_per_gpu, job.timeout_seconds, videos
+        )
+
+
+class Worker:
+    """Loads clips for an actor. `gpu` overrides the config's placement."""
+
+    def __init__(self, config: WorkerConfig, gpu: str | None = None) -> None:
+        gpu = gpu or _find_gpu(config)
+        self.name = f"{socket.gethostname()} process {os.getpid()}" + (f" gpu {gpu}" if gpu else "")
+        decoder = config.decoder if gpu else "cpu"
+        self._supervisor = Supervisor(config.work, config.timeout_seconds, decoder, gpu)
+        self._videos, self._sees_videos = config.videos, False
+        self._clips = Counter("raypipe_clips", "Clips loaded, by decoder.", ("decoder",))
+        self._failures = Counter("raypipe_failures", "Clips that failed, by kind.", ("kind",))
+        self._seconds = Counter("raypipe_stage_seconds", "Actors' time, by stage.", ("stage",))
+
+    def load_first(self, requests: Sequence[ClipRequest]) -> Answer:
+        """Load the first clip, and start on the others. A bad machine raises its error."""
+        if self._videos and not self._sees_videos:
+            self._videos.check_node()
+            self._sees_videos = True
+        answer = self._supervisor.answer_first(requests)
+        if self._videos and isinstance(answer.outcome, DecodeError):
+            self._videos.check_failure(answer.outcome)
+        self.record(answer)
+        return answer
+
+    def record(self, answer: Answer) -> None:
+        """Add an answer's outcome, if it has one, and its times to Ray's metrics."""
+        if isinstance(answer.outcome, DecodeError):
+            self._failures.inc(tags={"kind": answer.outcome.kind})
+        elif answer.outcome:
+            self._clips.inc(tags={"decoder": answer.outcome["decoder"]})
+        for stage, seconds in answer.seconds.items():
+            if seconds > 0:
+                self._seconds.inc(seconds, {"stage": stage})
+
+
+def _find_gpu(config: WorkerConfig) -> str | None:
+    if config.placement == "cpu":
+        return None
+    if config.placement == "gpu":
+        return str(ray.get_gpu_ids()[0])
+    resources = own_resources()
+    count = int(resources.get("GPU", 0)) or (1 if NVDEC in resources else 0)
+    if not count:
+        return None
+    engines = config.engines_per_gpu or math.ceil(resources.get(NVDEC, 0) / count)
+    engines = engines or describe_machine_from_outside().engines
+    number = _claim_number()
+    node = Hardware(visible_gpus(count)[:count], engines, cores=number + 1)
+    places = place_actors(node, hybrid=config.placement == "hybrid")
+    return places[number % len(places)]
 
 
 def _claim_number() -> int:
-    """The lowest that no other actor on this node holds. The kernel frees it when this one dies."""
+    """Return the lowest number that no other actor on this node holds.
+
+    It is held by a file lock, which the kernel releases when this process dies.
+    """
     folder = os.path.join(tempfile.gettempdir(), f"raypipe-{os.getuid()}-{own_node_id()[-24:]}")
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    for number in itertools.count():
-        file = open(os.path.join(folder, str(number)), "ab")  # noqa: SIM115
+    number = 0
+    while True:
+        descriptor = os.open(os.path.join(folder, str(number)), os.O_WRONLY | os.O_CREAT)
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return number
         except BlockingIOError:
-            file.close()
-        else:
-            _held.append(file)
-            break
-    return number
-
-
-def _choose_gpu(briefing: Briefing) -> str | None:
-    if briefing.seating in ("cpu", "gpu"):
-        return str(ray.get_gpu_ids()[0]) if briefing.seating == "gpu" else None
-    resources = own_resources()
-    gpus = int(resources.get("GPU", 0)) or int(NVDEC in resources)
-    if not gpus:
-        return None
-    number = _claim_number()
-    if briefing.seating == "hybrid":
-        engines = gpus * (briefing.engines_per_gpu or 0) or resources.get(NVDEC)
-        if number >= (engines or gpus * describe_machine_from_outside().engines):
-            return None
-    names = visible_gpus(gpus)[:gpus]
-    return names[number % len(names)]
-
-
-def take_seat(briefing: Briefing, gpu: str | None = None) -> tuple[Supervisor, str]:
-    """A supervisor whose child is starting, and this actor's name. `gpu` settles the choice."""
-    gpu = gpu or _choose_gpu(briefing)
-    name = f"{socket.gethostname()} process {os.getpid()}"
-    if gpu is None:
-        supervisor = Supervisor(briefing.cpu_setup, briefing.timeout_seconds)
-    else:
-        name += f" gpu {gpu}"
-        supervisor = Supervisor(
-            briefing.gpu_setup, briefing.timeout_seconds, {"CUDA_VISIBLE_DEVICES": gpu}
-        )
-    supervisor.start()
-    return supervisor, name
-
-
-def briefing_for(job: Job, seating: Seating) -> Briefing:
-    on_cpu, on_gpu = (ray.cloudpickle.dumps(Setup(job, each)) for each in ("cpu", job.decoder))
-    return Briefing(seating, on_cpu, on_gpu, job.timeout_seconds, job.engines_per_gpu)
+            os.close(descriptor)
+            number += 1

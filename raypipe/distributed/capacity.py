@@ -8,21 +8,12 @@ from typing import Any, NamedTuple, Self
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raypipe.distributed.ray_private import cluster_status
 from raypipe.errors import JobError
 
 NVDEC = "nvdec"
 """The custom resource with which a node declares the engines of all its GPUs."""
 _VERDICT_SECONDS, _SILENCE_SECONDS = 600, 45
-
-
-def _cluster_status() -> Any:
-    """What `ray status` shows. Ray has no public call for it."""
-    from ray.core.generated import autoscaler_pb2
-
-    reply = vars(autoscaler_pb2)["GetClusterStatusReply"]()
-    worker: Any = ray._private.worker.global_worker
-    reply.ParseFromString(worker.gcs_client.get_cluster_status(60))
-    return reply
 
 
 class Capacity(NamedTuple):
@@ -33,7 +24,8 @@ class Capacity(NamedTuple):
     @classmethod
     def read(cls) -> Self:
         # Only nodes that version 2 of the autoscaler manages have an instance id.
-        states = _cluster_status().cluster_resource_state.node_states
+        status = cluster_status()
+        states = status.cluster_resource_state.node_states if status else []
         autoscales = any(state.instance_id for state in states)
         return cls([node for node in ray.nodes() if node["Alive"]], autoscales)
 
@@ -41,7 +33,7 @@ class Capacity(NamedTuple):
         return float(sum(node["Resources"].get(name, 0) for node in self.nodes))
 
     def room(self, request: Mapping[str, float]) -> float:
-        """How many actors that each ask for this fit the live nodes, were those empty."""
+        """Return how many actors with this request the live nodes would hold if they were idle."""
         return sum(_room(node["Resources"], request) for node in self.nodes)
 
     def can_get(self, request: Mapping[str, float]) -> bool:
@@ -56,7 +48,7 @@ class Capacity(NamedTuple):
         deadline = (asked_at := time.monotonic()) + _VERDICT_SECONDS
         try:
             while not ray.wait([trial], timeout=0.5)[0]:
-                state = _cluster_status().autoscaling_state
+                state = cluster_status().autoscaling_state
                 refused = state.infeasible_resource_requests
                 if any(dict(each.resources_bundle) == wanted for each in refused):
                     return False
@@ -82,7 +74,7 @@ def _room(resources: Mapping[str, float], request: Mapping[str, float]) -> float
 
 
 def actor_options(request: Mapping[str, float]) -> dict[str, Any]:
-    """Resources by Ray's names, as the keywords that Ray takes."""
+    """Convert resources such as {"CPU": 1} to the keywords that `ray.remote` takes."""
     custom = {name: amount for name, amount in request.items() if name not in ("CPU", "GPU")}
     options = {"num_cpus": request.get("CPU", 0), "num_gpus": request.get("GPU", 0)}
     return options | ({"resources": custom} if custom else {})

@@ -2,10 +2,13 @@
 
 import atexit
 import gc
+import importlib
 import logging
 import os
+import re
 import secrets
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -16,67 +19,66 @@ from typing import Any
 
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine
+from raypipe.distributed import ray_private
 from raypipe.errors import JobError
-from raypipe.worker.preflight import check_address
 
+_CONNECT_SECONDS = 20
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _OBJECT_STORE_BYTES = 256 << 20  # in a batch job, only rows and receipts pass through it
-# A client keeps the first token it reads, so every embedded Ray of this process shares one.
-_TOKEN = secrets.token_hex(32)
+_CLOSED = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this binds Ray to loopback.
+    "RAY_AUTH_MODE": "token",
+    # A client keeps the first token it reads, so every embedded Ray of this process shares one.
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+}
 
 
-def cluster_address(job: Job) -> str | None:
-    """Where to connect: "" if this process is connected already, None to start an embedded Ray."""
+def cluster_address(setting: str | None) -> str | None:
+    """Return where to connect: "" if already connected, or None to start an embedded Ray."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return ""
-    address = job.address or os.environ.get("RAY_ADDRESS")  # `ray job submit` sets it
+    address = setting or os.environ.get("RAY_ADDRESS")  # `ray job submit` sets it
     return address if address and address != "local" else None
+
+
+def check_address(address: str | None) -> None:
+    """Raise `JobError` for a dead HOST:PORT, which Ray would go on trying for many minutes."""
+    if found := re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address or ""):
+        try:
+            socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
+        except OSError as error:
+            raise JobError(f"no Ray cluster answers at {address}: {error}") from None
 
 
 @contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Imports make many objects and no garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _import(module: str) -> Any:
+    """Import with the garbage collector paused, as imports make many objects and no garbage."""
+    with ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        return importlib.import_module(module)
 
 
-@contextmanager
-def _quiet_loggers() -> Iterator[None]:
-    with _collector_paused():
-        import ray.data  # noqa: F401 - which sets its loggers up, once
-
-    loggers = [logging.getLogger(name) for name in ("ray", "ray.data", "ray.data.exceptions")]
-    levels = {
-        handler: handler.level
-        for logger in loggers
-        for handler in logger.handlers
-        if isinstance(handler, logging.StreamHandler)
-    }
-    for handler in levels:
-        handler.setLevel(logging.CRITICAL + 1)
-    try:
-        yield
-    finally:
-        for handler, level in levels.items():
-            handler.setLevel(level)
+def _silence_loggers(stack: ExitStack) -> None:
+    _import("ray.data")  # which sets its loggers up, once
+    for name in ("ray", "ray.data", "ray.data.exceptions"):
+        for handler in logging.getLogger(name).handlers:
+            if isinstance(handler, logging.StreamHandler):
+                stack.callback(handler.setLevel, handler.level)
+                handler.setLevel(logging.CRITICAL + 1)
 
 
 @contextmanager
@@ -94,15 +96,12 @@ def _stderr_closed() -> Iterator[None]:
 
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
-    """Puts the handlers back afterwards, too. Ray's own answers SIGTERM with a stack trace."""
+    """Hold back SIGINT and SIGTERM, then restore our handlers. Ray's would print a stack trace."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     caught: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda number, _: caught.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    handlers = {each: signal.signal(each, lambda got, _: caught.append(got)) for each in _SIGNALS}
     try:
         yield
     finally:
@@ -126,93 +125,66 @@ def _init(address: str, ray_logs: bool, **options: Any) -> None:
 
 @contextmanager
 def ray_session(job: Job, machine: Machine | None, for_training: bool = False) -> Iterator[None]:
-    """Connected to Ray within the block. What this starts, it also stops.
+    """Stay connected to Ray within the block. What this starts, it also stops.
 
-    `machine` describes this one, for an embedded Ray. A trainer's workers print what they like.
+    `machine` describes this one, for a batch job's embedded Ray. For training, Ray's logs stay on,
+    as they carry what the trainer's workers print.
     """
-    address = cluster_address(job)
+    address, show_logs = cluster_address(job.address), job.ray_logs or for_training
     with ExitStack() as stack:
         if address is None:
-            closed = {
-                "RAY_USAGE_STATS_ENABLED": "0",
-                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: bind to loopback
-                "RAY_AUTH_MODE": "token",
-                "RAY_AUTH_TOKEN": _TOKEN,
-            }
-            stack.enter_context(_environment(closed))
-        with _collector_paused():
-            import ray
-
+            stack.enter_context(_environment(_CLOSED))
+        ray = _import("ray")
         if address is None:
-            _start_embedded(stack, job, machine, for_training)
+            _start_embedded(stack, job, machine, show_logs)
         elif address:
             stack.callback(ray.shutdown)
             try:
-                _init(address, job.ray_logs or for_training)
+                _init(address, show_logs)
             except (ConnectionError, ray.exceptions.AuthenticationError) as error:
                 cause = " ".join(str(error).split())
                 raise JobError(f"cannot join the Ray cluster at {address}: {cause}") from None
-        if not job.ray_logs and not for_training:
-            stack.enter_context(_quiet_loggers())
-        yield
-
-
-@contextmanager
-def _without(services: list[str]) -> Iterator[None]:
-    """`ray.init` has no switch for these methods of its node, each of which starts a process."""
-    from unittest.mock import patch
-
-    from ray._private.node import Node
-
-    with ExitStack() as stack:
-        for name in services:
-            stack.enter_context(patch.object(Node, name, lambda *_, **__: None, create=True))
+        if not show_logs:
+            _silence_loggers(stack)
         yield
 
 
 def connect_until_exit(job: Job) -> None:
-    """For training, where Ray must outlast the call that needs it."""
-    if (address := cluster_address(job)) != "":
+    """Connect to Ray for training, where it must outlast the call that needs it."""
+    if (address := cluster_address(job.address)) != "":
         check_address(address)
         stack = ExitStack()
         stack.enter_context(ray_session(job, None, for_training=True))
         atexit.register(stack.close)
 
 
-def _start_embedded(
-    stack: ExitStack, job: Job, machine: Machine | None, for_training: bool
-) -> None:
+def _start_embedded(stack: ExitStack, job: Job, machine: Machine | None, show_logs: bool) -> None:
     import ray
-    from ray._private import ray_constants
-    from ray._private.node import Node
 
-    # Ray reads the loopback switch when it is imported, which the caller may have done already.
-    stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    ray_private.bind_to_loopback(stack)
     options: dict[str, Any] = {}
-    if not for_training:
-        assert machine is not None
+    environment = {}
+    if machine:
         options = {"num_gpus": machine.gpus, "object_store_memory": _OBJECT_STORE_BYTES}
+        environment = {"OPENBLAS_NUM_THREADS": "1"}
         if job.hybrid:
             engines = machine.gpus * (job.engines_per_gpu or machine.engines)
-            options["num_cpus"] = max(engines, ray._private.utils.get_num_cpus())
+            options["num_cpus"] = max(engines, ray_private.local_cores())
 
-    is_quiet = not (job.ray_logs or for_training)
-    environment = {} if for_training else {"OPENBLAS_NUM_THREADS": "1"}
-    # One node needs neither an autoscaler nor a dashboard, and they slow its start.
-    services = ["start_monitor", "start_api_server", *["start_log_monitor"] * is_quiet]
-    if job.ray_logs or not hasattr(Node, "start_api_server"):
-        # Even with reports off, the dashboard's process asks the cloud metadata addresses where it
-        # runs, unless this file is in its home. It looks after `init` has returned.
-        services = []
-        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="raypipe-home-"))
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        real_home = os.path.expanduser("~")
-        # Packages installed for the user must still be found from the other home.
-        user_base = os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local"))
-        environment |= {"HOME": home, "PYTHONUSERBASE": user_base}
-        options["runtime_env"] = {"env_vars": {"HOME": real_home}}  # actors need its credentials
-    stack.callback(ray.shutdown)
-    # Interrupted halfway, a start would leave processes that nothing stops.
-    with _signals_deferred(), _environment(environment), _without(services):
-        _init("local", not is_quiet, include_dashboard=False, **options)
+    with ExitStack() as starting:
+        if ray_private.is_tested_ray() and not job.ray_logs:
+            ray_private.skip_services(starting, keep_log_monitor=show_logs)
+        else:
+            # Even with reports off, the dashboard's process asks the cloud metadata addresses where
+            # it runs, unless this file is in its home. It looks after `init` has returned.
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="raypipe-home-"))
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+            real_home = os.path.expanduser("~")
+            # Packages installed for the user must still be found from the other home.
+            user_base = os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local"))
+            environment |= {"HOME": home, "PYTHONUSERBASE": user_base}
+            options["runtime_env"] = {"env_vars": {"HOME": real_home}}  # for actors' credentials
+        stack.callback(ray.shutdown)
+        # A start that is interrupted halfway would leave processes that nothing stops.
+        with _signals_deferred(), _environment(environment):
+            _init("local", show_logs, include_dashboard=False, **options)

@@ -20,9 +20,9 @@ def _read_shard(item: dict[str, Any], folder: Folder) -> Iterator[Sample]:
 
 
 def read_dataset(out: str | os.PathLike[str]) -> "ray.data.Dataset":
-    """One row for each sample of `read_shards(out, arrays="numpy")`, read shard by shard.
+    """Return a Dataset with a row for each sample of `read_shards(out, arrays="numpy")`.
 
-    If this process is not connected to Ray, it is from here until it exits.
+    If this process is not connected to Ray, it connects and stays so until it exits.
     """
     folder, names = find_shards(out)
     connect_until_exit(Job(manifest=str(folder)))

@@ -1,60 +1,148 @@
-"""Spares an embedded Ray the three actors with which Ray Data serves a cluster.
+"""Everything that raypipe uses of Ray's private side. Check this module when Ray is upgraded.
 
-They feed the dashboard, ask the autoscaler for nodes, and track which node an actor is on. With
-one node and no dashboard that is of no use, and they take a third of the processor time that a
-job needs to start. Ray has no switch for them.
+What only saves time is done on the tested Ray alone, and any other Ray takes the public way. What
+has no public way is tried, and names the tested version if it fails. Ray is imported inside the
+functions, as it reads its environment when it is imported.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import copy
+import logging
+import os
+import pkgutil
+from contextlib import ExitStack
+from importlib import metadata
+from types import SimpleNamespace
 from typing import Any, Self
-from unittest.mock import patch
 
-import ray
-from ray.data import ExecutionResources
+from raypipe.errors import JobError
 
-_TESTED_RAY = "2.61."
-_OPERATOR = "execution.operators.actor_pool_map_operator"
+logger = logging.getLogger("raypipe")
+TESTED_RAY = "2.61"
+_POOL_OPERATOR = "execution.operators.actor_pool_map_operator"
 
 
-class _Nobody:
-    """Stands for an actor whose answers no one reads."""
+def is_tested_ray() -> bool:
+    return metadata.version("ray").startswith(f"{TESTED_RAY}.")
 
-    def __getattr__(self, method: str) -> Self:
+
+def _changed(what: str) -> str:
+    return f"Ray {metadata.version('ray')} has changed {what} since the tested {TESTED_RAY}"
+
+
+def _replace(stack: ExitStack, name: str, value: Any) -> None:
+    """Give one of Ray's names, as in "module:attribute", another value until `stack` is closed."""
+    owner_name, _, attribute = name.rpartition(":")
+    owner = pkgutil.resolve_name(owner_name)
+    stack.callback(setattr, owner, attribute, getattr(owner, attribute))
+    setattr(owner, attribute, value)
+
+
+def bind_to_loopback(stack: ExitStack) -> None:
+    """Keep an embedded Ray on loopback, even if Ray was imported before its variable was set."""
+    try:
+        _replace(stack, "ray._private.ray_constants:ENABLE_RAY_CLUSTER", False)
+    except (ImportError, AttributeError):
+        cause = _changed("how it is kept on this machine")
+        raise JobError(
+            f"{cause}. Install that, or start Ray yourself and give its address"
+        ) from None
+
+
+def skip_services(stack: ExitStack, keep_log_monitor: bool) -> None:
+    """Have `ray.init` start no autoscaler and no dashboard. Call it on the tested Ray only.
+
+    One node needs neither, they double the time that Ray takes to start, and there is no switch.
+    """
+    for service in ("monitor", "api_server", "log_monitor"):
+        if service != "log_monitor" or not keep_log_monitor:
+            _replace(stack, f"ray._private.node.Node:start_{service}", _do_nothing)
+
+
+def _do_nothing(*arguments: Any, **keywords: Any) -> None:
+    pass
+
+
+class _AbsentActor:
+    """Stands for the handle of an actor whose answers no one reads."""
+
+    def __getattr__(self, method: str) -> Any:
         if method.startswith("_"):  # pickle looks for its hooks
             raise AttributeError(method)
-        return self
-
-    def remote(self, *arguments: Any, **keywords: Any) -> None:
-        pass
+        return SimpleNamespace(remote=_do_nothing)
 
 
-class _FixedCluster:
-    """Stands for Ray Data's `ClusterAutoscaler`."""
+def _fixed_cluster(*arguments: Any, **keywords: Any) -> Any:
+    """Return what stands for Ray Data's `ClusterAutoscaler` on a cluster that cannot grow."""
+    import ray.data
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self._total = ExecutionResources.from_resource_dict(ray.cluster_resources())
-
-    def get_total_resources(self) -> Any:
-        return self._total
-
-    def try_trigger_scaling(self) -> None:
-        pass
-
-    def on_executor_shutdown(self) -> None:
-        pass
+    total = ray.data.ExecutionResources.from_resource_dict(ray.cluster_resources())
+    idle = dict.fromkeys(("try_trigger_scaling", "on_executor_shutdown"), _do_nothing)
+    return SimpleNamespace(get_total_resources=lambda: total, **idle)
 
 
-@contextmanager
-def without_helper_actors() -> Iterator[None]:
-    """These names are private, so any Ray but the tested one is left as it is."""
-    stand_ins = {
-        "stats.get_or_create_stats_actor": _Nobody,
-        "execution.streaming_executor.create_cluster_autoscaler": _FixedCluster,
-        f"{_OPERATOR}.get_or_create_actor_location_tracker": _Nobody,
-        f"{_OPERATOR}.get_actor_locations": lambda actors: {},
+def skip_helper_actors(stack: ExitStack) -> None:
+    """Spare an embedded Ray the three actors with which Ray Data serves a cluster.
+
+    They feed the dashboard, ask the autoscaler for nodes, and track which node an actor is on. With
+    one node and no dashboard that is of no use, and they take a third of a job's start-up.
+    """
+    if not is_tested_ray():
+        return
+    replacements: dict[str, Any] = {
+        "stats:get_or_create_stats_actor": _AbsentActor,
+        "execution.streaming_executor:create_cluster_autoscaler": _fixed_cluster,
+        f"{_POOL_OPERATOR}:get_or_create_actor_location_tracker": _AbsentActor,
+        f"{_POOL_OPERATOR}:get_actor_locations": lambda actors: {},
     }
-    with ExitStack() as stack:
-        for name, stand_in in stand_ins.items() if ray.__version__.startswith(_TESTED_RAY) else ():
-            stack.enter_context(patch(f"ray.data._internal.{name}", stand_in))
-        yield
+    for name, value in replacements.items():
+        _replace(stack, f"ray.data._internal.{name}", value)
+
+
+def disable_backpressure(context: Any) -> None:
+    """Stop Ray Data from running one task at a time until it has learnt the cluster's size.
+
+    A Ray that does not know this key ignores it.
+    """
+    context.set_config("backpressure_policies.enabled", [])
+
+
+def local_cores() -> int:
+    """Return the cores that Ray would give this machine, within a container's quota."""
+    if not is_tested_ray():
+        return os.cpu_count() or 1
+    return int(pkgutil.resolve_name("ray._private.utils:get_num_cpus")())
+
+
+def cluster_status() -> Any:
+    """Return what `ray status` shows, or None if this Ray does not tell."""
+    try:
+        reply = pkgutil.resolve_name("ray.core.generated.autoscaler_pb2:GetClusterStatusReply")()
+        client = pkgutil.resolve_name("ray._private.worker:global_worker").gcs_client
+        reply.ParseFromString(client.get_cluster_status(60))
+    except (ImportError, AttributeError, TypeError):
+        if is_tested_ray():
+            raise
+        logger.warning("raypipe: no nodes will be added, as %s", _changed("its autoscaler"))
+        return None
+    return reply
+
+
+class TrainDataset:
+    """What Ray Train asks of a value in its `datasets`, apart from `streaming_split`."""
+
+    def __init__(self) -> None:
+        self.name: str | None = None
+        self.context = SimpleNamespace()  # Ray Train leaves options for Ray Data here.
+
+    def set_name(self, name: str) -> None:
+        self.name = name
+
+    @classmethod
+    def copy(cls, source: Self) -> Self:
+        return copy.copy(source)
+
+    def __getattr__(self, name: str) -> Any:
+        cause = "a stream is no Ray Dataset"
+        if not name.startswith("__") and not is_tested_ray():
+            cause += f", or {_changed('what Ray Train asks of one')}"
+        raise AttributeError(f"{name}: {cause}; use streaming_split() or iterator()")

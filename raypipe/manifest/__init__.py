@@ -6,13 +6,14 @@ import os
 from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
 from raypipe.manifest import listing
+from raypipe.manifest.columns import Manifest
 from raypipe.manifest.formats import read_table
 from raypipe.manifest.rows import manifest_from_listing, manifest_from_table
 from raypipe.manifest.table import ManifestProblem
-from raypipe.sample import Manifest, Row
+from raypipe.sample import Row
 from raypipe.storage import locations, remote
 
-__all__ = ["load_manifest", "read_manifest"]
+__all__ = ["Manifest", "load_manifest", "read_manifest"]
 
 
 def read_manifest(
@@ -22,10 +23,19 @@ def read_manifest(
     *,
     audio_files: bool = False,
 ) -> list[Row]:
-    """The rows of a file, a folder or a glob: `key`, `path`, and the manifest's other columns.
+    """Read a manifest file, or list the videos of a folder or a glob.
 
-    Relative paths start at `root`, else at the manifest's folder, and come back absolute. With
-    `audio_files`, a folder's sound files count too. Raises `ConfigError`, naming the line.
+    Args:
+        path: A CSV, JSON, Parquet or text file, a folder or a glob, local or remote.
+        root: Where relative paths start. The default is the manifest's folder.
+        options: How to read the file, where its contents do not say.
+        audio_files: Whether a folder's audio files count too.
+
+    Returns:
+        A dict for each row, with `key`, an absolute `path`, and the manifest's other columns.
+
+    Raises:
+        ConfigError: The manifest cannot be read. The message names the line.
     """
     return load_manifest(path, root, options or ManifestOptions(), audio_files).rows()
 
@@ -36,7 +46,7 @@ def load_manifest(
     options: ManifestOptions,
     audio_files: bool,
 ) -> Manifest:
-    """As `read_manifest`, in the compact form that a job keeps."""
+    """Read a manifest as `read_manifest` does, into the compact form that a job keeps."""
     location = locations.absolute(os.fspath(path))
     try:
         if found := listing.list_media(location, audio_files):

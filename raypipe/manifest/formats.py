@@ -27,7 +27,7 @@ def read_table(data: bytes, location: str, options: ManifestOptions) -> Table:
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise ManifestProblem("it is a spreadsheet or an archive; save it as CSV")
     try:
-        text = decode_text(data)
+        text = decode_text(data, options.encoding, "set read.encoding, or save the file as UTF-8")
     except ValueError as error:
         raise ManifestProblem(str(error)) from None
     if not text.strip():
@@ -95,13 +95,8 @@ def _entries(document: Any) -> list[Any] | None:
         ]
     if any(map(looks_like_media, document.values())):
         return None
-    lists = [
-        value
-        for value in document.values()
-        if isinstance(value, list)
-        and value
-        and (isinstance(value[0], dict) or looks_like_media(value[0]))
-    ]
+    filled = (value for value in document.values() if isinstance(value, list) and value)
+    lists = [each for each in filled if isinstance(each[0], dict) or looks_like_media(each[0])]
     if len(lists) > 1:
         raise ManifestProblem("it holds several lists; keep only the one of videos")
     return lists[0] if lists else None

@@ -4,7 +4,6 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 
 from raypipe.manifest.table import AUDIO_EXTENSIONS, VIDEO_EXTENSIONS, ManifestProblem
 from raypipe.storage import locations, remote
@@ -16,7 +15,7 @@ _MANIFEST_EXTENSIONS = ("csv", "tsv", "txt", "json", "jsonl", "parquet", "gz")
 
 def list_media(location: str, audio_files: bool) -> tuple[str, list[str]] | None:
     """A base folder and the sorted names of the media under it. None for a manifest file."""
-    extensions = VIDEO_EXTENSIONS + AUDIO_EXTENSIONS * audio_files
+    extensions = {*VIDEO_EXTENSIONS, *(AUDIO_EXTENSIONS if audio_files else ())}
     scheme = locations.scheme_of(location)
     bare, options = locations.split_options(location) if scheme else (location, "")
     is_folder = not scheme and os.path.isdir(location)
@@ -29,10 +28,12 @@ def list_media(location: str, audio_files: bool) -> tuple[str, list[str]] | None
         while not scheme and len(parts) > 1 and os.path.isdir(os.path.join(base, parts[0])):
             base = os.path.join(base, parts.pop(0))
         if (named := _extension(parts[-1])).isalnum() and named not in _MANIFEST_EXTENSIONS:
-            extensions = (named,)
+            extensions = {named}
         if scheme:
+            from fsspec.utils import glob_translate
+
             listed = open_folder(base + options).list(recursive=len(parts) > 1 or "**" in parts)
-            names = [name for name in listed if _matches(name.split("/"), parts)]
+            names = list(filter(re.compile(glob_translate("/".join(parts))).match, listed))
         else:
             names = glob.glob("/".join(parts), root_dir=base, recursive=True)
             names = [name for name in names if not os.path.isdir(os.path.join(base, name))]
@@ -50,11 +51,8 @@ def list_media(location: str, audio_files: bool) -> tuple[str, list[str]] | None
     else:
         return None
 
-    names = [
-        name
-        for name in names
-        if _extension(name) in extensions and not any(part[:1] == "." for part in name.split("/"))
-    ]
+    visible = (name for name in names if not any(part[:1] == "." for part in name.split("/")))
+    names = [name for name in visible if _extension(name) in extensions]
     if not names:
         raise ManifestProblem("no video files found")
     return base, sorted(names)
@@ -77,11 +75,3 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
             yield prefix + entry.name
         elif entry.name[0] != "." and entry.name != "lost+found":
             yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-
-
-def _matches(parts: list[str], patterns: list[str]) -> bool:
-    if not parts or not patterns:
-        return not parts and patterns in ([], ["**"])
-    if patterns[0] == "**":
-        return _matches(parts, patterns[1:]) or _matches(parts[1:], patterns)
-    return fnmatchcase(parts[0], patterns[0]) and _matches(parts[1:], patterns[1:])

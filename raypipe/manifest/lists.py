@@ -10,6 +10,7 @@ _NUMBER = r"-?\d+(?:[.,]\d+)?"
 # A path may hold spaces, so it ends at its closing quote, its extension, or the numbers after it.
 _QUOTED = re.compile(r"""(["'])(.+?)\1(?:\s+(.*))?""")
 _BY_EXTENSION = re.compile(rf"(.*{MEDIA_SUFFIX})(?:\s+(.*))?", re.IGNORECASE)
+_HOLDS_MEDIA = re.compile(rf"""{MEDIA_SUFFIX}(["'\s,;|]|$)""", re.IGNORECASE)
 _URL = re.compile(r"([a-z0-9]+://\S+)(?:\s+(.*))?", re.IGNORECASE)
 _SEVERAL_NUMBERS = re.compile(rf"{_NUMBER}(\s+{_NUMBER})+")
 _BY_NUMBERS = re.compile(rf"(.+?)((?:\s+{_NUMBER})*)")
@@ -18,9 +19,7 @@ _BY_NUMBERS = re.compile(rf"(.+?)((?:\s+{_NUMBER})*)")
 def is_list_line(line: str) -> bool:
     """Whether a line surely names a video, and so is no title."""
     line = line.strip()
-    return bool(re.search(rf"""{MEDIA_SUFFIX}(["'\s,;|]|$)""", line, re.IGNORECASE)) or bool(
-        _URL.fullmatch(line)
-    )
+    return bool(_HOLDS_MEDIA.search(line) or _URL.fullmatch(line))
 
 
 def _split(line: str) -> tuple[str, str]:

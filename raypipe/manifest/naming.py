@@ -1,9 +1,9 @@
 """File names for lists that give an id instead of a path."""
 
-import functools
 import string
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from raypipe.manifest import table as names
@@ -42,17 +42,13 @@ class Pattern:
 
     def names(self, table: Table) -> Iterator[str]:
         """Each row's file name."""
-        fields = [
-            (self.columns[field] or "", spec or "") for _, field, spec, _ in self._parts if field
-        ]
-        mark = mark_of_whole_seconds(
-            {str(cell) for name, spec in fields if spec for cell in table.columns[name]}
-        )
-        values = [
-            table.convert(name, functools.partial(_format, spec, mark)) for name, spec in fields
-        ]
+        parts = self._parts
+        fields = [(self.columns[field] or "", spec or "") for _, field, spec, _ in parts if field]
+        numbers = {str(cell) for name, spec in fields if spec for cell in table.columns[name]}
+        mark = mark_of_whole_seconds(numbers)
+        values = [table.convert(name, partial(_format, spec, mark)) for name, spec in fields]
         template = "".join(
-            literal.replace("%", "%%") + "%s" * bool(field) for literal, field, _, _ in self._parts
+            literal.replace("%", "%%") + ("%s" if field else "") for literal, field, _, _ in parts
         )
         return (template % row for row in zip(*values, strict=True))
 

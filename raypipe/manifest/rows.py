@@ -4,21 +4,37 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from raypipe.config import ManifestOptions
 from raypipe.config.base import suggestion
 from raypipe.manifest import table as names
+from raypipe.manifest.columns import Manifest
 from raypipe.manifest.keys import default_key, make_unique, safe_key
 from raypipe.manifest.naming import Pattern, dataset_pattern, find_column
 from raypipe.manifest.numbers import decimal_mark, parse_seconds
 from raypipe.manifest.table import ManifestProblem, Table, folded, looks_like_media
-from raypipe.sample import COMPUTED_COLUMNS, Manifest, displaced_name
+from raypipe.sample import COMPUTED_COLUMNS, Row, rename_reserved
 from raypipe.storage import locations
 
+RowLike = str | os.PathLike[str] | Mapping[str, Any]
 _RESERVED = {"key", "path", "label", "start", "end", *COMPUTED_COLUMNS}
 _PROBED_ROWS = 50
+
+
+def as_row(given: RowLike) -> Row:
+    """Complete a path or a row that was passed in Python, as a manifest's row would be."""
+    given = given if isinstance(given, Mapping) else {"path": given}
+    if not isinstance(given.get("path"), str | os.PathLike):
+        raise TypeError("expected a path, a URL, or a row with a `path`")
+    row = rename_reserved(given, COMPUTED_COLUMNS) | {"path": os.fspath(given["path"])}
+    for edge in ("start", "end"):
+        if row.get(edge) != row.get(edge):  # NaN, which is how pandas writes a missing value
+            del row[edge]
+    if row.get("key") is None:
+        row["key"] = default_key(os.path.basename(row["path"]), row.get("start"), row.get("end"))
+    return row
 
 
 def manifest_from_listing(base: str, file_names: list[str]) -> Manifest:
@@ -45,9 +61,8 @@ def manifest_from_table(table: Table, base: str, options: ManifestOptions) -> Ma
     cells = itertools.chain.from_iterable(table.columns[name] for name in edges.values())
     to_seconds = functools.partial(_seconds, decimal_mark(cells, table.separator), table)
     columns |= {edge: table.convert(name, to_seconds) for edge, name in edges.items()}
-    for name, column in table.columns.items():
-        if name not in roles.values():
-            columns[displaced_name(name, table.columns) if name in _RESERVED else name] = column
+    renamed = rename_reserved(table.columns, _RESERVED.difference(roles.values()))
+    columns |= {name: column for name, column in renamed.items() if name not in roles.values()}
     return _with_keys(columns, table.columns[roles["key"]] if "key" in roles else None, base)
 
 
@@ -66,7 +81,7 @@ def _with_keys(columns: dict[str, list[Any]], given: list[Any] | None, base: str
     ]
     make_unique(keys, lambda at: f"{chosen[at]} {relative(paths[at])} {starts[at]} {ends[at]}")
     if given and any(old not in (None, "", new) for old, new in zip(given, keys, strict=True)):
-        columns[displaced_name("key", columns)] = given
+        columns = rename_reserved(columns | {"key": given}, ["key"])
     filled = {name: each for name, each in columns.items() if any(c is not None for c in each)}
     return Manifest({"key": keys, **filled})
 
@@ -115,11 +130,8 @@ def _roles(table: Table, options: ManifestOptions, pattern: Pattern | None) -> d
 
 
 def _path_column(table: Table) -> str | None:
-    with_media = [
-        name
-        for name, column in table.columns.items()
-        if any(map(looks_like_media, column[:_PROBED_ROWS]))
-    ]
+    heads = {name: column[:_PROBED_ROWS] for name, column in table.columns.items()}
+    with_media = [name for name, cells in heads.items() if any(map(looks_like_media, cells))]
     return (
         find_column(table.columns, ("path",))
         or find_column(with_media, names.PATH_NAMES)
@@ -130,9 +142,8 @@ def _path_column(table: Table) -> str | None:
 
 def _typed_name(base: str, name: Any) -> str:
     if not isinstance(name, str) or not name.strip() or "\n" in name:
-        raise ValueError(
-            "it names no video" if name in (None, "") else f"{name!r:.80} is not a path"
-        )
+        is_empty = name in (None, "")
+        raise ValueError("it names no video" if is_empty else f"{name!r:.80} is not a path")
     if name == "#NAME?":
         raise ValueError("a spreadsheet has turned a name that begins with a dash into #NAME?")
     if "\\" in name and not os.path.exists(locations.join(base, name)):  # typed on Windows

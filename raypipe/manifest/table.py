@@ -71,9 +71,6 @@ class Table:
         columns = {name: [column[at] for at in rows] for name, column in self.columns.items()}
         return replace(self, columns=columns, lines=[self.lines[at] for at in rows])
 
-    def problem(self, row: int, cause: str) -> ManifestProblem:
-        return ManifestProblem(f"{self.unit} {self.lines[row]}: {cause}")
-
     def convert(self, name: str, conversion: Callable[[Any], _Value]) -> list[_Value]:
         """Map a column. A ValueError becomes a problem that names the row."""
         remembering = functools.lru_cache(_CHUNK_ROWS)(conversion)
@@ -82,7 +79,8 @@ class Table:
             for cell in self.columns[name]:
                 values.append(remembering(cell) if isinstance(cell, str) else conversion(cell))
         except ValueError as error:
-            raise self.problem(len(values), f"{name}: {error}") from None
+            where = f"{self.unit} {self.lines[len(values)]}"
+            raise ManifestProblem(f"{where}: {name}: {error}") from None
         return values
 
 

@@ -1,1 +1,1 @@
-"""The output folder: its plan, its shards and their receipts. docs/output.md gives the format."""
+"""The output folder: its layout, its shards and their receipts. docs/output.md gives the format."""

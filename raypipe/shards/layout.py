@@ -9,14 +9,14 @@ from typing import Any, Self
 
 from raypipe.config import Job
 from raypipe.errors import ConfigError
-from raypipe.sample import Manifest
+from raypipe.manifest import Manifest
+from raypipe.shards.formats import FORMATS, Format
+from raypipe.shards.records import FORMAT_VERSION
 from raypipe.storage.folder import Folder
 
-FORMAT_VERSION = 1
-PLAN_FILE = "_job.json"
-EXTENSIONS = {"parquet": "parquet", "webdataset": "tar"}
+JOB_FILE = "_job.json"
 _MAX_SHARD_ROWS = 256
-_MAX_SHARD_WINDOWS = 32
+_MAX_SHARD_CHUNKS = 32
 _MIN_SHARDS = 64
 _HASHED_ROWS = 10_000  # part of the format: another value gives other hashes
 
@@ -30,16 +30,21 @@ def default_shard_size(rows: int) -> int:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardLayout:
+    """What a job records of itself, so that a later run can tell whether it is the same job."""
+
     rows: int
     manifest_sha256: str
     settings: dict[str, Any]
     format_version: int = FORMAT_VERSION
-    windows: list[list[int]] = field(default_factory=list)
-    """[row of the manifest, how many windows] for each video that is split. `rows` counts these."""
+    chunks: list[list[int]] = field(default_factory=list)
+    """[row of the manifest, how many chunks] for each video that is split. `rows` counts these.
+
+    The file calls them `windows`.
+    """
 
     @classmethod
-    def of(cls, job: Job, manifest: Manifest, window_seconds: float | None = None) -> Self:
+    def of(cls, job: Job, manifest: Manifest, chunk_seconds: float | None = None) -> Self:
         digest = hashlib.sha256()
         for name, column in sorted(manifest.columns.items()):
             for start in range(0, len(column), _HASHED_ROWS):
@@ -49,37 +54,39 @@ class Plan:
         names |= {"jpeg_quality"} if job.frame_format == "jpeg" else set()
         settings = job.model_dump(mode="json", include=names)
         settings["shard_size"] = job.shard_size or default_shard_size(len(manifest))
-        settings["split_seconds"] = window_seconds
+        settings["split_seconds"] = chunk_seconds
         return cls(len(manifest), digest.hexdigest(), settings)
 
-    def with_windows(self, windows: Sequence[Sequence[int]], job: Job) -> Self:
-        """This plan of whole videos, once some are split."""
-        if not windows:
+    def with_chunks(self, chunks: Sequence[Sequence[int]], shard_size: int | None) -> Self:
+        """Return the layout once these videos are split. `shard_size` is the job's setting."""
+        if not chunks:
             return self
-        rows = self.rows + sum(count - 1 for _, count in windows)
-        shard_size = job.shard_size or min(default_shard_size(rows), _MAX_SHARD_WINDOWS)
+        rows = self.rows + sum(count - 1 for _, count in chunks)
+        shard_size = shard_size or min(default_shard_size(rows), _MAX_SHARD_CHUNKS)
         settings = self.settings | {"shard_size": shard_size}
-        return replace(self, rows=rows, settings=settings, windows=[list(each) for each in windows])
+        return replace(self, rows=rows, settings=settings, chunks=[list(each) for each in chunks])
 
     @property
     def manifest_rows(self) -> int:
-        return self.rows - sum(count - 1 for _, count in self.windows)
+        return self.rows - sum(count - 1 for _, count in self.chunks)
 
     @classmethod
     def read(cls, folder: Folder) -> Self | None:
-        """None if the folder holds no job."""
+        """Read a folder's layout, or return None if it holds no job."""
         try:
-            stored = json.loads(folder.read(PLAN_FILE))
+            stored = json.loads(folder.read(JOB_FILE))
             if stored["format_version"] > FORMAT_VERSION:
                 raise ConfigError(f"{folder} was written by a newer raypipe; upgrade to read it")
-            return cls(**stored)
+            return cls(chunks=stored.pop("windows", []), **stored)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise ConfigError(f"{folder}: {PLAN_FILE} is damaged ({error})") from None
+            raise ConfigError(f"{folder}: {JOB_FILE} is damaged ({error})") from None
 
     def to_json(self) -> bytes:
-        stored = {name: value for name, value in asdict(self).items() if value != []}
+        stored = asdict(self)
+        if chunks := stored.pop("chunks"):
+            stored["windows"] = chunks
         return json.dumps(stored, indent=1, sort_keys=True).encode() + b"\n"
 
     @cached_property
@@ -90,12 +97,16 @@ class Plan:
     def shard_count(self) -> int:
         return len(range(0, self.rows, self.settings["shard_size"]))
 
-    def row_slice(self, shard: int) -> slice:
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.settings["format"]]
+
+    def rows_of(self, shard: int) -> range:
         size = self.settings["shard_size"]
-        return slice(shard * size, min((shard + 1) * size, self.rows))
+        return range(shard * size, min((shard + 1) * size, self.rows))
 
     def shard_name(self, shard: int) -> str:
-        return f"shard-{shard:05d}.{EXTENSIONS[self.settings['format']]}"
+        return f"shard-{shard:05d}.{self.format.extension}"
 
     def differences_from(self, earlier: Self) -> list[str]:
         # A setting that is newer than the earlier run counts as having had its default there.
@@ -116,11 +127,7 @@ def _differences(
     for name in {**old, **new}:
         before, after = old.get(name, defaults.get(name)), new.get(name)
         if isinstance(before, dict) and isinstance(after, dict):
-            yield from _differences(
-                before,
-                after,
-                inner if isinstance(inner := defaults.get(name), dict) else {},
-                f"{prefix}{name}.",
-            )
+            inner = defaults[name] if isinstance(defaults.get(name), dict) else {}
+            yield from _differences(before, after, inner, f"{prefix}{name}.")
         elif before != after:
             yield f"{prefix}{name} was {json.dumps(before)} and is now {json.dumps(after)}"

@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from raypipe.errors import ConfigError, JobError, StorageError
 from raypipe.storage.folder import Folder, LocalFolder
 
@@ -20,11 +22,15 @@ LEASE_FILE = "_lease.json"
 _RENEW_SECONDS = 10
 _EXPIRY_SECONDS = 60
 _SETTLE_SECONDS = 0.5
+_NETWORK_FILE_SYSTEMS = ("nfs", "fuse", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "9p")
 
 
 @contextmanager
 def exclusive(folder: Folder) -> Iterator[Callable[[], None]]:
-    """Raises `ConfigError` if another run is at work. Gives a check that the claim still holds."""
+    """Lock a folder within the block, or raise `ConfigError` if another run is at work there.
+
+    Yields a function that raises `JobError` if the lock has since been lost.
+    """
     if isinstance(folder, LocalFolder):
         descriptor = os.open(folder.location, os.O_RDONLY)
         try:
@@ -38,8 +44,8 @@ def exclusive(folder: Folder) -> Iterator[Callable[[], None]]:
 
 
 def _try_flock(folder: Folder, descriptor: int) -> bool:
-    """False where a lock might not reach other machines."""
-    if _is_on_network(descriptor):
+    """Take the kernel's lock. Return False where it might not reach other machines."""
+    if _is_on_network(folder):
         return False
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -52,18 +58,15 @@ def _try_flock(folder: Folder, descriptor: int) -> bool:
     return True
 
 
-def _is_on_network(descriptor: int) -> bool:
-    device = os.fstat(descriptor).st_dev
-    with suppress(FileNotFoundError):
-        for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
-            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                kinds = ("nfs", "fuse", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "9p")
-                return line.partition(" - ")[2].startswith(kinds)
-    return False
+def _is_on_network(folder: Folder) -> bool:
+    path = Path(folder.location).resolve()
+    kinds = {each.mountpoint: each.fstype for each in psutil.disk_partitions(all=True)}
+    mounts = (str(each) for each in (path, *path.parents) if str(each) in kinds)
+    return kinds.get(next(mounts, ""), "").startswith(_NETWORK_FILE_SYSTEMS)
 
 
 def _process_space() -> str:
-    """Equal for two processes that can see each other's ids."""
+    """Return a text that is equal for two processes that can see each other's ids."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"
@@ -72,12 +75,9 @@ def _process_space() -> str:
 
 def _has_ended(process_id: int) -> bool:
     try:
-        os.kill(process_id, 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    with suppress(OSError):
-        return Path(f"/proc/{process_id}/stat").read_text().rpartition(") ")[2][0] == "Z"
-    return False
+        return psutil.Process(process_id).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
 
 
 class _Lease:

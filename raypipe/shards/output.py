@@ -7,15 +7,16 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from raypipe.errors import ConfigError
-from raypipe.shards.layout import PLAN_FILE, Plan
+from raypipe.shards.formats import BY_EXTENSION
+from raypipe.shards.layout import JOB_FILE, ShardLayout
 from raypipe.shards.receipts import RECEIPTS, Receipt, checksum, receipt_name, suspicion_name
 from raypipe.storage.folder import FileFacts, Folder, open_folder
 
 FAILURES_FILE = "_failures.jsonl"
-SHARD_NAME = re.compile(r"shard-(\d{5,})\.(parquet|tar)")
+SHARD_NAME = re.compile(rf"shard-(\d{{5,}})\.({'|'.join(BY_EXTENSION)})")
 _RECEIPT_NAME = re.compile(r"shard-\d{5,}\.(json|suspect)")
 _PARALLEL_READS = 16
 
@@ -43,6 +44,9 @@ class Report:
     """What is wrong with each damaged shard. Their rows count as pending."""
 
 
+Checksums = Literal["none", "suspect", "all"]
+
+
 class Output:
     """A snapshot of a job's folder.
 
@@ -50,16 +54,14 @@ class Output:
     those that changed after their receipt, or that `verify` has marked.
     """
 
-    def __init__(
-        self, folder: Folder, plan: Plan, checksums: Literal["none", "suspect", "all"] = "none"
-    ) -> None:
-        self.folder, self.plan, self._checksums = folder, plan, checksums
+    def __init__(self, folder: Folder, layout: ShardLayout, checksums: Checksums = "none") -> None:
+        self.folder, self.layout, self._checksums = folder, layout, checksums
         self.finished: dict[int, Receipt] = {}
         self.damaged: dict[int, str] = {}
         # Receipts first: a running job publishes each after its shard.
         self._receipt_files = folder.list(RECEIPTS)
         self._files = folder.list()
-        listed = [at for at in range(plan.shard_count) if receipt_name(at) in self._receipt_files]
+        listed = [at for at in range(layout.shard_count) if receipt_name(at) in self._receipt_files]
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             for shard, found in zip(listed, pool.map(self._examine, listed), strict=True):
                 if isinstance(found, Receipt):
@@ -68,19 +70,17 @@ class Output:
                     self.damaged[shard] = found
 
     @classmethod
-    def open(
-        cls, out: str | os.PathLike[str], checksums: Literal["none", "suspect", "all"] = "none"
-    ) -> Self:
+    def open(cls, out: str | os.PathLike[str], checksums: Checksums = "none") -> Self:
         folder = open_folder(out)
-        if (plan := Plan.read(folder)) is None:
-            raise ConfigError(f"{os.fspath(out)} holds no raypipe job: it has no {PLAN_FILE}")
-        return cls(folder, plan, checksums)
+        if (layout := ShardLayout.read(folder)) is None:
+            raise ConfigError(f"{os.fspath(out)} holds no raypipe job: it has no {JOB_FILE}")
+        return cls(folder, layout, checksums)
 
     def _examine(self, shard: int) -> Receipt | str:
-        name = self.plan.shard_name(shard)
+        name = self.layout.shard_name(shard)
         receipt = Receipt.from_json(self.folder.read(f"{RECEIPTS}/{receipt_name(shard)}"))
         facts: FileFacts | None = self._files.get(name)
-        if receipt is None or receipt.plan != self.plan.digest or receipt.shard != shard:
+        if receipt is None or receipt.plan != self.layout.digest or receipt.shard != shard:
             return "its receipt is damaged"
         if facts is None:
             return "it is gone"
@@ -98,7 +98,11 @@ class Output:
 
     @property
     def pending(self) -> list[int]:
-        return [shard for shard in range(self.plan.shard_count) if shard not in self.finished]
+        return [shard for shard in range(self.layout.shard_count) if shard not in self.finished]
+
+    @property
+    def failures(self) -> list[dict[str, str]]:
+        return [each for shard in sorted(self.finished) for each in self.finished[shard].failures]
 
     def mark_damaged(self) -> None:
         """Have the next run rebuild what this snapshot found, without reading every shard."""
@@ -112,17 +116,14 @@ class Output:
                 self.folder.remove(f"{RECEIPTS}/{suspicion_name(shard)}")
 
     def forget(self, shards: list[int]) -> None:
-        """Make damaged shards plainly pending."""
+        """Remove these shards' receipts, so that the shards count as pending."""
         for shard in shards:
             self.folder.remove(f"{RECEIPTS}/{receipt_name(shard)}")
         self.clear_marks(shards)
 
     def update_failures_file(self) -> None:
-        """The file is derived from the receipts, so it can neither miss a row nor repeat one."""
-        failures = (
-            each for shard in sorted(self.finished) for each in self.finished[shard].failures
-        )
-        data = "".join(json.dumps(failure) + "\n" for failure in failures).encode()
+        """Derive the file from the receipts, so that it can neither miss a row nor repeat one."""
+        data = "".join(json.dumps(failure) + "\n" for failure in self.failures).encode()
         if FAILURES_FILE not in self._files or self.folder.read(FAILURES_FILE) != data:
             self.folder.write(FAILURES_FILE, data)
             self._files[FAILURES_FILE] = FileFacts(len(data), 0)
@@ -130,37 +131,35 @@ class Output:
     def report(self) -> Report:
         receipts = self.finished.values()
 
-        def total(name: str) -> dict[str, float]:
+        def total(name: str) -> dict[str, Any]:
             sums: Counter[str] = Counter()
             for receipt in receipts:
                 sums.update(getattr(receipt, name))
             return dict(sums.most_common())
 
-        kinds = Counter(failure["kind"] for receipt in receipts for failure in receipt.failures)
+        kinds = Counter(failure["kind"] for failure in self.failures)
         ok = sum(receipt.ok for receipt in receipts)
         return Report(
             output=str(self.folder),
-            rows=self.plan.rows,
+            rows=self.layout.rows,
             ok=ok,
             failed=kinds.total(),
-            pending=self.plan.rows - ok - kinds.total(),
-            shards=self.plan.shard_count,
+            pending=self.layout.rows - ok - kinds.total(),
+            shards=self.layout.shard_count,
             finished_shards=len(receipts),
             size_bytes=sum(receipt.size_bytes for receipt in receipts),
             failures_by_kind=dict(kinds.most_common()),
-            clips_by_decoder={name: int(count) for name, count in total("decoders").items()},
-            fallbacks={name: int(count) for name, count in total("fallbacks").items()},
+            clips_by_decoder=total("decoders"),
+            fallbacks=total("fallbacks"),
             shards_by_actor=dict(Counter(receipt.actor for receipt in receipts)),
             seconds={name: round(seconds, 3) for name, seconds in total("seconds").items()},
-            damaged={self.plan.shard_name(at): cause for at, cause in self.damaged.items()},
+            damaged={self.layout.shard_name(at): cause for at, cause in self.damaged.items()},
         )
 
 
 def own_files(folder: Folder) -> list[str]:
-    """The names that a job writes, in an order that leaves the folder sound at every step."""
-    receipts = [
-        f"{RECEIPTS}/{name}" for name in folder.list(RECEIPTS) if _RECEIPT_NAME.fullmatch(name)
-    ]
-    files = folder.list()
+    """List the files that a job writes, in an order in which they can safely be removed."""
+    files, receipt_files = folder.list(), folder.list(RECEIPTS)
+    receipts = [f"{RECEIPTS}/{name}" for name in receipt_files if _RECEIPT_NAME.fullmatch(name)]
     shards = [name for name in files if SHARD_NAME.fullmatch(name)]
-    return receipts + shards + [name for name in (FAILURES_FILE, PLAN_FILE) if name in files]
+    return receipts + shards + [name for name in (FAILURES_FILE, JOB_FILE) if name in files]

@@ -40,6 +40,8 @@ class _Lines:
 
 
 class Progress:
+    """Shows the finished shards' clips, plus those that `unfinished` reports from the others."""
+
     def __init__(self, total: int, enabled: bool, unfinished: Callable[[], Counts]) -> None:
         on_terminal = sys.stderr.isatty()
         self._bar = tqdm(
@@ -47,7 +49,7 @@ class Progress:
             disable=not enabled,
             file=sys.stderr if on_terminal else _Lines(),
             unit=" clips",
-            bar_format="{percentage:3.0f}%" + "|{bar}|" * on_terminal + _FIGURES,
+            bar_format="{percentage:3.0f}%" + ("|{bar}|" if on_terminal else "") + _FIGURES,
             postfix="0 failed",
             mininterval=_REFRESH_SECONDS / 2 if on_terminal else _LOG_LINE_SECONDS,
             maxinterval=float("inf"),

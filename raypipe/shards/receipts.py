@@ -5,6 +5,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import IO, Self
 
+from raypipe.errors import DecodeError
+
 RECEIPTS = "_receipts"
 
 
@@ -12,7 +14,7 @@ RECEIPTS = "_receipts"
 class Receipt:
     shard: int
     plan: str
-    """The digest of the plan under which it was written."""
+    """The digest of the `ShardLayout` under which it was written."""
     size_bytes: int = 0
     sha256: str = ""
     failures: list[dict[str, str]] = field(default_factory=list)
@@ -32,11 +34,15 @@ class Receipt:
 
     @classmethod
     def from_json(cls, data: bytes) -> Self | None:
-        """None if it is damaged."""
+        """Parse a receipt, or return None if it is damaged."""
         try:
             return cls(**json.loads(data))
         except (ValueError, TypeError):
             return None
+
+
+def describe_failure(key: str, error: DecodeError) -> dict[str, str]:
+    return {"key": key, "path": error.path, "kind": error.kind, "message": str(error)}
 
 
 def checksum(file: IO[bytes]) -> str:
@@ -48,5 +54,5 @@ def receipt_name(shard: int) -> str:
 
 
 def suspicion_name(shard: int) -> str:
-    """An empty file with which `verify` has the next run check a shard's checksum."""
+    """Name the empty file with which `verify` has the next run check a shard's checksum."""
     return f"shard-{shard:05d}.suspect"

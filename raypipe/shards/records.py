@@ -3,25 +3,33 @@
 import io
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raypipe.arrays import is_array, with_numpy
+from raypipe.arrays import as_numpy, is_array, map_arrays
 from raypipe.config import Job
 from raypipe.errors import JobError
-from raypipe.sample import (
-    ARRAY_COLUMNS,
-    COMPUTED_COLUMNS,
-    EXTRAS_COLUMN,
-    VALUE_COLUMNS,
-    Row,
-    Sample,
-    displaced_name,
-)
+from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN, VALUE_COLUMNS, Row, Sample
 
+FORMAT_VERSION = 1
 Record = dict[str, Any]
+
+
+class RecordFormat(NamedTuple):
+    """The settings that decide how a sample is stored."""
+
+    array_names: list[str]
+    has_transform: bool
+    jpeg_quality: int | None
+    """None stores raw frames."""
+    audio_dtype: str
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        quality = job.jpeg_quality if job.frame_format == "jpeg" else None
+        return cls(job.clip.array_names, job.clip.transform is not None, quality, job.audio_dtype)
 
 
 def _to_npy(array: NDArray[Any]) -> bytes:
@@ -32,23 +40,23 @@ def _to_npy(array: NDArray[Any]) -> bytes:
     return b"".join([header.getvalue(), array.reshape(-1).view(np.uint8).data])  # one copy
 
 
-def encode_sample(sample: Sample, row: Row, job: Job) -> Record:
-    """`row` is what the loader was given."""
-    record = with_numpy(sample)
-    if job.clip.transform is not None:
-        _set_extras_aside(record, row, job.clip.array_names)
+def encode_sample(sample: Sample, row: Row, stored_as: RecordFormat) -> Record:
+    """Turn the sample of a row into the values that a shard stores."""
+    record = map_arrays(as_numpy, sample)
+    if stored_as.has_transform:
+        _set_extras_aside(record, row, stored_as.array_names)
     for name in filter(record.__contains__, ARRAY_COLUMNS):
         array = record[name]
-        if name == "audio" and job.audio_dtype == "float16":
+        if name == "audio" and stored_as.audio_dtype == "float16":
             if np.abs(array).max() > np.finfo(np.float16).max:
                 raise OverflowError("these audio features exceed float16; set audio_dtype=float32")
             array = array.astype(np.float16)
-        if name == "video" and job.frame_format == "jpeg":
+        if name == "video" and stored_as.jpeg_quality:
             leading = np.shape(record.get("frame_indices", 0))
             if array.dtype != np.uint8 or array.shape[:-2] != (*leading, 3):
-                raise JobError("JPEG needs a uint8 (3, H, W) picture for each of `frame_indices`")
+                raise JobError("JPEG needs a uint8 (3, H, W) frame for each of `frame_indices`")
             frames = array.reshape(-1, *array.shape[-3:])
-            record[name] = [_to_jpeg(frame, job.jpeg_quality) for frame in frames]
+            record[name] = [_to_jpeg(frame, stored_as.jpeg_quality) for frame in frames]
         else:
             record[name] = _to_npy(array)
     return record
@@ -57,9 +65,6 @@ def encode_sample(sample: Sample, row: Row, job: Job) -> Record:
 def _set_extras_aside(record: Record, row: Row, arrays: list[str]) -> None:
     """Columns are fixed before any sample exists, so all that a transform adds shares one."""
     extras = {}
-    row = {
-        displaced_name(name, row) if name in COMPUTED_COLUMNS else name: row[name] for name in row
-    }
     for name, value in list(record.items()):
         if name in arrays and is_array(value):
             continue
@@ -76,7 +81,7 @@ def _set_extras_aside(record: Record, row: Row, arrays: list[str]) -> None:
 
 
 def decode_record(record: Record) -> Sample:
-    """The sample, with numpy arrays of the shapes and types that `ClipLoader` gives."""
+    """Return the sample, with numpy arrays of the shapes and types that `ClipLoader` gives."""
     sample = dict(record)
     for name in ARRAY_COLUMNS:
         if isinstance(record.get(name), bytes):

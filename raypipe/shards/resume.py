@@ -4,23 +4,23 @@ import os
 
 from raypipe.config import Job
 from raypipe.errors import ConfigError
-from raypipe.shards.layout import PLAN_FILE, Plan
+from raypipe.shards.layout import JOB_FILE, ShardLayout
 from raypipe.shards.output import FAILURES_FILE, Output, own_files
 from raypipe.storage.folder import Folder, LocalFolder
 
 
-def existing_output(job: Job, folder: Folder, plan: Plan) -> Output | None:
-    """The folder's state if this job can go on in it, and None if it must start afresh."""
+def existing_output(job: Job, folder: Folder, layout: ShardLayout) -> Output | None:
+    """Return the folder's state if this job can go on in it, and None if it must start afresh."""
     if isinstance(folder, LocalFolder) and os.path.isfile(folder.location):
         raise ConfigError(f"{folder} is a file; the output must be a folder")
-    if PLAN_FILE not in (names := own_files(folder)):
+    if JOB_FILE not in (names := own_files(folder)):
         if names:
             raise ConfigError(f"{folder} holds {names[0]}, which is not raypipe's; use another")
         return None
-    earlier = None if job.overwrite else Plan.read(folder)
-    if earlier is None or set(names) <= {PLAN_FILE, FAILURES_FILE}:  # there is nothing to lose
+    earlier = None if job.overwrite else ShardLayout.read(folder)
+    if earlier is None or set(names) <= {JOB_FILE, FAILURES_FILE}:  # there is nothing to lose
         return None
-    if differences := plan.with_windows(earlier.windows, job).differences_from(earlier):
+    if differences := layout.with_chunks(earlier.chunks, job.shard_size).differences_from(earlier):
         raise ConfigError(
             f"{folder} holds another job: {'; '.join(differences)}. "
             "Use another folder, or --overwrite"
@@ -38,8 +38,8 @@ def create(folder: Folder) -> None:
             raise ConfigError(f"cannot create {folder}: {error.strerror}") from None
 
 
-def start_afresh(folder: Folder, plan: Plan) -> Output:
+def start_afresh(folder: Folder, layout: ShardLayout) -> Output:
     for name in own_files(folder):
         folder.remove(name)
-    folder.write(PLAN_FILE, plan.to_json())
-    return Output(folder, plan)
+    folder.write(JOB_FILE, layout.to_json())
+    return Output(folder, layout)

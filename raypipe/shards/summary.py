@@ -19,10 +19,11 @@ def _counts(counts: Mapping[str, int]) -> str:
 
 def summarise(report: Report) -> str:
     pending = f", {report.pending:,} pending" if report.pending else ""
-    shards = f"{report.finished_shards:,} of " * bool(report.pending) + f"{report.shards:,}"
+    finished = f"{report.finished_shards:,} of " if report.pending else ""
+    size = describe_bytes(report.size_bytes)
     lines = [
         f"{report.rows:,} rows: {report.ok:,} ok, {report.failed:,} failed{pending}",
-        f"Shards:    {shards}, {describe_bytes(report.size_bytes)}, in {report.output}",
+        f"Shards:    {finished}{report.shards:,}, {size}, in {report.output}",
     ]
     if report.ok:
         lines.append(f"Decoders:  {_counts(report.clips_by_decoder)}")

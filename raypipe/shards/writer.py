@@ -1,66 +1,70 @@
-"""Writes one shard and its receipt, each atomically and in that order."""
+"""Writes one shard and then its receipt, each atomically."""
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Self
 
 from raypipe.errors import DecodeError, JobError
-from raypipe.shards.formats import parquet, webdataset
-from raypipe.shards.layout import Plan
-from raypipe.shards.receipts import RECEIPTS, Receipt, checksum, receipt_name
+from raypipe.shards.layout import ShardLayout
+from raypipe.shards.receipts import RECEIPTS, Receipt, checksum, describe_failure, receipt_name
 from raypipe.shards.records import Record
 from raypipe.storage.folder import Folder
 
 
-def write_shard(
-    folder: Folder,
-    plan: Plan,
-    schema: Any,
-    receipt: Receipt,
-    outcomes: Iterable[tuple[str, Record | DecodeError]],
-) -> None:
-    """Store (key, outcome) for each of the shard's rows, and complete and publish `receipt`.
+class ShardWriter:
+    """Is fed a shard's rows in order. Nothing appears in the folder until `commit`.
+
+        with ShardWriter(folder, layout, schema, shard=7) as writer:
+            writer.add(key, record_or_error)
+            receipt = writer.commit(loading_seconds)
 
     A shard whose rows all failed is written too, so that the numbering has no gaps.
     """
-    decoders: Counter[str] = Counter()
-    fallbacks: Counter[str] = Counter()
-    start, waited_seconds = time.perf_counter(), 0.0
 
-    def records() -> Iterator[Record]:
-        nonlocal waited_seconds
-        asked = time.perf_counter()
-        for key, outcome in outcomes:
-            waited_seconds += time.perf_counter() - asked
-            if isinstance(outcome, DecodeError):
-                receipt.failures.append(
-                    {
-                        "key": key,
-                        "path": outcome.path,
-                        "kind": outcome.kind,
-                        "message": str(outcome),
-                    }
-                )
-            else:
-                decoders[outcome["decoder"]] += 1
-                fallbacks.update(filter(None, [outcome["fallback_reason"]]))
-                yield outcome
-            asked = time.perf_counter()
+    def __init__(
+        self, folder: Folder, layout: ShardLayout, schema: Any, shard: int, actor: str = ""
+    ) -> None:
+        self._folder, self._layout = folder, layout
+        self._receipt = Receipt(shard, layout.digest, actor=actor)
+        self.write_seconds = 0.0
+        with ExitStack() as stack:
+            self._draft = stack.enter_context(folder.drafting())
+            self._records = layout.format.writer(self._draft, schema)
+            stack.callback(self._records.close)
+            self._cleanup = stack.pop_all()
 
-    with folder.drafting() as draft:
-        if plan.settings["format"] == "parquet":
-            parquet.write(draft, records(), schema)
-        else:
-            webdataset.write(draft, records())
-        receipt.size_bytes = draft.tell()
-        draft.seek(0)
-        receipt.sha256 = checksum(draft)
-        if Plan.read(folder) != plan:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def add(self, key: str, outcome: Record | DecodeError) -> None:
+        """Store a row's encoded sample, or note why it has none."""
+        receipt = self._receipt
+        if isinstance(outcome, DecodeError):
+            receipt.failures.append(describe_failure(key, outcome))
+            return
+        start = time.perf_counter()
+        self._records.add(outcome)
+        self.write_seconds += time.perf_counter() - start
+        receipt.decoders[outcome["decoder"]] = receipt.decoders.get(outcome["decoder"], 0) + 1
+        if reason := outcome["fallback_reason"]:
+            receipt.fallbacks[reason] = receipt.fallbacks.get(reason, 0) + 1
+
+    def commit(self, loading_seconds: Mapping[str, float]) -> Receipt:
+        """Publish the shard and its receipt, which also records the time that each stage took."""
+        start, receipt, folder = time.perf_counter(), self._receipt, self._folder
+        self._records.close()
+        receipt.size_bytes = self._draft.tell()
+        self._draft.seek(0)
+        receipt.sha256 = checksum(self._draft)
+        if ShardLayout.read(folder) != self._layout:
             raise JobError(f"{folder} no longer holds this job, or this node cannot see it")
-        folder.publish(draft, plan.shard_name(receipt.shard))
-
-    receipt.decoders, receipt.fallbacks = dict(decoders), dict(fallbacks)
-    write_seconds = time.perf_counter() - start - waited_seconds
-    receipt.seconds["write"] = receipt.seconds.get("write", 0) + write_seconds
-    folder.write(f"{RECEIPTS}/{receipt_name(receipt.shard)}", receipt.to_json())
+        folder.publish(self._draft, self._layout.shard_name(receipt.shard))
+        self.write_seconds += time.perf_counter() - start
+        receipt.seconds = dict(Counter(loading_seconds) + Counter({"write": self.write_seconds}))
+        folder.write(f"{RECEIPTS}/{receipt_name(receipt.shard)}", receipt.to_json())
+        return receipt

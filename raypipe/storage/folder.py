@@ -1,5 +1,6 @@
 """A folder whose files appear whole or not at all, on a disk or in an object store."""
 
+import mmap
 import os
 import shutil
 import tempfile
@@ -15,6 +16,7 @@ from raypipe.storage import locations, remote
 from raypipe.storage.retry import with_retries
 
 SCRATCH = "_scratch"
+Draft = IO[bytes]
 
 
 class FileFacts(NamedTuple):
@@ -23,7 +25,7 @@ class FileFacts(NamedTuple):
 
 
 class Folder(ABC):
-    """Names are relative, with "/" between parts."""
+    """A folder on a disk or in an object store. Names are relative, with "/" between parts."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -33,31 +35,32 @@ class Folder(ABC):
 
     @abstractmethod
     def list(self, subfolder: str = "", recursive: bool = False) -> dict[str, FileFacts]:
-        """The files, by name within `subfolder`. Empty if it does not exist."""
+        """Return the files by their names within `subfolder`, which need not exist."""
 
     @abstractmethod
     def open(self, name: str) -> IO[bytes]:
-        """For reading. Raises `FileNotFoundError`."""
+        """Open a file for reading, or raise `FileNotFoundError`."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """Does nothing if there is no such file."""
+        """Remove a file, if there is one."""
 
     @abstractmethod
-    def draft(self) -> "Draft":
-        """A local file to fill, and then to `publish` or `discard`."""
+    def draft(self) -> Draft:
+        """Open a local file to fill and then to `publish`. `drafting` also cleans up after it."""
 
     @abstractmethod
-    def publish(self, draft: "Draft", name: str) -> None:
+    def publish(self, draft: Draft, name: str) -> None:
         """Make a draft appear under `name`, in one step, replacing what was there."""
 
     def clear_drafts(self) -> None:  # noqa: B027
         """Remove what killed writers left behind."""
 
-    def leave_witness(self) -> str | None:
-        """The path of a new file by which other machines can tell that they share this folder.
+    def create_marker(self) -> str | None:
+        """Create a file by which other machines can tell that they share this folder.
 
-        It goes with the drafts. None where a location is the same for all machines.
+        Returns its path, or None where every machine sees the same folder. `clear_drafts` removes
+        the file.
         """
         return None
 
@@ -71,7 +74,7 @@ class Folder(ABC):
             self.publish(draft, name)
 
     @contextmanager
-    def drafting(self) -> Iterator["Draft"]:
+    def drafting(self) -> Iterator[Draft]:
         draft = self.draft()
         try:
             yield draft
@@ -82,20 +85,14 @@ class Folder(ABC):
                 Path(draft.name).unlink(missing_ok=True)
 
 
-Draft = IO[bytes]
-
-
 class LocalFolder(Folder):
     def list(self, subfolder: str = "", recursive: bool = False) -> dict[str, FileFacts]:
         top = Path(self.location, subfolder)
         found = {}
-        for path in top.rglob("*") if recursive else top.glob("*"):
-            with suppress(FileNotFoundError):  # replaced or removed by a running job
-                if path.is_file():
-                    facts = path.stat()
-                    found[path.relative_to(top).as_posix()] = FileFacts(
-                        facts.st_size, facts.st_mtime_ns
-                    )
+        for path in filter(Path.is_file, top.rglob("*") if recursive else top.glob("*")):
+            with suppress(FileNotFoundError):  # A running job may have replaced or removed it.
+                name, facts = path.relative_to(top).as_posix(), path.stat()
+                found[name] = FileFacts(facts.st_size, facts.st_mtime_ns)
         return found
 
     def open(self, name: str) -> IO[bytes]:
@@ -116,9 +113,9 @@ class LocalFolder(Folder):
         target.parent.mkdir(exist_ok=True)
         os.replace(draft.name, target)
 
-    def leave_witness(self) -> str | None:
-        with self.draft() as witness:
-            return witness.name
+    def create_marker(self) -> str | None:
+        with self.draft() as marker:
+            return marker.name
 
     def clear_drafts(self) -> None:
         shutil.rmtree(Path(self.location, SCRATCH), ignore_errors=True)
@@ -150,8 +147,6 @@ class ObjectFolder(Folder):
         return tempfile.TemporaryFile()  # nameless, so that a killed writer leaves nothing
 
     def publish(self, draft: Draft, name: str) -> None:
-        import mmap
-
         import pyarrow
 
         draft.flush()

@@ -19,7 +19,7 @@ READABLE_SCHEMES = ("", *HTTP_SCHEMES, *OBJECT_SCHEMES)
 
 
 def scheme_of(location: str) -> str:
-    """In lower case, or "" for a path."""
+    """Return a URL's scheme in lower case, or "" for a path."""
     found = _SCHEME.match(location)
     return found[1].lower() if found else ""
 
@@ -33,7 +33,7 @@ def local_path(location: str) -> str | None:
 
 
 def split_options(url: str) -> tuple[str, str]:
-    """A URL without its query or pyarrow options, and those."""
+    """Split a URL in two, before its query or its pyarrow options."""
     found = re.search(r"\?.*$", url) if scheme_of(url) in HTTP_SCHEMES else _OPTIONS.search(url)
     return (url[: found.start()], found[0]) if found else (url, "")
 
@@ -57,7 +57,7 @@ def join(folder: str, name: str) -> str:
 
 
 def join_all(folder: str, names: Iterable[str]) -> list[str]:
-    """`join` for millions of names, most of which need only be put in place."""
+    """Join millions of names to one folder, quickly. Most need no normalising."""
     before, _, after = join(folder, "\0").partition("\0")
     return [join(folder, name) if _needs_care(name) else before + name + after for name in names]
 
@@ -66,4 +66,5 @@ def parent(location: str) -> str:
     if not scheme_of(location):
         return os.path.dirname(location)
     bare, options = split_options(location)
-    return bare.rstrip("/").rpartition("/")[0] + options * (scheme_of(bare) in OBJECT_SCHEMES)
+    folder = bare.rstrip("/").rpartition("/")[0]
+    return folder + options if scheme_of(bare) in OBJECT_SCHEMES else folder

@@ -6,12 +6,11 @@ import io
 import os
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, TYPE_CHECKING, Any
 
 from raypipe import heartbeat
-from raypipe.errors import StorageError
 from raypipe.storage import locations
 from raypipe.storage.retry import with_retries
 
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
     import requests
 
 WHOLE_FILE_BYTES = 32 << 20
-_BLOCK_BYTES = 8 << 20
-_KEPT_BLOCKS = 4
 _PARALLEL_REQUESTS = 16
 _HTTP_TIMEOUT_SECONDS = 30
 
@@ -44,7 +41,11 @@ def _connect(bucket_url: str, process_id: int) -> Any:
 
 
 def open_remote(url: str) -> IO[bytes]:
-    """Raises `FileNotFoundError` or `PermissionError` about the file, else `StorageError`."""
+    """Open a URL for reading.
+
+    A problem with this one file raises `FileNotFoundError` or `PermissionError`. A failing server
+    raises `StorageError`.
+    """
     if locations.scheme_of(url) in locations.HTTP_SCHEMES:
         return with_retries(url, lambda: _open_http(url))
     filesystem, path = object_filesystem(url)
@@ -55,14 +56,17 @@ def open_remote(url: str) -> IO[bytes]:
 
 
 def _open_object(url: str, filesystem: Any, path: str) -> IO[bytes]:
+    from raypipe.storage.ranges import BLOCK_BYTES, RangedFile
+
     file = filesystem.open_input_file(path)
     size_bytes = file.size()
     if size_bytes > WHOLE_FILE_BYTES:
-        return _buffer(_RangedFile(url, size_bytes, lambda at, count: file.read_at(count, at)))
-    blocks = []  # not by `_RangedFile`, whose retries would keep to a size that no longer holds
-    for start in range(0, size_bytes, _BLOCK_BYTES):
+        return RangedFile(url, size_bytes, lambda at, count: file.read_at(count, at))
+    # `RangedFile` is not used here, as its retries would keep to a size that no longer holds.
+    blocks = []
+    for start in range(0, size_bytes, BLOCK_BYTES):
         heartbeat.beat()
-        blocks.append(file.read_at(min(_BLOCK_BYTES, size_bytes - start), start))
+        blocks.append(file.read_at(min(BLOCK_BYTES, size_bytes - start), start))
     # pyarrow keeps to the size it was told first. If the object has been replaced since, it cuts
     # the new one short, or fills it up with whatever was in memory.
     if not len(data := b"".join(blocks)) == size_bytes == filesystem.get_file_info(path).size:
@@ -88,63 +92,13 @@ def exists(location: str) -> bool:
 
 
 def first_existing(candidates: Sequence[str]) -> str | None:
-    """Asks several at a time, as each remote answer takes a round trip."""
+    """Return the first that exists. Several are tried at once, as each takes a round trip."""
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         for start in range(0, len(candidates), _PARALLEL_REQUESTS):
             group = candidates[start : start + _PARALLEL_REQUESTS]
             if any(found := list(pool.map(exists, group))):
                 return group[found.index(True)]
     return None
-
-
-def _buffer(ranged: "_RangedFile") -> IO[bytes]:
-    return io.BufferedReader(ranged)  # whose reads are never short
-
-
-class _RangedFile(io.RawIOBase):
-    def __init__(self, url: str, size_bytes: int, read_range: Callable[[int, int], bytes]) -> None:
-        self.size_bytes, self._offset = size_bytes, 0
-
-        @functools.lru_cache(_KEPT_BLOCKS)
-        def block(number: int) -> bytes:
-            start = number * _BLOCK_BYTES
-            count = min(_BLOCK_BYTES, size_bytes - start)
-
-            def request() -> bytes:
-                # A short answer taken at its word would pass for a truncated video.
-                if len(data := read_range(start, count)) != count:
-                    raise OSError(f"got {len(data)} of {count} bytes")
-                return data
-
-            heartbeat.beat()
-            try:
-                return with_retries(url, request)
-            except (FileNotFoundError, PermissionError) as error:
-                raise StorageError(f"{url}: it went away while it was being read") from error
-
-        self._block = block
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self.size_bytes)[whence]
-        return self._offset
-
-    def readinto(self, buffer: Any) -> int:
-        if self._offset >= self.size_bytes:
-            return 0
-        number, start = divmod(self._offset, _BLOCK_BYTES)
-        data = memoryview(self._block(number))[start : start + len(buffer)]
-        buffer[: len(data)] = data
-        self._offset += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        return b"".join(iter(lambda: self.read(_BLOCK_BYTES), b""))
 
 
 @functools.cache
@@ -176,6 +130,8 @@ def _get(url: str, start: int, count: int) -> "requests.Response":
 
 
 def _open_http(url: str) -> IO[bytes]:
+    from raypipe.storage.ranges import RangedFile
+
     with _get(url, 0, WHOLE_FILE_BYTES) as response:
         if response.status_code == 416:
             return io.BytesIO()
@@ -198,4 +154,4 @@ def _open_http(url: str) -> IO[bytes]:
                 raise OSError("the server did not honour a range request")
             return part.content
 
-    return _buffer(_RangedFile(url, size_bytes, read_range))
+    return RangedFile(url, size_bytes, read_range)

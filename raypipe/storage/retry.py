@@ -2,7 +2,6 @@
 
 import os
 import random
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,8 +9,14 @@ from raypipe import heartbeat
 from raypipe.errors import StorageError
 
 _Result = TypeVar("_Result")
-_jitter = random.SystemRandom()  # leaves the caller's seeded generator alone
+_jitter = random.SystemRandom()  # tenacity's own jitter would disturb the caller's seeded generator
+_ABOUT_ONE_FILE = (FileNotFoundError, PermissionError)
 _FINAL_ANSWERS = ("ACCESS_DENIED", "PERMISSION_DENIED", "INVALID_ACCESS_KEY", "NO_SUCH_BUCKET")
+
+
+def _may_pass(error: BaseException) -> bool:
+    is_final = isinstance(error, _ABOUT_ONE_FILE) or any(x in str(error) for x in _FINAL_ANSWERS)
+    return isinstance(error, OSError) and not is_final
 
 
 def with_retries(url: str, request: Callable[[], _Result]) -> _Result:
@@ -19,18 +24,19 @@ def with_retries(url: str, request: Callable[[], _Result]) -> _Result:
 
     `FileNotFoundError` and `PermissionError` are answers about one file, and pass through.
     """
-    deadline = time.monotonic() + float(os.environ.get("RAYPIPE_RETRY_SECONDS", 60))
-    pause_seconds, tries = 0.1, 0
-    while True:
-        try:
-            return request()
-        except (FileNotFoundError, PermissionError):
-            raise
-        except OSError as error:
-            tries += 1
-            final = any(answer in str(error) for answer in _FINAL_ANSWERS)
-            if final or (tries > 1 and time.monotonic() > deadline):
-                raise StorageError(f"{url}: {' '.join(str(error).split())}") from error
-        heartbeat.beat()
-        time.sleep(pause_seconds * _jitter.uniform(0.5, 1))
-        pause_seconds = min(2 * pause_seconds, 10)
+    import tenacity
+
+    limit_seconds = float(os.environ.get("RAYPIPE_RETRY_SECONDS", 60))
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_attempt(2) & tenacity.stop_after_delay(limit_seconds),
+        wait=lambda state: tenacity.wait_exponential(0.1, max=10)(state) * _jitter.uniform(0.5, 1),
+        before_sleep=lambda _: heartbeat.beat(),
+        reraise=True,
+    )
+    try:
+        return retrying(request)
+    except _ABOUT_ONE_FILE:
+        raise
+    except OSError as error:
+        raise StorageError(f"{url}: {' '.join(str(error).split())}") from error

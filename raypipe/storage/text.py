@@ -1,36 +1,44 @@
-"""Text files as editors and spreadsheets save them."""
+"""Turns the bytes of a manifest or a job file into text."""
 
-import codecs
+import logging
+import re
 
-_MARKS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+logger = logging.getLogger("raypipe")
+
+# Given every encoding to choose from, chardet guesses wrongly on short files.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_NON_ASCII = re.compile(r"[^\0-\x7f]")
+_CELL = re.compile(r'[^\n,;\t|"]+')
 
 
-def decode_text(data: bytes) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, and end every line with "\\n".
+def decode_text(data: bytes, encoding: str | None, remedy: str) -> str:
+    """Decode a file, and end every line with "\\n".
 
-    Raises ValueError, naming the line, if the bytes are none of these or a mix of them.
+    Args:
+        data: The whole file.
+        encoding: Its encoding, or None for UTF-8, UTF-16, UTF-32 or Windows-1252.
+        remedy: What the user can do if the encoding was guessed wrongly.
+
+    Raises:
+        ValueError: The bytes are not text in that encoding.
     """
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and (head := data[:1000]).count(0) > len(head) // 4:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    import chardet
+
+    found = encoding or chardet.detect(
+        data, max_bytes=max(1, len(data)), include_encodings=_ENCODINGS
+    ).get("encoding")
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(found or "utf-8")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        problem = ValueError(f"line {line} is not valid {error.encoding}; save the file as UTF-8")
-        # Valid multi-byte UTF-8 beside the bad bytes means that any one choice garbles some text.
-        if encoding or not data.decode("utf-8", "ignore").isascii():
-            raise problem from None
-        try:
-            text = data.decode("cp1252")
-        except UnicodeDecodeError:
-            raise problem from None
+        raise ValueError(f"line {line} is not valid {found or 'text'}; {remedy}") from None
     if "\0" in text:
         raise ValueError("it is not a text file")
     text = text.replace("\ufeff", "").rstrip("\x1a")
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    # Almost any bytes are valid Windows-1252, so Cyrillic or Chinese would turn to nonsense.
+    if not encoding and found == "Windows-1252" and (odd := _NON_ASCII.search(text)):
+        cell = _CELL.findall(text, max(0, odd.start() - 40), odd.end() + 40)
+        example = next(each for each in cell if not each.isascii())
+        logger.warning("raypipe: reading %r as Windows-1252; if it is wrong, %s", example, remedy)
+    return text

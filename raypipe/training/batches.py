@@ -8,34 +8,40 @@ import torch
 
 from raypipe.arrays import Array, as_tensor, is_array
 from raypipe.errors import DecodeError
-from raypipe.sample import Row, Sample, displaced_name
+from raypipe.sample import Row, Sample, rename_reserved
 
 Batch = dict[str, Any]
 _OWN_KEYS = ("row", "ok", "error", "epoch", "audio_lengths")
+_MAX_BLANK_CANDIDATES = 1000
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-def flagged(outcome: Sample | DecodeError, number: int, row: Row, blank: Sample) -> Sample:
-    """With `row`, `ok` and `error`. A failed clip has its row's columns, and `blank`'s zeros."""
-    sample, error = outcome, ""
-    if isinstance(sample, DecodeError):
-        error = f"{sample.kind}: {sample}"
-        # Where a user's transform changes a column's type, the blank shows what it becomes.
-        kept = {
-            name: each
-            for name, each in row.items()
-            if blank.get(name) is None or isinstance(each, type(blank[name]))
-        }
-        sample = blank | kept
-    own = {
-        displaced_name(name, sample) if name in _OWN_KEYS else name: each
-        for name, each in sample.items()
+def flag_loaded(sample: Sample, number: int) -> Sample:
+    """Add `row`, `ok` and `error` to the sample of the row with this number."""
+    return rename_reserved(sample, _OWN_KEYS) | {"row": number, "ok": True, "error": ""}
+
+
+def flag_failed(error: DecodeError, number: int, row: Row, blank: Sample) -> Sample:
+    """Return what stands in for a failed clip: its row's columns, and the blank's zeros."""
+    # Where a user's transform changes a column's type, the blank shows what it becomes.
+    kept = {
+        name: value
+        for name, value in row.items()
+        if blank.get(name) is None or isinstance(value, type(blank[name]))
     }
-    return own | {"row": number, "ok": not error, "error": error}
+    return flag_loaded(blank | kept, number) | {"ok": False, "error": f"{error.kind}: {error}"}
+
+
+def blank_candidates(rows: int) -> range:
+    """Return the rows among which to look for a good clip that shows the shapes of a blank."""
+    return range(0, rows, max(1, rows // _MAX_BLANK_CANDIDATES))
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
-    """Arrays and numbers become tensors with a first axis of clips, and the rest become lists.
+    """Join samples into a batch, for a DataLoader's `collate_fn`.
+
+    Arrays and numbers become tensors with a first axis of clips, on the device that they were on.
+    Other values become lists.
 
     Arrays of unlike shapes are padded with zeros at the end of each axis. `frame_valid` then marks
     the real frames, and `audio_lengths` gives the real length of each `audio`'s last axis.
@@ -73,7 +79,7 @@ def _stack(arrays: Sequence["Array | None"], known: Sequence[Array]) -> torch.Te
 
 
 def _numbers(values: list[Any], is_ok: list[bool], known: list[Any]) -> Any:
-    """A tensor, if every clip that loaded has a number."""
+    """Return a tensor if every clip that loaded has a number, and otherwise the list."""
     kinds = {type(each.item() if isinstance(each, np.generic) else each) for each in known}
     has_gap = any(ok and each is None for each, ok in zip(values, is_ok, strict=True))
     if not kinds or has_gap or not kinds <= _NUMBERS.keys():

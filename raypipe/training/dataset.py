@@ -1,5 +1,6 @@
 """`ClipDataset`: a map-style torch Dataset over a manifest."""
 
+import copy
 import operator
 import os
 import pickle
@@ -10,20 +11,28 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from raypipe.clips.loader import ClipLoader, RowLike, as_row
+from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec, ManifestOptions
 from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, DecodeError
 from raypipe.manifest import read_manifest
+from raypipe.manifest.rows import RowLike, as_row
 from raypipe.sample import Row, Sample
-from raypipe.training.batches import flagged
+from raypipe.training.batches import blank_candidates, flag_failed, flag_loaded
 
 
 class ClipDataset(Dataset[Sample]):
     """Samples as `ClipLoader` gives them, with `row`, `ok` and `error`. Batch them with `collate`.
 
-    `manifest` is what `read_manifest` takes, or rows, or paths. With `errors="flag"`, a clip that
-    fails has zeros for its arrays and is not `ok`; with "raise", it raises `DecodeError`.
+    Args:
+        manifest: What `read_manifest` takes, or rows, or paths.
+        spec: What a sample holds.
+        decoder: "cpu", "nvdec" or "auto". NVDEC needs workers that are spawned, not forked.
+        device: Where the frames and the audio go.
+        root: Where a manifest's relative paths start.
+        options: How to read the manifest.
+        errors: With "flag", a clip that fails has zeros for its arrays and is not `ok`. With
+            "raise", it raises `DecodeError`.
     """
 
     def __init__(
@@ -43,7 +52,7 @@ class ClipDataset(Dataset[Sample]):
         if isinstance(manifest, str | os.PathLike):
             audio_files = self._loader.spec.frames == 0
             manifest = read_manifest(manifest, root, options, audio_files=audio_files)
-        # One buffer: forked workers would copy every Python object whose count they touch.
+        # The rows share one buffer, as forked workers would copy every Python object they touch.
         packed = [pickle.dumps(as_row(row)) for row in manifest]
         self._rows, self._edges = b"".join(packed), np.cumsum([0, *map(len, packed)])
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
@@ -57,11 +66,11 @@ class ClipDataset(Dataset[Sample]):
         return len(self._edges) - 1
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before iterating. It reaches workers that are running already."""
+        """Choose the epoch's random draws. Call it before iterating; it reaches running workers."""
         self._epoch.fill_(epoch)
 
     def row(self, index: int) -> Row:
-        """The manifest's row, without loading its clip."""
+        """Return the manifest's row, without loading its clip."""
         index = range(len(self))[index]
         row: Row = pickle.loads(self._rows[self._edges[index] : self._edges[index + 1]])
         return row
@@ -69,15 +78,11 @@ class ClipDataset(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         row = self.row(index := range(len(self))[operator.index(index)])
         try:
-            outcome = self._loader(row, int(self._epoch))
+            return flag_loaded(self._loader(row, int(self._epoch)), index)
         except DecodeError as error:
             if self._errors == "raise":
                 raise
             if self._blank is None:
-                self._blank = self._loader.blank(row)
-            blank = {
-                name: each.clone() if torch.is_tensor(each) else each
-                for name, each in self._blank.items()
-            }
-            return flagged(error, index, row, blank)
-        return flagged(outcome, index, row, {})
+                real = self._loader.map(map(self.row, blank_candidates(len(self))))
+                self._blank = self._loader.blank(row, real)
+            return flag_failed(error, index, row, copy.deepcopy(self._blank))

@@ -2,24 +2,21 @@
 
 import functools
 import logging
-import pickle
+import math
 import time
-import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import ray
-
-from raypipe.config import Job
-from raypipe.distributed.streaming.pool import RankCrew, Staffing
+from raypipe.arrays import map_arrays
+from raypipe.clips.loader import ClipLoader
+from raypipe.config import ClipSpec
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError
-from raypipe.sample import Manifest, Sample
-from raypipe.training.order import PADDING, Order, Position, Ticket
-from raypipe.worker.child import Request
-from raypipe.worker.shared_disk import LocalVideos
+from raypipe.manifest import Manifest
+from raypipe.sample import ClipRequest, Sample
+from raypipe.training.order import PADDING, BatchIndices, Order, Position
 
 if TYPE_CHECKING:
     import torch
@@ -27,36 +24,43 @@ if TYPE_CHECKING:
     from raypipe.training.batches import Batch
 
 logger = logging.getLogger("raypipe")
-_ROWS_PER_CALL = 8  # a batch is spread over the actors, so that it comes soon
+_ROWS_PER_CALL = 8  # A batch is spread over the actors, so that it comes soon.
 _MIN_CLIPS_FOR_BUDGET = 200
 _MAX_WARNINGS = 10
 
 
-class Feed(NamedTuple):
-    job: Job
-    packed_manifest: list[Any]
-    """A reference, in a list so that Ray passes it on unopened."""
+class StreamConfig(NamedTuple):
+    spec: ClipSpec
+    max_failed: float
     identity: str
-    """What decides the order."""
-    staffing: Staffing
-    videos: LocalVideos | None
+    """Names all that decides the order, so that another stream's state is refused."""
 
 
-class _Planned(NamedTuple):
-    ticket: Ticket
+class Pool(Protocol):
+    """Where a rank's clips are loaded. `stream` gives each rank a `DecoderPool` of Ray actors."""
+
+    @property
+    def manifest(self) -> Manifest: ...
+    def start(self, rows_per_call: int) -> int: ...
+    def submit(self, requests: list[ClipRequest]) -> Future[list[Any]]: ...
+    def trainer_device(self) -> str: ...
+    def close(self) -> None: ...
+
+
+class _Prefetched(NamedTuple):
+    indices: BatchIndices
     calls: list[Future[list[Any]]]
     batch: "Future[Batch]"
 
 
 class RankBatches:
-    """Each pass over it is one epoch. The next is being decoded by the time this one ends."""
+    """One rank's batches. Each pass is one epoch, and the next is decoding by the time it ends."""
 
-    def __init__(self, feed: Feed, order: Order, local_rank: int, local_ranks: int) -> None:
-        self._feed, self._order, self._place = feed, order, (local_rank, local_ranks)
+    def __init__(self, config: StreamConfig, order: Order, pool: Pool) -> None:
+        self._config, self._order, self._pool = config, order, pool
         self._position, self._is_in_epoch = Position(0, 0), False
-        self._crew: RankCrew | None = None
-        self._tickets: Iterator[Ticket] | None = None
-        self._planned: deque[_Planned] = deque()
+        self._upcoming: Iterator[BatchIndices] | None = None
+        self._prefetched: deque[_Prefetched] = deque()
         self._seen = self._failed = 0
         self.wait_seconds = 0.0
         """How long the loop has waited for batches in this epoch, or the latest one."""
@@ -77,18 +81,18 @@ class RankBatches:
         return self.wait_seconds / self._epoch_seconds if self._epoch_seconds else 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the latest batch, as JSON values. It is the same on every rank."""
-        return {"version": 1, "stream": self._feed.identity, **self._position._asdict()}
+        """Return the position after the latest batch, as JSON values. All ranks have the same."""
+        return {"version": 1, "stream": self._config.identity, **self._position._asdict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass begins there. The ranks and the batch size may have changed."""
-        if state["stream"] != self._feed.identity:
-            streams = f"saved from {state['stream']!r}, and this is {self._feed.identity!r}"
+        """Begin the next pass at a saved position, even with other ranks or another batch size."""
+        if state["stream"] != self._config.identity:
+            streams = f"saved from {state['stream']!r}, and this is {self._config.identity!r}"
             raise ConfigError(f"the state is another manifest's, seed's or order's: {streams}")
         self._move_to(Position(state["epoch"], state["clips"]))
 
     def set_epoch(self, epoch: int) -> None:
-        """The next pass is this epoch. If that is the one it would be anyway, nothing changes."""
+        """Make the next pass this epoch. If it would be that one anyway, nothing changes."""
         if epoch != self.epoch or self._is_in_epoch:
             self._move_to(Position(epoch, 0))
 
@@ -98,9 +102,9 @@ class RankBatches:
     def iter_torch_batches(
         self, *, batch_size: int | None = None, device: "str | torch.device" = "auto"
     ) -> Iterator["Batch"]:
-        """The rest of the epoch. After a pass that was left early, the whole of the next.
+        """Yield the rest of the epoch, or the whole next one after a pass that was left early.
 
-        "auto" is the worker's device in Ray Train, and otherwise the CPU.
+        The tensors are on `device`. "auto" is the worker's device in Ray Train, or else the CPU.
         """
         import torch
 
@@ -111,7 +115,7 @@ class RankBatches:
             self._move_to(self._position)
         if not len(self):
             raise ConfigError(f"with drop_last, {self._order.rows} clips fill no step")
-        target = _worker_device() if device == "auto" else torch.device(device)
+        target = torch.device(self._pool.trainer_device() if device == "auto" else device)
         self._is_in_epoch, self.wait_seconds = True, 0.0
         began = time.perf_counter()
         for _ in self._order.starts(self._position.clips):
@@ -119,88 +123,78 @@ class RankBatches:
             batch = self._next_batch(pinned=target.type == "cuda")
             self.wait_seconds += time.perf_counter() - asked
             self._epoch_seconds = time.perf_counter() - began
-            yield {
-                name: each.to(target, non_blocking=True) if torch.is_tensor(each) else each
-                for name, each in batch.items()
-            }
+            yield map_arrays(lambda tensor: tensor.to(target, non_blocking=True), batch)
         self._epoch_seconds = time.perf_counter() - began
         self._position, self._is_in_epoch = Position(self.epoch + 1, 0), False
 
     def _move_to(self, position: Position) -> None:
-        for planned in self._planned:
-            planned.batch.cancel()
-            for call in list(planned.calls):
+        for prefetched in self._prefetched:
+            prefetched.batch.cancel()
+            for call in list(prefetched.calls):
                 call.cancel()
-        self._planned.clear()
-        self._position, self._is_in_epoch, self._tickets = position, False, None
-
-    @functools.cached_property
-    def _manifest(self) -> Manifest:
-        manifest: Manifest = pickle.loads(zlib.decompress(ray.get(self._feed.packed_manifest[0])))
-        return manifest
+        self._prefetched.clear()
+        self._position, self._is_in_epoch, self._upcoming = position, False, None
 
     @functools.cached_property
     def _collator(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(1, "raypipe-collate")
 
-    def _start_crew(self) -> RankCrew:
-        feed = self._feed
-        return RankCrew(feed.job, feed.staffing, feed.videos, *self._place)
-
     def _next_batch(self, pinned: bool) -> "Batch":
-        crew = self._crew = self._crew or self._start_crew()
-        tickets = self._tickets = self._tickets or self._order.tickets(self._position)
-        calls_per_batch = -(-self._order.batch_size // _ROWS_PER_CALL)
-        # Enough to keep every actor busy and no more, which is what bounds the memory.
-        while len(self._planned) < 2 + -(-crew.calls_at_once // calls_per_batch):
-            ticket = next(tickets)
-            rows = [self._manifest.row(row) for row in ticket.rows if row != PADDING]
-            calls = [
-                crew.submit(Request("sample", rows[at : at + _ROWS_PER_CALL], ticket.after.epoch))
-                for at in range(0, len(rows), _ROWS_PER_CALL)
-            ]
-            batch = self._collator.submit(self._collate, ticket, calls, pinned)
-            self._planned.append(_Planned(ticket, calls, batch))
-        ready = self._planned[0].batch.result()
-        self._position = self._planned.popleft().ticket.after
-        self._keep_account(ready)
-        return ready
+        batch_size = self._order.batch_size
+        calls_at_once = self._pool.start(min(batch_size, _ROWS_PER_CALL))
+        self._upcoming = self._upcoming or self._order.batches(self._position)
+        # Enough is prefetched to keep every actor busy and no more, which bounds the memory.
+        depth = 2 + math.ceil(calls_at_once / math.ceil(batch_size / _ROWS_PER_CALL))
+        while len(self._prefetched) < depth:
+            self._prefetch(next(self._upcoming), pinned)
+        batch = self._prefetched[0].batch.result()
+        self._position = self._prefetched.popleft().indices.after
+        self._count_failures(batch)
+        return batch
+
+    def _prefetch(self, indices: BatchIndices, pinned: bool) -> None:
+        rows = [self._pool.manifest.row(number) for number in indices.rows if number != PADDING]
+        requests = [ClipRequest(row, indices.after.epoch) for row in rows]
+        starts = range(0, len(requests), _ROWS_PER_CALL)
+        calls = [self._pool.submit(requests[at : at + _ROWS_PER_CALL]) for at in starts]
+        batch = self._collator.submit(self._collate, indices, calls, pinned)
+        self._prefetched.append(_Prefetched(indices, calls, batch))
 
     @functools.cached_property
     def _blank(self) -> Sample:
-        assert self._crew
-        (blank,) = self._crew.submit(Request("blank", [self._manifest.row(0)])).result()
-        return blank if isinstance(blank, dict) else {}
+        from raypipe.training.batches import blank_candidates
 
-    def _collate(self, ticket: Ticket, calls: list[Future[list[Any]]], pinned: bool) -> "Batch":
-        import torch
+        manifest = self._pool.manifest
+        requests = (ClipRequest(manifest.row(at)) for at in blank_candidates(len(manifest)))
+        real = (self._pool.submit([request]).result()[0] for request in requests)
+        return ClipLoader(self._config.spec, "cpu", arrays="numpy").blank(manifest.row(0), real)
 
-        from raypipe.training.batches import collate, flagged
+    def _collate(
+        self, indices: BatchIndices, calls: list[Future[list[Any]]], pinned: bool
+    ) -> "Batch":
+        from raypipe.training.batches import collate, flag_failed, flag_loaded
 
         outcomes = iter([outcome for call in list(calls) for outcome in call.result()])
-        calls.clear()  # which frees their arrays in the object store
+        calls.clear()  # This frees their arrays in the object store.
         samples = []
-        for number in ticket.rows:
+        for number in indices.rows:
             if number == PADDING:
-                sample = flagged(self._blank, number, {}, {}) | {"key": "", "path": "", "ok": False}
+                samples.append(flag_loaded(self._blank, number) | {"ok": False})
             elif isinstance(outcome := next(outcomes), DecodeError):
-                sample = flagged(outcome, number, self._manifest.row(number), self._blank)
+                row = self._pool.manifest.row(number)
+                samples.append(flag_failed(outcome, number, row, self._blank))
             else:
-                sample = flagged(outcome, number, {}, {})
-            samples.append(sample)
-        batch = collate(samples) | {"epoch": ticket.after.epoch}
-        return {
-            name: each.pin_memory() if pinned and torch.is_tensor(each) else each
-            for name, each in batch.items()
-        }
+                samples.append(flag_loaded(outcome, number))
+        batch = collate(samples) | {"epoch": indices.after.epoch}
+        return map_arrays(lambda tensor: tensor.pin_memory(), batch) if pinned else batch
 
-    def _keep_account(self, batch: "Batch") -> None:
+    def _count_failures(self, batch: "Batch") -> None:
         self._seen += int((batch["row"] != PADDING).sum())
         for error in filter(None, batch["error"]):
             self._failed += 1
             if self._failed <= _MAX_WARNINGS:
                 logger.warning("raypipe: a clip is flagged as not `ok`: %s", error)
-        limit = self._feed.job.max_failed
+        limit = self._config.max_failed
         if self._seen >= _MIN_CLIPS_FOR_BUDGET and self._failed > limit * self._seen:
             cause = f"{self._failed:,} of {self._seen:,} clips failed"
             raise FailureBudgetError(f"{cause}, over max_failed, which is {100 * limit:g}%")
@@ -208,16 +202,4 @@ class RankBatches:
     def close(self) -> None:
         """End the actors now, instead of with this process. A later pass starts new ones."""
         self._move_to(self._position)
-        if self._crew:
-            self._crew.close()
-            self._crew = None
-
-
-def _worker_device() -> "torch.device":
-    import torch
-
-    if not (torch.cuda.is_available() and ray.get_gpu_ids()):
-        return torch.device("cpu")
-    from ray.train.torch import get_device
-
-    return torch.device(get_device())
+        self._pool.close()

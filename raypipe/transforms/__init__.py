@@ -1,1 +1,1 @@
-"""Augmentation. Each function makes one draw for a whole clip, from the generator it is given."""
+"""Crops, colour, optical flow and the user's own code. Each makes one draw for a whole clip."""

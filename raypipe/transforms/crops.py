@@ -1,4 +1,4 @@
-"""Random crops and flips. They only choose a `Framing`, so the decoder scales each picture once."""
+"""Random crops and flips. They only choose a `Framing`, so the decoder scales each frame once."""
 
 import math
 
@@ -15,7 +15,7 @@ _TRIES = 10
 def draw_framing(
     spec: ClipSpec, track: VideoTrack, generator: np.random.Generator
 ) -> tuple[Framing, bool]:
-    """A clip's framing, and whether it is mirrored."""
+    """Draw a clip's framing, and say whether it is mirrored."""
     native, turn, augment = track.native_shape, track.orientation, spec.augment
     output = output_shape(spec.size, native)
     flipped = bool(generator.random() < augment.flip)
@@ -50,26 +50,24 @@ def _resized_crop_size(
 
 
 def crop_box(framing: Framing, track: VideoTrack) -> list[float]:
-    """Top, left, height and width of what is shown, in the upright picture's pixels, unflipped."""
+    """Top, left, height and width of what is shown, in the upright frame's pixels, unflipped."""
     native, stored = track.native_shape, track.stored_shape
     if framing.region:
         rows, columns = framing.cut(stored)
-        cut = Region(
-            *np.divide([rows.start, columns.start, rows.stop, columns.stop], [*stored] * 2)
-        )
+        edges = [rows.start, columns.start, rows.stop, columns.stop]
+        cut = Region(*np.divide(edges, [*stored] * 2))
         top, left, bottom, right = cut.to_upright(track.orientation)
     else:
-        scaled = framing.scaled_shape(stored, track.pixel_aspect(stored))
-        tall, wide = np.divide(
-            framing.output, scaled[::-1] if framing.orientation.transpose else scaled
-        )
+        scaled = track.scaled_shape(framing, stored)
+        upright = scaled[::-1] if framing.orientation.transpose else scaled
+        tall, wide = np.divide(framing.output, upright)
         top, left, bottom, right = (1 - tall) / 2, (1 - wide) / 2, (1 + tall) / 2, (1 + wide) / 2
     shares = (top, left, bottom - top, right - left)
     return [float(share * side) for share, side in zip(shares, [*native] * 2, strict=True)]
 
 
 def largest_zoomed_side(spec: ClipSpec) -> float:
-    """The most that a picture's short side can be scaled to."""
+    """The most that a frame's short side can be scaled to."""
     if spec.size is None:
         return math.inf
     side = float(spec.size if isinstance(spec.size, int) else max(spec.size))

@@ -1,6 +1,6 @@
 """Optical flow from any estimator, with one measure of confidence for all of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,7 @@ import torch
 from torch.nn.functional import avg_pool2d, grid_sample, pad
 
 from raypipe import heartbeat
-from raypipe.arrays import as_tensor
-from raypipe.clips.video import Pictures
+from raypipe.arrays import Array, as_tensor
 from raypipe.config.plugins import build
 
 _MULTIPLE, _MIN_SIDE = 8, 128  # what RAFT needs
@@ -50,7 +49,7 @@ class FlowEstimator:
     def __call__(
         self, first: torch.Tensor, second: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Flow (N, 2, H, W) as (dx, dy), and confidence (N, H, W), from uint8 (N, 3, H, W)."""
+        """Give flow (N, 2, H, W) as (dx, dy) and confidence (N, H, W), from uint8 (N, 3, H, W)."""
         count, _, height, width = first.shape
         flow = torch.empty((count, 2, height, width), device=self._device)
         confidence = torch.empty((count, height, width), device=self._device)
@@ -76,14 +75,13 @@ class FlowEstimator:
         return flow[..., :height, :width].to(self._device, torch.float32)
 
 
-def compute_flow(estimate: FlowEstimator, pictures: Pictures) -> dict[str, torch.Tensor]:
-    """`flow` and `flow_confidence`. Both are 0 for a pair that lacks one of its frames."""
-    video, valid = (as_tensor(pictures.arrays[name]) for name in ("video", "frame_valid"))
-    if pictures.following is None:
-        first, second, paired = video[:, :-1], video[:, 1:], valid[:, :-1] & valid[:, 1:]
+def compute_flow(estimate: FlowEstimator, clip: Mapping[str, Array]) -> dict[str, torch.Tensor]:
+    """Give `flow` and `flow_confidence`. Both are 0 for a pair that lacks one of its frames."""
+    video, valid = as_tensor(clip["video"]), as_tensor(clip["frame_valid"])
+    if "next_video" in clip:
+        first, second, paired = video, as_tensor(clip["next_video"]), as_tensor(clip["next_valid"])
     else:
-        first, second = video, as_tensor(pictures.following)
-        paired = as_tensor(pictures.has_following)
+        first, second, paired = video[:, :-1], video[:, 1:], valid[:, :-1] & valid[:, 1:]
     arrays = {}
     results = estimate(first[paired], second[paired])
     for name, values in zip(("flow", "flow_confidence"), results, strict=True):
@@ -95,14 +93,13 @@ def compute_flow(estimate: FlowEstimator, pictures: Pictures) -> dict[str, torch
 def flow_confidence(
     first: torch.Tensor, second: torch.Tensor, forward: torch.Tensor, backward: torch.Tensor
 ) -> torch.Tensor:
-    """float32 (N, H, W) in 0..1, from pictures (N, 3, H, W) in levels and flows (N, 2, H, W)."""
+    """float32 (N, H, W) in 0..1, from frames (N, 3, H, W) in levels and flows (N, 2, H, W)."""
     height, width = first.shape[-2:]
     x = (torch.arange(width, device=first.device) + 0.5 + forward[:, 0]) / width
     y = (torch.arange(height, device=first.device)[:, None] + 0.5 + forward[:, 1]) / height
     grid = torch.stack([x, y], dim=-1) * 2 - 1
-    there = grid_sample(
-        torch.cat([backward, second], dim=1), grid, padding_mode="border", align_corners=False
-    )
+    both = torch.cat([backward, second], dim=1)
+    there = grid_sample(both, grid, padding_mode="border", align_corners=False)
     back, seen = there[:, :2], there[:, 2:]
     allowed = _ROUND_TRIP_SHARE * (forward.square() + back.square()).sum(dim=1) + _ROUND_TRIP_FLOOR
     round_trip = (forward + back).square().sum(dim=1) / allowed

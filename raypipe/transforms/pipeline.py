@@ -1,60 +1,57 @@
 """What follows decoding and needs torch: flow, augmentation of values, and a user's transforms."""
 
-import functools
 import threading
 
 import numpy as np
 import torch
 
 from raypipe.arrays import Array, as_tensor, stack
-from raypipe.clips.sampling import generator_for
-from raypipe.clips.video import Pictures
 from raypipe.config import ClipSpec
 from raypipe.config.plugins import build
-from raypipe.sample import VALUE_COLUMNS, Sample
+from raypipe.sample import VALUE_COLUMNS, ClipRequest, Sample
 from raypipe.transforms import values
 from raypipe.transforms.flow import FlowEstimator, compute_flow
+from raypipe.transforms.seeding import generator_for
 from raypipe.transforms.user_code import seeded_globals
 
 _ON_DEVICE = ("video", "audio", "motion_vectors", "motion_valid", "flow", "flow_confidence")
 
 
-class Finisher:
-    """Builds the spec's models once."""
+class Transforms:
+    """A spec's flow model and transforms, built once, and the order in which they apply."""
 
     def __init__(self, spec: ClipSpec, device: str) -> None:
         self._spec, self._device = spec, torch.device(device)
-        self._lock = threading.Lock()
+        self._flow_lock = threading.Lock()
         self._flow = FlowEstimator(spec.flow, self._device) if spec.flow else None
         self._video_transform, self._transform = (
             None if each is None else build(each) for each in (spec.video_transform, spec.transform)
         )
 
-    def finish_arrays(
-        self, arrays: dict[str, Array], pictures: Pictures | None, epoch: int, key: str
-    ) -> None:
-        """Changes `arrays`, which have a first axis of windows, in place."""
-        draw = functools.partial(generator_for, self._spec.seed, epoch, key)
-        if pictures:
-            if self._flow:  # before the colours change, and after the crop and the flip
-                with self._lock:
-                    arrays.update(compute_flow(self._flow, pictures))
-            clips = enumerate(as_tensor(arrays["video"]))
-            arrays["video"] = stack(
-                [self._finish_clip(clip, draw(f"clip {at}")) for at, clip in clips]
-            )
-        for at, clip in enumerate(as_tensor(arrays["audio"]) if "audio" in arrays else ()):
-            values.mask_audio(self._spec.augment, clip, draw(f"masks {at}"))
+    def augment(self, arrays: dict[str, Array], request: ClipRequest) -> dict[str, Array]:
+        """Add the flow, and augment the video and the audio. Arrays are (windows, ...)."""
+        seed = (self._spec.seed, request.epoch, request.row["key"])
+        if self._flow:  # Flow sees the crop and the flip, but not the changed colours.
+            with self._flow_lock:
+                arrays = arrays | compute_flow(self._flow, arrays)
+        if "video" in arrays:
+            windows = as_tensor(arrays["video"])
+            generators = (generator_for(*seed, f"clip {at}") for at in range(len(windows)))
+            arrays["video"] = stack(list(map(self._augment_video, windows, generators)))
+        if "audio" in arrays:
+            for at, window in enumerate(as_tensor(arrays["audio"])):
+                values.mask_audio(self._spec.augment, window, generator_for(*seed, f"masks {at}"))
+        return {name: array for name, array in arrays.items() if not name.startswith("next_")}
 
-    def _finish_clip(self, clip: torch.Tensor, generator: np.random.Generator) -> torch.Tensor:
-        values.jitter_colours(self._spec.augment, clip, generator)
+    def _augment_video(self, video: torch.Tensor, generator: np.random.Generator) -> torch.Tensor:
+        values.jitter_colours(self._spec.augment, video, generator)
         if self._video_transform is not None:
             with seeded_globals(generator, self._device):
-                clip = self._video_transform(clip.to(self._device))
-        return values.to_model_input(self._spec.augment, clip)
+                video = self._video_transform(video.to(self._device))
+        return values.to_model_input(self._spec.augment, video)
 
-    def finish_sample(self, sample: Sample, epoch: int) -> Sample:
-        """With tensors on their devices, and through the user's `transform`."""
+    def finish(self, sample: Sample, epoch: int) -> Sample:
+        """Turn the arrays into tensors on their devices, and apply the user's `transform`."""
         for name in self._spec.array_names:
             tensor = as_tensor(sample[name])
             sample[name] = tensor.to(self._device) if name in _ON_DEVICE else tensor
@@ -65,5 +62,5 @@ class Finisher:
             changed = self._transform(dict(sample))
         if not isinstance(changed, dict):
             raise TypeError(f"transform must return the sample's dict, not {type(changed)}")
-        # A job's accounts are kept by these.
+        # A job counts its clips by these values, so a transform cannot change them.
         return changed | {name: sample[name] for name in ("key", "path", *VALUE_COLUMNS)}

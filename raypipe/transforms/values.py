@@ -10,7 +10,7 @@ _FRAMES_IN_CACHE = 2
 
 
 def jitter_colours(augment: Augment, clip: torch.Tensor, generator: np.random.Generator) -> None:
-    """Changes uint8 (T, 3, H, W) in place."""
+    """Apply the colour jitter, if any, to uint8 (T, 3, H, W) in place."""
     if augment.color_jitter and generator.random() < augment.color_jitter.probability:
         steps = draw_jitter(augment.color_jitter, generator)
         for frames in clip.split(len(clip) if clip.is_cuda else _FRAMES_IN_CACHE):
@@ -18,7 +18,7 @@ def jitter_colours(augment: Augment, clip: torch.Tensor, generator: np.random.Ge
 
 
 def to_model_input(augment: Augment, clip: torch.Tensor) -> torch.Tensor:
-    """From uint8 (T, 3, H, W) to the augment's type and layout, contiguous."""
+    """Convert uint8 (T, 3, H, W) to the augment's type and layout, in contiguous memory."""
     if augment.normalize:
         clip = _normalize(augment.normalize, clip)
     if augment.layout != "TCHW":  # a user's transform may have left any shape
@@ -35,7 +35,7 @@ def _normalize(settings: Normalize, clip: torch.Tensor) -> torch.Tensor:
 
 
 def draw_jitter(settings: ColorJitter, generator: np.random.Generator) -> list[tuple[str, float]]:
-    """(adjustment, amount), in the random order in which they apply."""
+    """Draw (adjustment, amount) pairs, in the random order in which they apply."""
     steps = [
         (name, generator.uniform(max(0, 1 - reach), 1 + reach))
         for name in ("brightness", "contrast", "saturation")
@@ -47,7 +47,7 @@ def draw_jitter(settings: ColorJitter, generator: np.random.Generator) -> list[t
 
 
 def jitter(frames: torch.Tensor, steps: list[tuple[str, float]]) -> torch.Tensor:
-    """uint8 (T, 3, H, W) in and out."""
+    """Return uint8 (T, 3, H, W) frames with the adjustments applied."""
     rgb = frames.float()
     for name, amount in steps:
         if name == "hue":
@@ -77,9 +77,9 @@ def _turn_hue(rgb: torch.Tensor, turns: float) -> torch.Tensor:
 def mask_audio(augment: Augment, audio: torch.Tensor, generator: np.random.Generator) -> None:
     """Zero random bands of float32 (..., bins, frames), or of a waveform, in place."""
     for masks, axis in ((augment.time_mask, -1), (augment.frequency_mask, -2)):
-        for _ in range(masks.count if masks else 0):
-            assert masks
+        if masks is None:
+            continue
+        for _ in range(masks.count):
             width = int(generator.integers(min(masks.width, audio.shape[axis]) + 1))
-            audio.narrow(
-                axis, int(generator.integers(audio.shape[axis] - width + 1)), width
-            ).zero_()
+            start = int(generator.integers(audio.shape[axis] - width + 1))
+            audio.narrow(axis, start, width).zero_()

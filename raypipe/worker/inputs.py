@@ -1,56 +1,54 @@
-"""Finds the length of each video that may need splitting, in supervised processes of the driver."""
+"""Loads, checks and splits a job's manifest, for `run`, `stream` and `preview` alike."""
 
 import os
-import pickle
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from typing import NamedTuple, Self
 
-from raypipe.clips.chunks import Windows, count_windows, split_above_seconds, split_rows
-from raypipe.config import ClipSpec, Job
+from raypipe.clips.chunks import Chunks, chunk_seconds, split_rows
+from raypipe.config import Job
 from raypipe.errors import ConfigError
-from raypipe.sample import Manifest, Row
-from raypipe.worker.child import Request, Setup
-from raypipe.worker.supervisor import Supervisor
+from raypipe.manifest import Manifest, load_manifest
+from raypipe.worker.preflight import check_settings
+from raypipe.worker.supervisor import run_in_children
+from raypipe.worker.work import CountChunks
 
 _MAX_PROCESSES = 16
 
 
-def find_windows(job: Job, rows: list[Row], seconds: float) -> Windows:
-    """A row that cannot be measured stays whole, and fails when it is loaded."""
-    clip = job.clip
-    # Without the user's callables, which need not pickle plainly.
-    plain = ClipSpec(
-        frames=0 if clip.frames == 0 else 1,
-        video_stream=clip.video_stream,
-        keep_truncated=clip.keep_truncated,
-    )
-    setup = pickle.dumps(Setup(Job(manifest=job.manifest, clip=plain), "cpu"))
-    above_seconds = split_above_seconds(job, seconds)
-    count = min(len(rows), os.cpu_count() or 1, _MAX_PROCESSES)
-    windows: Windows = []
-    with ThreadPoolExecutor(max(1, count)) as threads, ExitStack() as stack:
-        supervisors = [
-            stack.enter_context(closing(Supervisor(setup, job.timeout_seconds)))
-            for _ in range(count)
-        ]
+class JobInput(NamedTuple):
+    """A job's checked manifest, before its long videos are split."""
 
-        def measure(first: int) -> list[object]:
-            request = Request("span", rows[first::count], above_seconds=above_seconds)
-            return list(supervisors[first].load(request))
+    job: Job
+    manifest: Manifest
+    chunk_seconds: float | None
+    """The length of a long video's chunks, or None if this job splits nothing."""
 
-        for first, spans in enumerate(threads.map(measure, range(count))):
-            for at, span in zip(range(first, len(rows), count), spans, strict=True):
-                if isinstance(span, tuple):
-                    windows.append((at, count_windows(span, seconds)))
-    for at, _ in windows:
-        if float(rows[at].get("start") or 0) < 0:
-            cause = "a start that counts from the end cannot be split; set split_seconds to none"
-            raise ConfigError(f"{job.manifest}: row {rows[at]['key']}: {cause}")
-    return sorted(windows)
+    @classmethod
+    def load(cls, job: Job) -> Self:
+        """Read the manifest, or raise `ConfigError`. No video is opened."""
+        manifest = load_manifest(job.manifest, job.root, job.read, job.clip.frames == 0)
+        check_settings(job.clip, manifest, job.manifest)
+        return cls(job, manifest, chunk_seconds(job.clip, job.split_seconds, len(manifest)))
 
+    def split(self, chunks: Chunks | None = None) -> Manifest:
+        """Return a manifest with one row for each sample. `chunks` spares measuring the videos."""
+        chunks = self.find_chunks() if chunks is None else chunks
+        if chunks and self.chunk_seconds:
+            return split_rows(self.manifest, chunks, self.chunk_seconds)
+        return self.manifest
 
-def split_long_videos(job: Job, manifest: Manifest, seconds: float | None) -> Manifest:
-    """Measure and split in one step, where no plan has to remember the windows."""
-    if seconds and (windows := find_windows(job, manifest.rows(), seconds)):
-        return split_rows(manifest, windows, seconds)
-    return manifest
+    def find_chunks(self) -> Chunks:
+        """Measure the videos. One that cannot be read stays whole, and fails when it is loaded."""
+        if self.chunk_seconds is None or not self.manifest:
+            return []
+        job, rows = self.job, self.manifest.rows()
+        # The user's callables need not pickle plainly, and play no part in a video's length.
+        spec = job.clip.without_user_code()
+        work = CountChunks(spec, self.chunk_seconds, is_auto=job.split_seconds == "auto")
+        processes = min(len(rows), os.cpu_count() or 1, _MAX_PROCESSES)
+        counts = enumerate(run_in_children(work, rows, job.timeout_seconds, count=processes))
+        chunks = [(at, count) for at, count in counts if isinstance(count, int) and count > 1]
+        for at, _ in chunks:
+            if float(rows[at].get("start") or 0) < 0:
+                cause = f"row {rows[at]['key']}: a start that counts from the end cannot be split"
+                raise ConfigError(f"{job.manifest}: {cause}; set split_seconds to none")
+        return chunks

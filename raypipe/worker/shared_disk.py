@@ -1,32 +1,63 @@
-"""Tells a node that cannot see the videos from videos that are missing."""
+"""Tells a node that cannot see the job's files from videos that are really missing."""
 
 import os
 import socket
+import time
 from typing import NamedTuple
 
 from raypipe.errors import DecodeError, JobError
-from raypipe.storage import locations
+from raypipe.storage import locations, remote
 
-SHARING_REMEDY = "keep it on a file system that all nodes share, or in s3:// or gs://"
+_REMEDY = "keep it on a file system that all nodes share, or in s3:// or gs://"
+_SHARED_DISK_LAG_SECONDS = 65  # NFS may cache a folder's listing for a minute.
+_PROBED_ROWS = 32
+_MIN_ROWS_FOR_ROOT_CHECK = 4
 
 
 class LocalVideos(NamedTuple):
+    """Where the driver has found a job's videos on its own disk."""
+
     folder: str
     """Holds them all. If it vanishes, a mount has failed."""
     example: str
     """One that the driver has seen."""
 
     def check_node(self) -> None:
-        """For a node to call before its first clip."""
+        """Raise `JobError` if this node does not see them. Call it before the first clip."""
         if not os.path.exists(self.example):
-            cause = f"node {socket.gethostname()} does not see {self.example}"
-            raise JobError(f"{cause}; {SHARING_REMEDY}")
+            raise JobError(f"node {socket.gethostname()} does not see {self.example}; {_REMEDY}")
 
     def check_failure(self, error: DecodeError) -> None:
-        """Raises if it is the mount's fault, and not the clip's."""
+        """Raise `JobError` if a clip's failure is the mount's fault."""
         is_local = not locations.scheme_of(error.path)
         if is_local and error.kind == "missing" and _is_empty(self.folder):
             raise JobError(f"{socket.gethostname()} cannot see the videos in {self.folder}")
+
+
+def find_videos(paths: list[str], max_failed: float) -> LocalVideos | None:
+    """Look for some of the videos, and raise `JobError` if none is where the manifest says."""
+    probed = paths[:_PROBED_ROWS] + paths[_PROBED_ROWS :: max(1, len(paths) // (2 * _PROBED_ROWS))]
+    found = remote.first_existing(probed)
+    if found and found.startswith("/"):
+        local = [path for path in paths if path.startswith("/")]
+        ends = [os.path.dirname(min(local)), os.path.dirname(max(local))]
+        return LocalVideos(os.path.commonpath(ends), found)
+    if found or max_failed == 1 or len(paths) < _MIN_ROWS_FOR_ROOT_CHECK:
+        return None
+    raise JobError(
+        f"the first videos are all missing, such as {paths[0]}; "
+        "set --root to the folder that the manifest's paths start at"
+    )
+
+
+def wait_for_marker(marker: str, folder: str) -> None:
+    """Raise `JobError` unless this node sees the marker file that the driver made in `folder`."""
+    deadline = time.monotonic() + _SHARED_DISK_LAG_SECONDS
+    while not os.path.exists(marker):
+        if time.monotonic() > deadline or not os.path.isdir(folder):
+            cause = f"node {socket.gethostname()} does not see the driver's {folder}"
+            raise JobError(f"{cause}; {_REMEDY}")
+        time.sleep(1)
 
 
 def _is_empty(folder: str) -> bool:

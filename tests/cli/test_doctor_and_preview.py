@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 from html.parser import HTMLParser
 
@@ -30,6 +31,12 @@ def test_doctor_compares_the_decoders(nvdec, request):
     assert not over_standin or ("3 NVDEC engines" in gpu and "AV1" in gpu.splitlines()[-1])
 
 
+def test_doctor_does_not_fail_for_lack_of_ray(monkeypatch):
+    monkeypatch.setattr(doctor, "_version", lambda package: "" if package == "ray" else "1")
+    findings = {each.subject: each.level for each in itertools.islice(doctor.examine(), 3)}
+    assert findings == {"machine": "ok", "av": "ok", "ray": "note"}
+
+
 def test_doctor_outlives_a_driver_that_crashes(standin, monkeypatch):
     for name, value in standin.environment(CRASH_WIDTH=-1).items():
         monkeypatch.setenv(name, value)
@@ -49,7 +56,7 @@ def test_doctor_outlives_a_driver_that_crashes(standin, monkeypatch):
 )
 def test_doctor_on_torch_and_torchaudio(torch, torchaudio, error, level, monkeypatch):
     monkeypatch.setattr(doctor, "_version", {"torch": torch, "torchaudio": torchaudio}.get)
-    monkeypatch.setattr(doctor, "_python", lambda *_: ([], error))
+    monkeypatch.setattr(doctor.driver, "run_isolated", lambda *_: ([], error))
     (finding,) = doctor._torch()
     assert (finding.level, "pip install" in finding.remedy) == (level, level == "FAIL")
 
@@ -61,7 +68,8 @@ def test_auto_does_not_trust_an_nvdec_that_gives_other_pictures(
     decode = backend.decode_frames
     check.quick_check.cache_clear()
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "decode_frames", lambda *arguments: spoil(decode(*arguments)))
+        spoilt = lambda *arguments: backend.GpuPixels(spoil(decode(*arguments).tensor), None)  # noqa: E731
+        patch.setattr(backend, "decode_frames", spoilt)
         assert "failed its check" in ClipLoader().prepare()
         assert ClipLoader()(awkward / "plain.mp4")["decoder"] == "cpu"
     check.quick_check.cache_clear()

@@ -1,4 +1,4 @@
-"""Long videos: spans by seeking, windows that tile, and reading on without decoding twice."""
+"""Long videos: spans by seeking, chunks that tile, and reading on without decoding twice."""
 
 import io
 import itertools
@@ -12,13 +12,13 @@ import torch
 
 from raypipe import ClipLoader, ClipSpec, DecodeError, Job, VideoReader
 from raypipe.clips import opening
-from raypipe.clips.chunks import split_rows, window_seconds
+from raypipe.clips.chunks import chunk_seconds, split_rows
 from raypipe.decode.demux import packets
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.video_track import VideoTrack
-from raypipe.sample import Manifest
-from raypipe.worker.inputs import find_windows
+from raypipe.manifest import Manifest
+from raypipe.worker.inputs import JobInput
 from tests.support.media import Audio, Clip, Video, beep_seconds, decode_in_order, numbers_in, remux
 
 SOUND = Audio(end=130, beep=95.5, layout="mono")
@@ -117,12 +117,11 @@ def on_screen(clip, times):
 
 
 @pytest.mark.parametrize("kind", ["mp4", "variable mp4", "variable mkv", "ts"])
-def test_windows_tile_the_frames_at_a_rate(kind, make_clip):
+def test_chunks_tile_the_frames_at_a_rate(kind, make_clip):
     path, spec = str(make_clip(CLIPS[kind])), ClipSpec(fps=2, size=None, audio=None)
     rows = Manifest({"key": ["match", "gone"], "path": [path, "/gone.mp4"]})
     job = Job(manifest="m", clip=spec, split_seconds=17.2)
-    seconds = window_seconds(job, 2)
-    rows = split_rows(rows, find_windows(job, rows.rows(), seconds), seconds).rows()
+    rows = JobInput(job, rows, chunk_seconds(spec, 17.2, 2)).split().rows()
     assert [row["key"] for row in rows] == [*(f"match_{at:05d}" for at in range(8)), "gone"]
     samples = list(ClipLoader(spec, "cpu").map(rows[:-1]))
     expected = on_screen(CLIPS[kind], np.arange(0, float(CLIPS[kind].video.edges[-1]), 0.5))
@@ -132,7 +131,7 @@ def test_windows_tile_the_frames_at_a_rate(kind, make_clip):
     ]
 
 
-def test_windows_tile_the_sound(make_clip):
+def test_chunks_tile_the_audio(make_clip):
     # The cut at 95.5333 s runs through the beep, and is not at a whole sample.
     path, spec = make_clip(CLIPS["mp4"]), ClipSpec(frames=0, audio="waveform")
     rows = split_rows(Manifest({"key": ["a"], "path": [path]}), [(0, 10)], 95.53333 / 7).rows()
@@ -140,9 +139,9 @@ def test_windows_tile_the_sound(make_clip):
     torch.testing.assert_close(joined, ClipLoader(spec, "cpu")(path)["audio"], atol=1e-3, rtol=0)
 
 
-def test_the_automatic_window_is_one_that_the_audio_covers():
+def test_the_automatic_chunk_is_one_that_the_audio_covers():
     def seconds(rows=1, **clip):
-        return window_seconds(Job(manifest="m", clip=clip), rows)
+        return chunk_seconds(ClipSpec(**clip), "auto", rows)
 
     assert [seconds(fps=2, audio=each) for each in ("ast", "whisper", "waveform", None)] == [
         10,

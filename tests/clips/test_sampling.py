@@ -2,15 +2,17 @@
 
 import pickle
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from raypipe import ClipLoader, ClipSpec, DecodeError
-from raypipe.clips.sampling import generator_for, listed_numbers, select_frames
+from raypipe.clips.sampling import listed_numbers, select_frames
 from raypipe.decode.demux.timeline import Timeline
 from raypipe.decode.demux.video_track import VideoTrack
+from raypipe.sample import ClipRequest
 from tests.support.media import Clip, Video, beep_seconds, numbers_in
 
 
@@ -30,9 +32,12 @@ def load(awkward):
 
 def draws(length, row=(), epochs=300, **settings):
     timeline = Timeline(np.arange(length) / 25, length / 25)
-    spec, row = ClipSpec(**settings), {"path": "a.mp4", **dict(row)}
-    generators = (generator_for(0, epoch, "a") for epoch in range(epochs))
-    return np.array([select_frames(spec, row, timeline, each).indices[0] for each in generators])
+    spec, row = ClipSpec(**settings), {"key": "a", "path": "a.mp4", **dict(row)}
+    index, requests = (
+        SimpleNamespace(timeline=timeline),
+        (ClipRequest(row, at) for at in range(epochs)),
+    )
+    return np.array([select_frames(spec, each, index).indices[0] for each in requests])
 
 
 def test_default_sample(awkward):

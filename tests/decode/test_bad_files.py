@@ -158,7 +158,7 @@ def test_limits(make_clip, awkward, monkeypatch):
     distant = Audio(start=40_000, end=40_001)
     path = make_clip(Clip("far.mkv", audio=distant))
     assert kind_of(path, ClipSpec(audio="waveform")) == "too-large"
-    monkeypatch.setattr(limits, "MAX_PICTURE_PIXELS", 320 * 240 - 1)
+    monkeypatch.setattr(limits, "MAX_FRAME_PIXELS", 320 * 240 - 1)
     assert kind_of(plain, ClipSpec(size=32)) == "too-large"
 
 

@@ -10,7 +10,16 @@ import requests
 
 from raypipe import read_shards
 from tests.support.clusters import RAY, fake_cloud, head
-from tests.support.jobs import failures_in, raypipe, started, wait_for, write_manifest
+from tests.support.jobs import (
+    PROGRAMS,
+    at_startup,
+    failures_in,
+    helper,
+    raypipe,
+    started,
+    wait_for,
+    write_manifest,
+)
 from tests.support.media import numbers_in
 
 pytestmark = pytest.mark.ray
@@ -51,28 +60,7 @@ def test_the_vggsound_job_through_ray_job_submit(awkward, tmp_path):
     ] * 4
 
 
-# A sampler that holds every clip back until the test opens the gate.
-GATED = """
-import os, time
-
-def gated(timeline, generator):
-    open(os.path.join(os.environ["GATE"], str(os.getpid())), "w").close()
-    while not os.path.exists(os.environ["GATE"] + "/../open"):
-        time.sleep(0.1)
-    return [3, 40]
-"""
-
-
-ASK = """
-import sys, ray
-from raypipe.distributed.capacity import Capacity
-ray.init(sys.argv[1], log_to_driver=False)
-print("=>", Capacity.read().can_get({"nvdec": 3}))
-"""
-
-
 def test_from_no_worker_to_two_gpu_nodes_and_back_while_losing_one(standin, awkward, tmp_path):
-    (tmp_path / "gate.py").write_text(GATED)
     (gate := tmp_path / "gate").mkdir()
     rows = [{"key": f"k{at}", "path": awkward / "b_frames.mp4"} for at in range(24)]
     manifest, out = write_manifest(tmp_path / "m.jsonl", rows), tmp_path / "out"
@@ -83,7 +71,7 @@ def test_from_no_worker_to_two_gpu_nodes_and_back_while_losing_one(standin, awkw
             "cpu": {"resources": {"CPU": 4}, "max_workers": 1},
         }
     )
-    shared = {"PYTHONPATH": str(tmp_path), "GATE": str(gate)}
+    shared = {"PYTHONPATH": str(PROGRAMS), "GATE": str(gate)}
     flags = ("--num-cpus=0", "--include-dashboard=false")
     with head(*flags, cloud=cloud, environment=standin.environment() | shared) as cluster:
 
@@ -116,7 +104,9 @@ def test_from_no_worker_to_two_gpu_nodes_and_back_while_losing_one(standin, awkw
             (tmp_path / "open").touch()
             assert job.finish().status == 0, job.stderr
         wait_for(lambda: not workers(), "the workers to go", 120)
-        asked = raypipe(cluster.address, program=("-c", ASK), environment=cluster.environment)
+        asked = raypipe(
+            cluster.address, program=helper("ask_autoscaler"), environment=cluster.environment
+        )
         assert asked.answers == ["False"]
     samples = list(read_shards(out))
     assert [each["key"] for each in samples] == [row["key"] for row in rows]
@@ -124,45 +114,13 @@ def test_from_no_worker_to_two_gpu_nodes_and_back_while_losing_one(standin, awkw
     assert not failures_in(out)
 
 
-# Ray's workers get a disk of their own at HIDDEN, as another node's would.
-OTHER_DISK = """
-import os, sys
-
-def hiding(real):
-    return lambda path: real(path) and not str(path).startswith(open(os.environ["HIDDEN"]).read())
-
-if any("default_worker" in each for each in sys.orig_argv[:3]):
-    os.path.exists, os.path.isdir = hiding(os.path.exists), hiding(os.path.isdir)
-"""
-UNSHARED = """
-import os, sys, ray, raypipe
-manifest, out, videos = sys.argv[1:]
-ray.init("local", num_cpus=1, include_dashboard=False)
-for hidden in (out, videos):
-    open(os.environ["HIDDEN"], "w").write(hidden)
-    try:
-        raypipe.run(raypipe.Job(manifest=manifest, output=out, decoder="cpu"))
-    except raypipe.JobError as error:
-        print("=>", error)
-for resources in (None, {"CPU": 1}):
-    job = raypipe.Job(manifest=manifest, decoder="cpu")
-    batches = raypipe.stream(job, 1, resources=resources, actors_per_rank=1).iterator()
-    try:
-        print("=>", next(iter(batches))["error"])
-    except raypipe.JobError as error:
-        print("=>", error)
-    batches.close()
-"""
-
-
 def test_a_folder_that_a_node_does_not_share_is_an_early_error(awkward, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(OTHER_DISK)
     (tmp_path / "hidden").write_text("nothing")
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}])
     command = raypipe(
         *(manifest, tmp_path / "out", awkward),
-        program=("-c", UNSHARED),
-        environment={"PYTHONPATH": str(tmp_path), "HIDDEN": str(tmp_path / "hidden")},
+        program=helper("unshared_disk"),
+        environment=at_startup("other_disk") | {"HIDDEN": str(tmp_path / "hidden")},
     )
     first, *others = command.answers
     assert len(others) == 3
@@ -175,10 +133,9 @@ def test_a_folder_that_a_node_does_not_share_is_an_early_error(awkward, tmp_path
 def test_hybrid_uses_the_engine_and_a_spare_core(standin, awkward, tmp_path):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("there is no spare core")
-    (tmp_path / "gate.py").write_text(GATED)
     (gate := tmp_path / "gate").mkdir()
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 6)
-    environment = standin.environment(ENGINES=1) | {"PYTHONPATH": str(tmp_path), "GATE": str(gate)}
+    environment = standin.environment(ENGINES=1) | {"PYTHONPATH": str(PROGRAMS), "GATE": str(gate)}
     settings = ("--set=clip.sampler=gate:gated", "--set=max_actors=2", "--size=48x64", "--hybrid")
     with started("run", manifest, tmp_path / "out", *settings, environment=environment) as job:
         wait_for(lambda: len(list(gate.iterdir())) == 2 or job.process.poll() is not None, "both")

@@ -98,6 +98,30 @@ def test_resaving_changes_nothing(way, read):
     assert read(RESAVED[way]) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("encoding", "label"), [("cp1251", "\u0441\u043e\u0431\u0430\u043a\u0430"), ("gbk", "\u72d7")]
+)
+def test_another_encoding_is_warned_of_until_it_is_named(encoding, label, read, caplog):
+    data = ("path,label\n" + "a.mp4,dog\n" * 30_000 + f"b.mp4,{label}\n").encode(encoding)
+    garbled = read(data)[-1]["label"]
+    assert f"reading {garbled!r} as Windows-1252" in caplog.text
+    assert "read.encoding" in caplog.text
+    caplog.clear()
+    assert (read(data, encoding=encoding)[-1]["label"], caplog.text) == (label, "")
+    with pytest.raises(ConfigError, match="line 30002 is not valid utf-8"):
+        read(data, encoding="utf-8")
+
+
+def test_utf_8_with_a_line_of_windows_1252_is_warned_of(read, caplog):
+    read("path\ncaf\xe9.mp4\n".encode() + b"caf\xe9.mp4\n")
+    assert "'caf\xc3\xa9.mp4' as Windows-1252" in caplog.text
+
+
+def test_an_unknown_encoding_is_refused():
+    with pytest.raises(ValueError, match="'klingon' is not an encoding"):
+        ManifestOptions(encoding="klingon")
+
+
 def test_parquet(read):
     file = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(ROWS), file)
@@ -328,7 +352,7 @@ def test_keys_are_unique_safe_and_independent_of_order(read):
         ("abcdefghijk,1,x,train\n#NAME?,2,y,train\n", "line 2: youtube_id: a spreadsheet"),
         ('{"path": "a.mp4"}\n{"path": "b.mp4"\n{"path": "c.mp4"}\n', "line 2: not valid JSON"),
         ('[{"path": 5}]', "entry 1: path: 5 is not a path"),
-        ("path\ncaf\xe9.mp4\n".encode() + b"caf\xe9.mp4\n", "line 3 is not valid utf-8"),
+        (bytes(range(256)) * 4, "is not valid text; set read.encoding"),
         (b"PK\3\4", "save it as CSV"),
         (gzip.compress(b"path\na.mp4\n", mtime=0)[:-9], "cannot unpack"),
     ],

@@ -14,13 +14,11 @@ import pytest
 import torch
 
 from raypipe import ClipLoader, ClipSpec, ConfigError, DecodeError, Job, JobError, read_shards
+from raypipe.manifest import Manifest
 from raypipe.manifest.table import Table
-from raypipe.sample import Manifest
-from raypipe.shards.formats.parquet import schema_for
-from raypipe.shards.layout import PLAN_FILE, Plan, default_shard_size
-from raypipe.shards.receipts import Receipt
-from raypipe.shards.records import encode_sample
-from raypipe.shards.writer import write_shard
+from raypipe.shards.layout import JOB_FILE, ShardLayout, default_shard_size
+from raypipe.shards.records import RecordFormat, encode_sample
+from raypipe.shards.writer import ShardWriter
 from raypipe.storage.folder import open_folder
 
 pytestmark = pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
@@ -41,21 +39,19 @@ def write(shard_format, tmp_path, awkward):
             for at, row in enumerate(rows)
         ]
         job = Job(manifest="m", output=tmp_path, clip=clip, format=shard_format, **settings)
-        folder, plan = open_folder(tmp_path), Plan.of(job, manifest_of(rows))
-        folder.write(PLAN_FILE, plan.to_json())
+        folder, layout = open_folder(tmp_path), ShardLayout.of(job, manifest_of(rows))
+        folder.write(JOB_FILE, layout.to_json())
         loaded = list(ClipLoader(clip, "cpu").map(rows))
-        outcomes = [
-            (
-                row["key"],
-                each if isinstance(each, DecodeError) else encode_sample(each, row, job),
-            )
-            for row, each in zip(rows, loaded, strict=True)
-        ]
-        schema = schema_for(manifest_of(rows), job)
-        for shard in shards or range(plan.shard_count):
-            write_shard(
-                folder, plan, schema, Receipt(shard, plan.digest), outcomes[plan.row_slice(shard)]
-            )
+        stored_as = RecordFormat.of(job)
+        schema = layout.format.schema_for(manifest_of(rows), stored_as)
+        for shard in shards or range(layout.shard_count):
+            with ShardWriter(folder, layout, schema, shard) as writer:
+                for at in layout.rows_of(shard):
+                    outcome = loaded[at]
+                    if not isinstance(outcome, DecodeError):
+                        outcome = encode_sample(outcome, rows[at], stored_as)
+                    writer.add(rows[at]["key"], outcome)
+                writer.commit({})
         return loaded
 
     return write
@@ -148,7 +144,7 @@ def test_shards_can_be_read_away_from_their_folder(write, tmp_path):
     write([{}, {}])
     assert [each["key"] for each in read_shards(max(tmp_path.glob("shard-*")))] == ["k1"]
     shutil.rmtree(tmp_path / "_receipts")
-    (tmp_path / PLAN_FILE).unlink()
+    (tmp_path / JOB_FILE).unlink()
     assert [each["key"] for each in read_shards(tmp_path)] == ["k0", "k1"]
     with pytest.raises(ConfigError, match="holds no shards"):
         read_shards(tmp_path / "elsewhere")
@@ -156,12 +152,17 @@ def test_shards_can_be_read_away_from_their_folder(write, tmp_path):
 
 def test_nothing_is_published_by_a_write_that_stops(tmp_path, shard_format):
     rows = [{"key": "a", "path": "a.mp4"}]
-    plan = Plan.of(job := Job(manifest="m", format=shard_format), manifest_of(rows))
-    folder, schema = open_folder(tmp_path), schema_for(manifest_of(rows), job)
-    with pytest.raises(ZeroDivisionError):
-        write_shard(folder, plan, schema, Receipt(0, plan.digest), (1 / 0 for _ in rows))
-    with pytest.raises(JobError, match="no longer holds this job"):  # as after --overwrite
-        write_shard(folder, plan, schema, Receipt(0, plan.digest), [])
+    layout = ShardLayout.of(job := Job(manifest="m", format=shard_format), manifest_of(rows))
+    folder = open_folder(tmp_path)
+    schema = layout.format.schema_for(manifest_of(rows), RecordFormat.of(job))
+    with ShardWriter(folder, layout, schema, 0) as writer:
+        writer.add("a", rows[0] | {"decoder": "cpu", "fallback_reason": ""})
+    # The folder has no _job.json, as after --overwrite.
+    with (
+        ShardWriter(folder, layout, schema, 0) as writer,
+        pytest.raises(JobError, match="no longer"),
+    ):
+        writer.commit({})
     assert not folder.list(recursive=True)
 
 

@@ -8,6 +8,7 @@
  *  - a packet holds one picture and is held until the next one, unless it has ENDOFPICTURE;
  *  - ENDOFSTREAM shows every waiting picture and forgets the format and the parameter sets;
  *  - DISCONTINUITY shows every waiting picture and remembers both;
+ *  - a stream needs a surface for each reference frame and four more, and a decoder with fewer fails;
  *  - pictures libavcodec rejects (damaged, or leading pictures of an open GOP) are never shown.
  *
  * Settings (environment): STANDIN_ENGINES, STANDIN_AV1, STANDIN_STATS (capabilities to report);
@@ -30,7 +31,7 @@
 enum { SLOTS = 32, PICTURE_HANDLE = 1020 /* unused words of CodecReserved that carry a Picture* */ };
 
 /* Shared by the parser that made it and the decoder it was submitted to. */
-typedef struct { int owners; bool waiting; int64_t timestamp; AVFrame *frame; } Picture;
+typedef struct { int owners, surfaces_needed; bool waiting; int64_t timestamp; AVFrame *frame; } Picture;
 
 typedef struct {
     CUVIDPARSERPARAMS client;
@@ -141,10 +142,10 @@ static bool probe_format(Parser *p, const AVPacket *packet, CUVIDEOFORMAT *forma
         format->frame_rate.numerator = 30;
         format->frame_rate.denominator = 1;
         format->progressive_sequence = 1;
-        format->min_num_decode_surfaces = SLOTS;
+        format->min_num_decode_surfaces = FFMIN(p->probe->refs + 4, SLOTS);
         format->bit_depth_luma_minus8 = format->bit_depth_chroma_minus8 = pixel->comp[0].depth - 8;
-        format->coded_width = FFALIGN(f->width, block);
-        format->coded_height = FFALIGN(f->height, block);
+        format->coded_width = FFALIGN(p->probe->coded_width, block); /* the stream's, not the size shown */
+        format->coded_height = FFALIGN(p->probe->coded_height, block);
         format->display_area.right = f->width;
         format->display_area.bottom = f->height;
         format->chroma_format = pixel->nb_components == 1 ? cudaVideoChromaFormat_Monochrome
@@ -195,7 +196,7 @@ static bool decode_packet(Parser *p, AVPacket *packet) {
 
     int slot = p->next_slot++ % SLOTS;
     Picture *picture = malloc(sizeof *picture);
-    *picture = (Picture){.waiting = true, .timestamp = packet->pts};
+    *picture = (Picture){.waiting = true, .timestamp = packet->pts, .surfaces_needed = current->min_num_decode_surfaces};
     set_slot(&p->slots[slot], picture);
     CUVIDPICPARAMS params = {
         .PicWidthInMbs = current->coded_width / 16, .FrameHeightInMbs = current->coded_height / 16,
@@ -302,6 +303,7 @@ int cuvidReconfigureDecoder(CUvideodecoder handle, CUVIDRECONFIGUREDECODERINFO *
          change->ulTargetHeight, change->display_area.right, change->display_area.bottom);
     CUVIDDECODECREATEINFO *info = &((Decoder *)handle)->info;
     if (!size_fits(info, change->ulWidth, change->ulHeight)) return INVALID_VALUE;
+    info->ulNumDecodeSurfaces = change->ulNumDecodeSurfaces;
     info->ulWidth = change->ulWidth;
     info->ulHeight = change->ulHeight;
     info->ulTargetWidth = change->ulTargetWidth;
@@ -322,6 +324,7 @@ int cuvidDecodePicture(CUvideodecoder handle, CUVIDPICPARAMS *params) {
     if (standin_setting("STANDIN_DECODE_ERROR", 0)) return standin_setting("STANDIN_DECODE_ERROR", 0);
     Picture *picture;
     memcpy(&picture, &params->CodecSpecific.CodecReserved[PICTURE_HANDLE], sizeof picture);
+    if (picture->surfaces_needed > (int)((Decoder *)handle)->info.ulNumDecodeSurfaces) return INVALID_VALUE;
     set_slot(&((Decoder *)handle)->slots[params->CurrPicIdx], picture);
     return OK;
 }

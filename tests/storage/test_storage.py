@@ -18,7 +18,7 @@ from raypipe import (
 )
 from raypipe.clips import loader as loader_module
 from raypipe.shards import lock
-from raypipe.storage import locations, remote
+from raypipe.storage import locations, ranges, remote
 from raypipe.storage.folder import open_folder
 from tests.support.jobs import wait_for
 from tests.support.media import numbers_in
@@ -45,7 +45,7 @@ def server(request, awkward):
 def test_remote_videos_despite_faults(server, is_large, monkeypatch):
     if is_large:
         monkeypatch.setattr(remote, "WHOLE_FILE_BYTES", 8000)
-        monkeypatch.setattr(remote, "_BLOCK_BYTES", 8000)
+        monkeypatch.setattr(ranges, "BLOCK_BYTES", 8000)
     faults = itertools.cycle(["500", None, "no answer", None, "half an answer", None, None])
     monkeypatch.setattr(server, "draw_fault", faults.__next__)
     for _ in range(3):
@@ -59,7 +59,7 @@ def test_remote_videos_despite_faults(server, is_large, monkeypatch):
 
 def test_large_files_are_read_by_ranges(awkward, monkeypatch):
     monkeypatch.setattr(remote, "WHOLE_FILE_BYTES", 8000)
-    monkeypatch.setattr(remote, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(ranges, "BLOCK_BYTES", 1000)
     with http_server(awkward) as server, remote.open_remote(f"{server.url}/mpeg4.avi") as file:
         file.seek(100_000)
         assert file.read(10) == (awkward / "mpeg4.avi").read_bytes()[100_000:100_010]
@@ -76,7 +76,7 @@ def test_an_outage_is_not_a_bad_video(server, monkeypatch):
 def test_an_outage_in_mid_file_is_not_truncation(awkward, monkeypatch):
     monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "0.2")
     monkeypatch.setattr(remote, "WHOLE_FILE_BYTES", 8000)
-    monkeypatch.setattr(remote, "_BLOCK_BYTES", 8000)
+    monkeypatch.setattr(ranges, "BLOCK_BYTES", 8000)
     for good_requests in (2, 8, 14, 20):
         with http_server(awkward) as server:
             server.draw_fault = lambda s=server, n=good_requests: (

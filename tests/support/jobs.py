@@ -16,7 +16,18 @@ from pathlib import Path
 import psutil
 
 REPOSITORY = Path(__file__).parents[2]
+PROGRAMS = REPOSITORY / "tests" / "programs"
 SMALL = ["--frames", "4", "--size", "48x64", "--decoder", "cpu"]
+
+
+def helper(name):
+    """Return the `program` that runs a file of tests/programs."""
+    return (str(PROGRAMS / f"{name}.py"),)
+
+
+def at_startup(name):
+    """Return the environment in which every Python process first runs that `sitecustomize`."""
+    return {"PYTHONPATH": str(PROGRAMS / "startup" / name)}
 
 
 class Command:

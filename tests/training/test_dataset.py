@@ -70,24 +70,34 @@ def test_cuda_in_a_forked_worker_is_a_clear_error(nvdec, rows):
 
 
 def epoch_of(order, start):
-    return list(itertools.islice(order.tickets(start), len(order.starts(start.clips))))
+    return list(itertools.islice(order.batches(start), len(order.starts(start.clips))))
 
 
 @pytest.mark.parametrize(("rows", "batch_size", "ranks"), [(1, 4, 3), (37, 4, 2), (48, 8, 3)])
 def test_an_epoch_holds_each_row_once_even_if_the_ranks_change(rows, batch_size, ranks):
     def steps(start, ranks):
-        orders = [Order(rows, 0, True, False, batch_size, rank, ranks) for rank in range(ranks)]
+        orders = [
+            Order(
+                rows,
+                0,
+                shuffle=True,
+                drop_last=False,
+                batch_size=batch_size,
+                rank=rank,
+                world_size=ranks,
+            )
+            for rank in range(ranks)
+        ]
         return list(zip(*(epoch_of(order, start) for order in orders), strict=True))
 
     def rows_in(steps):
-        return [row for step in steps for ticket in step for row in ticket.rows if row != PADDING]
+        return [row for step in steps for batch in step for row in batch.rows if row != PADDING]
 
     whole = steps(Position(5, 0), ranks)
-    assert {len(ticket.rows) for step in whole for ticket in step} == {batch_size}
+    assert {len(batch.rows) for step in whole for batch in step} == {batch_size}
     assert sorted(rows_in(whole)) == list(range(rows))
     assert rows == 1 or rows_in(whole) != rows_in(steps(Position(6, 0), ranks))
     assert steps(whole[0][0].after, ranks) == whole[1:]
     assert sorted(rows_in(whole[:1] + steps(whole[0][0].after, ranks + 2))) == list(range(rows))
-    assert len(Order(rows, 0, True, True, batch_size, 0, ranks).starts()) == rows // (
-        batch_size * ranks
-    )
+    dropping = Order(rows, 0, shuffle=True, drop_last=True, batch_size=batch_size, world_size=ranks)
+    assert len(dropping.starts()) == rows // (batch_size * ranks)

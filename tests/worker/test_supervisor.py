@@ -12,10 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from raypipe import ClipSpec, DecodeError, GpuError, Job, JobError, heartbeat
-from raypipe.worker import supervisor
-from raypipe.worker.child import Request, Setup
-from raypipe.worker.supervisor import Supervisor
+from raypipe import ClipSpec, DecodeError, GpuError, JobError, heartbeat
+from raypipe.sample import ClipRequest
+from raypipe.worker import process
+from raypipe.worker.supervisor import Supervisor, run_in_children
+from raypipe.worker.work import LoadClips
 from tests.support.jobs import started, wait_for
 
 GOOD, ODD = "plain.mp4", "vfr.mp4"
@@ -41,18 +42,14 @@ def misbehave(timeline, generator):
                     time.sleep(0.1)
                     heartbeat.beat()
             case "stalled read":
-                with heartbeat.waiting_for_storage:
+                with heartbeat.waiting_for_storage():
                     time.sleep(600)
             case "bug":
                 return [1 / 0]
     return [0]
 
 
-def supervised(decoder="cpu"):
-    spec = ClipSpec(sampler=misbehave, size=32, audio=None)
-    return closing(
-        Supervisor(pickle.dumps(Setup(Job(manifest="m", clip=spec), decoder)), timeout_seconds=1.5)
-    )
+WORK = LoadClips(ClipSpec(sampler=misbehave, size=32, audio=None))
 
 
 @pytest.fixture
@@ -64,8 +61,7 @@ def load(awkward, tmp_path, monkeypatch):
         monkeypatch.setenv("TRIES", str(tmp_path / "tries"))
         names = [GOOD, ODD, GOOD]
         rows = [{"key": str(at), "path": str(awkward / name)} for at, name in enumerate(names)]
-        with supervised(decoder) as loader:
-            outcomes = list(loader.load(Request("record", rows)))
+        outcomes = run_in_children(WORK, rows, 1.5, decoder)
         found = [each.kind if isinstance(each, DecodeError) else each["key"] for each in outcomes]
         return found, len((tmp_path / "tries").read_text())
 
@@ -86,14 +82,49 @@ def test_a_clip_is_blamed_only_after_a_try_alone(misdeed, outcome, tries, load):
     assert load(misdeed) == (["0", outcome, "2"], tries)
 
 
+def meet_the_next_call(timeline, generator):
+    """A sampler that holds the first clip until the odd clip has been started."""
+    started = Path(os.environ["TRIES"])
+    if timeline.is_variable_rate:
+        started.touch()
+    elif len(timeline) == 90:
+        wait_for(started.exists, "the next call's clip", 30)
+    return [0]
+
+
+def test_decoder_threads_start_on_the_next_call_before_this_one_ends(
+    standin, awkward, tmp_path, monkeypatch
+):
+    for name, value in standin.environment().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("TRIES", str(tmp_path / "started"))
+    work = LoadClips(ClipSpec(sampler=meet_the_next_call, size=32, audio=None), nvdec_threads=2)
+    names = [GOOD, GOOD, "b_frames.mp4", ODD]
+    queue = [ClipRequest({"key": name, "path": str(awkward / name)}) for name in names]
+    with closing(Supervisor(pickle.dumps(work), 60, "nvdec")) as supervisor:
+        # The first call has three clips, and the second call comes while they are in work.
+        answers = [supervisor.answer_first(queue[:3])]
+        answers += [supervisor.answer_first(queue[at:]) for at in (1, 2, 3)]
+    assert [each.outcome["key"] for each in answers] == names
+
+
+def test_requests_that_were_given_up_never_answer_later_ones(awkward):
+    first, unwanted, later = (
+        ClipRequest({"key": key, "path": str(awkward / GOOD)}) for key in "abc"
+    )
+    with closing(Supervisor(pickle.dumps(WORK), 60)) as supervisor:
+        assert supervisor.answer_first([first, unwanted]).outcome["key"] == "a"
+        assert supervisor.answer_first([later]).outcome["key"] == "c"
+
+
 def test_real_work_moves_the_deadline(awkward):
     from raypipe import ClipLoader
 
     beats = []
     for frames in (1, 75):
-        before = heartbeat._own.beats
+        before = heartbeat._current.beats
         ClipLoader(ClipSpec(frames=frames, size=32, audio=None), "cpu")(awkward / GOOD)
-        beats.append(heartbeat._own.beats - before)
+        beats.append(heartbeat._current.beats - before)
     assert beats[1] - beats[0] == 75 - 13  # one for each further packet
 
 
@@ -103,7 +134,7 @@ def test_a_bug_is_raised_with_its_traceback(load):
 
 
 def test_stalled_storage_is_not_the_clips_fault(load, monkeypatch):
-    monkeypatch.setattr(supervisor, "_STORAGE_STALL_SECONDS", 1)
+    monkeypatch.setattr(process, "_STORAGE_STALL_SECONDS", 1)
     with pytest.raises(JobError, match=r"vfr\.mp4 stalled"):
         load("stalled read")
 
@@ -124,13 +155,10 @@ def test_a_broken_gpu_is_not_the_clips_fault(fault, error, message, standin, loa
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child that holds the GIL")
 def test_a_hung_child_does_not_outlive_its_parent(awkward, tmp_path):
-    program = f"""
-from tests.worker.test_supervisor import *
-loader = supervised().thing
-loader._timeout_seconds = 600
-list(loader.load(Request("record", [{{"key": "a", "path": {str(awkward / ODD)!r}}}])))"""
     environment = {"MISDEED": "hang holding the GIL", "TRIES": str(tmp_path / "tries")}
-    with started(program=("-c", program), environment=environment) as command:
+    with started(
+        awkward / ODD, program=("-m", "tests.programs.supervise"), environment=environment
+    ) as command:
         wait_for((tmp_path / "tries").exists, "the hang")
         (child,) = psutil.Process(command.process.pid).children()
         assert child in command.decoders()

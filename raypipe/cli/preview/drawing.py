@@ -40,17 +40,14 @@ def frames_of(video: Values, augment: Augment) -> list[Image.Image]:
 
 def thumbnail(picture: Image.Image) -> Image.Image:
     scale = _MAX_SIDE / max(picture.size)
-    return picture.resize(
-        (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
-    )
+    return picture.resize([max(1, round(side * scale)) for side in picture.size])
 
 
 def heat_map(values: Values) -> Image.Image:
     """From (rows, columns) in 0..1."""
     stops = np.linspace(0, 1, len(_HEAT))
-    return Image.fromarray(
-        np.dstack([np.interp(values, stops, each) for each in _HEAT.T]).astype(np.uint8)
-    )
+    rgb = np.dstack([np.interp(values, stops, each) for each in _HEAT.T])
+    return Image.fromarray(rgb.astype(np.uint8))
 
 
 def sound_picture(audio: Values) -> Image.Image:
@@ -83,8 +80,6 @@ def flow_picture(flow: Values) -> Image.Image:
     speed = np.hypot(dx, dy)
     hue = np.arctan2(dy, dx) / (2 * np.pi) % 1
     saturation = (speed / max(1.0, float(np.percentile(speed, 99)))).clip(max=1)
-    planes = [
-        Image.fromarray((255 * each).astype(np.uint8))
-        for each in (hue, saturation, np.ones_like(hue))
-    ]
+    hsv = (255 * np.stack([hue, saturation, np.ones_like(hue)])).astype(np.uint8)
+    planes = [Image.fromarray(plane) for plane in hsv]
     return thumbnail(Image.merge("HSV", planes).convert("RGB"))

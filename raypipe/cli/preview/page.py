@@ -74,23 +74,17 @@ def _clip(
         yield _strip(title("video"), ((drawing.thumbnail(frames[at]), caption(at)) for at in shown))
         if len(vectors := arrays.get("motion_vectors", np.empty(0))) == len(frames):
             valid = arrays["motion_valid"]
-            arrows = (
-                (
-                    drawing.with_arrows(frames[at], vectors[at], valid[at], block_pixels),
-                    "" if valid[at].any() else "none",
-                )
-                for at in shown
-            )
+            arrows = []
+            for at in shown:
+                picture = drawing.with_arrows(frames[at], vectors[at], valid[at], block_pixels)
+                arrows.append((picture, "" if valid[at].any() else "none"))
             yield _strip(title("motion_vectors", ", drawn 3 times as long"), arrows)
     if "flow" in arrays:
         shown = spread(len(arrays["flow"]), _MAX_FRAMES)
-        note = ", direction as hue and speed as saturation"
-        yield _strip(
-            title("flow", note), ((drawing.flow_picture(arrays["flow"][at]), "") for at in shown)
-        )
-        maps = (
-            (drawing.thumbnail(drawing.heat_map(arrays["flow_confidence"][at])), "") for at in shown
-        )
+        flows = ((drawing.flow_picture(each), "") for each in arrays["flow"][shown])
+        yield _strip(title("flow", ", direction as hue and speed as saturation"), flows)
+        confidences = arrays["flow_confidence"][shown]
+        maps = ((drawing.thumbnail(drawing.heat_map(each)), "") for each in confidences)
         yield _strip(title("flow_confidence", ", bright where it is high"), maps)
     if "audio" in arrays:
         url = drawing.data_url(drawing.sound_picture(arrays["audio"]))
@@ -108,12 +102,10 @@ def _sample(sample: Sample, augment: Augment, block_pixels: int) -> Iterator[str
     }
     yield f"<section><h2>{_text(sample['key'])}</h2>"
     yield f"<p><small>{_text(sample['path'])}</small></p><p>"
-    yield from (
-        f'<span class="tag">{_text(tag)}</span>' for tag in [*tags, f"decoder: {sample['decoder']}"]
-    )
-    yield from (
-        f'<span class="tag warn">{_text(text)}</span>' for text, holds in warnings.items() if holds
-    )
+    for tag in [*tags, f"decoder: {sample['decoder']}"]:
+        yield f'<span class="tag">{_text(tag)}</span>'
+    for text in filter(warnings.get, warnings):
+        yield f'<span class="tag warn">{_text(text)}</span>'
     yield "</p>"
     if np.ndim(arrays.get("timestamps", 0)) == 2:
         for window in range(min(len(arrays["timestamps"]), _MAX_WINDOWS)):
@@ -137,13 +129,11 @@ def render(
     for sample in samples:
         parts += _sample(sample, augment, clip_settings.get("motion_block_pixels", 16))
     if failures:
-        first = f", the first {_MAX_FAILURES}" * (len(failures) > _MAX_FAILURES)
+        first = f", the first {_MAX_FAILURES}" if len(failures) > _MAX_FAILURES else ""
         parts.append(f"<section><h2>Failures: {len(failures):,}{first}</h2><table>")
         parts.append("<tr><th>Key</th><th>Kind</th><th>Cause</th></tr>")
         for failure in failures[:_MAX_FAILURES]:
-            cells = "".join(
-                f"<td>{_text(failure[name])}</td>" for name in ("key", "kind", "message")
-            )
-            parts.append(f"<tr>{cells}</tr>")
+            key, kind, message = (_text(failure[name]) for name in ("key", "kind", "message"))
+            parts.append(f"<tr><td>{key}</td><td>{kind}</td><td>{message}</td></tr>")
         parts.append("</table></section>")
     return "\n".join(parts) + "\n</html>\n"

@@ -1,7 +1,7 @@
 """Which array type the readers return."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,17 +24,13 @@ def reset_bridge() -> None:
 
 
 @contextmanager
-def _using(bridge: str) -> Iterator[None]:
+def use_torch() -> Iterator[None]:
     before = _state["bridge"]
-    set_bridge(bridge)
+    set_bridge("torch")
     try:
         yield
     finally:
         set_bridge(before)
-
-
-def use_torch() -> AbstractContextManager[None]:
-    return _using("torch")
 
 
 def bridge_out(tensor: torch.Tensor) -> Any:

@@ -65,11 +65,9 @@ class VideoReader:
         self._reader = open_at(size=(height, width) if min(height, width) > 0 else None)
         if min(height, width) <= 0 < max(height, width):  # the other side stays as it is
             with self._reader as native:
-                size = (
-                    height if height > 0 else native.height,
-                    width if width > 0 else native.width,
-                )
-            self._reader = open_at(size=size)
+                height = height if height > 0 else native.height
+                width = width if width > 0 else native.width
+            self._reader = open_at(size=(height, width))
         self._next = 0
 
     def __len__(self) -> int:
@@ -115,13 +113,12 @@ class VideoReader:
     def get_frame_timestamp(self, idx: Any) -> NDArray[np.float32]:
         """When each frame appears and leaves, in seconds: ([T,] 2)."""
         numbers = _numbers(idx, len(self))
-        return np.stack([self._edges[numbers], self._edges[numbers + 1]], axis=-1).astype(
-            np.float32
-        )
+        edges = self._edges.astype(np.float32)
+        return np.stack([edges[numbers], edges[numbers + 1]], axis=-1)
 
 
 class AudioReader:
-    """The whole sound as float32 (channels, samples), on the video's clock and on the CPU."""
+    """The whole audio as float32 (channels, samples), on the video's clock and on the CPU."""
 
     @_as_decord_errors()
     def __init__(
@@ -155,7 +152,7 @@ class AudioReader:
         return self.shape[1] / self.sample_rate
 
     def add_padding(self) -> int:
-        """The sound already starts at time 0."""
+        """The audio already starts at time 0."""
         return 0
 
 

@@ -150,7 +150,7 @@ class AudioTrack:
 def _mark_breaks(frames: Iterable[tuple[float, av.AudioFrame]]) -> Iterator[_Timed]:
     """Give a time to each frame that does not follow on from the one before, and None to the rest.
 
-    Timestamps are rounded and often jitter. Obeying each would put clicks in the sound, so a
+    Timestamps are rounded and often jitter. Obeying each would put clicks in the audio, so a
     frame moves only if the next few agree that the clock has moved.
     """
     source = iter(frames)
@@ -198,7 +198,7 @@ def _resample(
 
 
 class _Stretch:
-    """Sound without a break, in one format."""
+    """Audio without a break, in one format."""
 
     def __init__(self, start_seconds: float, form: AudioInput, lead_seconds: float) -> None:
         """`lead_seconds` is how much of its beginning is not wanted."""

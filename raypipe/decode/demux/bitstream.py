@@ -43,7 +43,7 @@ class Bitstream:
         """Take note of headers that the container carries outside the packets."""
 
     def traits(self, data: memoryview, marked_key: bool) -> int:
-        return ENTRY * marked_key
+        return ENTRY if marked_key else 0
 
     def for_hardware(self, data: bytes) -> bytes:
         """A packet as NVDEC's parser takes it."""
@@ -164,10 +164,11 @@ class _H264(_NalStream):
         if head[0] & 31 == 5:
             return ENTRY | CLOSED
         slice_type = _H264_SLICE_TYPES[head[1]]
+        direction = BIDIRECTIONAL if slice_type == 1 else 0
         if not head[0] & 0x60:
-            return DROPPABLE | BIDIRECTIONAL * (slice_type == 1)
+            return DROPPABLE | direction
         # Intra-refresh streams mark P pictures as key frames, but need several to recover.
-        return ENTRY * (marked_key and slice_type == 2) | BIDIRECTIONAL * (slice_type == 1)
+        return ENTRY if marked_key and slice_type == 2 else direction
 
 
 class _Hevc(_NalStream):
@@ -202,7 +203,7 @@ class _Hevc(_NalStream):
         # A "sub-layer non-reference" picture may still serve higher temporal layers.
         droppable = kind <= 14 and kind % 2 == 0 and layer >= self._top_layer
         decodable_leading = kind in (6, 7)
-        return DROPPABLE * droppable | CLOSED * decodable_leading
+        return (DROPPABLE if droppable else 0) | (CLOSED if decodable_leading else 0)
 
 
 class _Mpeg12(Bitstream):
@@ -219,7 +220,7 @@ class _Mpeg12(Bitstream):
             elif code in (0xB8, 0x00) and sequence_start is not None:
                 self.headers, sequence_start = bytes(data[sequence_start:start]), None
             if code == 0xB8 and offset + 5 <= len(data):
-                closed = CLOSED * (data[offset + 4] >> 6 & 1)
+                closed = CLOSED if data[offset + 4] & 0x40 else 0
             elif code == 0x00:
                 kind = data[offset + 2] >> 3 & 7
                 return {1: ENTRY | closed, 3: DROPPABLE | BIDIRECTIONAL}.get(kind, 0)
@@ -244,7 +245,7 @@ class _Mpeg4(Bitstream):
                 self.headers, has_headers = bytes(data[:start]), False
             if code == 0xB6:
                 traits = {0: ENTRY, 2: DROPPABLE | BIDIRECTIONAL}.get(data[offset + 1] >> 6, 0)
-                return traits | IRREGULAR * (len(data) <= self._MAX_PLACEHOLDER_BYTES)
+                return traits | IRREGULAR if len(data) <= self._MAX_PLACEHOLDER_BYTES else traits
         return IRREGULAR if len(data) <= _MAX_MPEG_HEADER_BYTES else DAMAGED
 
 
@@ -261,7 +262,7 @@ class _Vp9(Bitstream):
     def traits(self, data: memoryview, marked_key: bool) -> int:
         bits = f"{int.from_bytes(bytes(data[:12]).ljust(12)):096b}"
         profile = int(bits[3] + bits[2], 2)
-        at = 4 + (profile == 3)
+        at = 5 if profile == 3 else 4
         repeats_a_picture, is_inter, is_shown = (bit == "1" for bit in bits[at : at + 3])
         if repeats_a_picture:
             return 0
@@ -270,7 +271,7 @@ class _Vp9(Bitstream):
         if is_inter:
             return traits
         colour_start = at + 28
-        at = colour_start + (profile >= 2)
+        at = colour_start + 1 if profile >= 2 else colour_start
         is_rgb = bits[at : at + 3] == "111"
         at += 3 + (profile % 2 if is_rgb else 1 + 3 * (profile % 2))
         self.formats.add((profile, bits[colour_start : at + 32]))  # colour, width and height
@@ -300,7 +301,7 @@ class _Av1(Bitstream):
         if marked_key:
             self._find_sequence_header(data)
             self.formats.add(self.headers)
-        return ENTRY * marked_key
+        return ENTRY if marked_key else 0
 
 
 _READERS: dict[str, type[Bitstream]] = {

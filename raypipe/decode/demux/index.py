@@ -1,5 +1,6 @@
 """Which packet holds which frame. Built from the packets, never from a header's counts."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -9,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from raypipe.decode.demux.bitstream import CLOSED, ENTRY
+from raypipe.decode.demux.bitstream import CLOSED, DROPPABLE, ENTRY
 from raypipe.decode.demux.packets import PacketStore
 from raypipe.decode.demux.timeline import Timeline
 
@@ -21,7 +22,7 @@ class FrameIndex:
     positions: NDArray[np.int64]
     """The position of each shown frame's packet. Shape (frames,)."""
     ranks: list[int]
-    """By position, counting the pictures that are decoded but not shown."""
+    """By position, counting the frames that are decoded but not shown."""
     traits: list[int]
     """By position; see `bitstream`."""
     entries: list[int]
@@ -42,8 +43,23 @@ class FrameIndex:
         return np.flatnonzero(np.isin(self.positions, self.entries))
 
     def needs_earlier_gop(self, position: int, entry: int) -> bool:
-        """Whether a packet after `entry` is a leading picture that predicts from before it."""
+        """Whether a packet after `entry` is a leading frame that predicts from before it."""
         return _needs_earlier_gop(self.ranks, self.traits, position, entry)
+
+    def is_reference(self, position: int, entry: int) -> bool:
+        """Whether later frames can predict from a packet, when decoding starts at `entry`."""
+        return not self.traits[position] & DROPPABLE and not self.needs_earlier_gop(position, entry)
+
+    def dependencies(self, position: int, extra_gops: int = 0) -> range:
+        """Return the positions that a frame's packet can depend on, its own included."""
+        at = bisect_right(self.entries, position) - 1
+        while at > 0 and self.needs_earlier_gop(position, self.entries[at]):
+            at -= 1
+        stop = position + 1
+        # A frame can end in a packet that shows nothing of its own, such as its second field.
+        while stop < len(self.ranks) and self.ranks[stop] < 0:
+            stop += 1
+        return range(self.entries[max(at - extra_gops, 0)], stop)
 
 
 def _needs_earlier_gop(ranks: list[int], traits: list[int], position: int, entry: int) -> bool:
@@ -57,7 +73,7 @@ def index_from_timestamps(
     tick: Fraction,
     origin_ticks: int | None,
 ) -> FrameIndex | None:
-    """For streams with one picture per packet and distinct, true timestamps. None if none shows.
+    """For streams with one frame per packet and distinct, true timestamps. None if none shows.
 
     `hidden` holds the positions that an edit list leaves out. `origin_ticks` is the timestamp of
     the file's first frame, if that is not among these packets.
@@ -66,7 +82,7 @@ def index_from_timestamps(
     order = np.argsort(pts)
     ranks: list[int] = np.argsort(order).tolist()
     entries = [position for position, each in enumerate(traits) if each & ENTRY]
-    # A recording that starts mid-stream opens with pictures whose references it lacks.
+    # A recording that starts mid-stream opens with frames whose references it lacks.
     first = entries[0]
     shown = [
         position
@@ -91,10 +107,10 @@ def index_from_survey(
     tick: Fraction,
     has_display_times: bool,
 ) -> FrameIndex:
-    """From `shown`, the positions in the order that an in-order decode gave their pictures."""
+    """From `shown`, the positions in the order that an in-order decode gave their frames."""
     stamps = packets.pts if has_display_times else packets.dts
     known = [stamp for stamp in stamps if stamp is not None]
-    # Stamps that rise in decode order belong to the time slots, not to the pictures.
+    # Stamps that rise in decode order belong to the time slots, not to the frames.
     slots = sorted(shown) if len(known) == len(stamps) and is_rising(known) else shown
     ticks = _mend([stamps[at] for at in slots], [packets.durations[at] for at in slots], tick)
     ranks = [-1] * len(packets)

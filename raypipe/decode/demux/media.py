@@ -13,7 +13,7 @@ from raypipe.decode.demux.packets import demux
 from raypipe.decode.demux.seeking import is_worth_seeking, read_span
 from raypipe.decode.demux.source import Source, SourceLike
 from raypipe.decode.demux.truncation import is_truncated
-from raypipe.decode.demux.video_track import Tuning, VideoTrack
+from raypipe.decode.demux.video_track import DecoderOptions, VideoTrack
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would draw the text as a video
@@ -34,7 +34,7 @@ class MediaFile:
         audio: bool,
         video_stream: int | None = None,
         keep_truncated: bool = False,
-        tuning: Tuning = Tuning(),  # noqa: B008
+        options: DecoderOptions = DecoderOptions(),  # noqa: B008
         span: tuple[float, float] | None = None,
         quickly: bool = True,
     ) -> None:
@@ -52,13 +52,15 @@ class MediaFile:
             self.truncated = is_truncated(self._source, self.container)
             if span and not self.truncated and is_worth_seeking(self.container, span):
                 pictures, sound = self._choose_streams(audio, video_stream)
-                found = read_span(self._source, pictures, sound, tuning, span) if pictures else None
+                found = (
+                    read_span(self._source, pictures, sound, options, span) if pictures else None
+                )
                 if found:
                     (self.video, self.audio), self.is_whole = found, False
                 else:
                     self.container = stack.enter_context(self._source.open_container())
             if self.is_whole and (not self.truncated or keep_truncated):
-                self._demux(*self._choose_streams(audio, video_stream), tuning)
+                self._demux(*self._choose_streams(audio, video_stream), options)
             self.has_audio = bool(self.audio if audio else self.container.streams.audio)
             if self.truncated and not (keep_truncated and (self.video or self.audio)):
                 cause = f"the file stops early, after {self._source.size_bytes:,} bytes"
@@ -83,10 +85,10 @@ class MediaFile:
         return pictures, sound
 
     def _demux(
-        self, pictures: VideoStream | None, sound: av.AudioStream | None, tuning: Tuning
+        self, pictures: VideoStream | None, sound: av.AudioStream | None, options: DecoderOptions
     ) -> None:
         container = self.container
-        video = VideoTrack(self._source, pictures, tuning) if pictures else None
+        video = VideoTrack(self._source, pictures, options) if pictures else None
         audio = AudioTrack(self._source, sound) if sound else None
         streams: list[Stream] = [stream for stream in (pictures, sound) if stream]
         last_is_partial = False

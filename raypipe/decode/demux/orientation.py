@@ -1,4 +1,4 @@
-"""How a stored picture must be turned to be upright."""
+"""How a stored frame must be turned to be upright."""
 
 import io
 import struct
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import torch
 
-Pictures = TypeVar("Pictures", "torch.Tensor", NDArray[Any])
+Images = TypeVar("Images", "torch.Tensor", NDArray[Any])
 _FITS_IN_MP4 = ("h264", "hevc", "av1", "vp9", "mpeg4", "mpeg2video", "mpeg1video")
 
 
@@ -30,13 +30,14 @@ class Orientation(NamedTuple):
         a, b, _, c, d = matrix[:5]
         return cls(True, c < 0, b < 0) if abs(b) > abs(a) else cls(False, a < 0, d < 0)
 
-    def apply(self, pictures: Pictures) -> Pictures:
+    def apply(self, frames: Images) -> Images:
         """Turn (..., H, W) of any dtype, on its own device."""
         if self.transpose:
-            pictures = pictures.swapaxes(-1, -2)
-        if not (axes := (-1,) * self.flip_horizontal + (-2,) * self.flip_vertical):
-            return pictures
-        return np.flip(pictures, axes) if isinstance(pictures, np.ndarray) else pictures.flip(axes)
+            frames = frames.swapaxes(-1, -2)
+        flips = {-1: self.flip_horizontal, -2: self.flip_vertical}
+        if not (axes := tuple(axis for axis, is_flipped in flips.items() if is_flipped)):
+            return frames
+        return np.flip(frames, axes) if isinstance(frames, np.ndarray) else frames.flip(axes)
 
 
 def declared_orientation(stream: VideoStream, codec: str) -> Orientation | None:

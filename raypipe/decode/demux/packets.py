@@ -25,12 +25,43 @@ _MAX_PACKETS_READ_PAST = 256
 
 
 def demux(container: InputContainer, streams: list[Stream]) -> Iterator[Packet]:
-    """The packets that hold data."""
+    """Yield the packets of these streams that hold data."""
     for packet in container.demux(streams) if streams else ():
         if packet.size:
             yield packet
         elif packet.pts is None and packet.dts is None and packet.pos is None:
             return  # PyAV's end marks, among which it fails if a stream has appeared mid-file
+
+
+def new_packet(data: bytes) -> Packet:
+    """Return a packet that FFmpeg has allocated, as its decoders read a little past the end."""
+    packet: Packet = av.Packet(len(data))
+    packet.update(data)
+    return packet
+
+
+class NotInPlanError(LookupError):
+    """A plan that was pickled lacks a packet. Execute the original, which has the whole file."""
+
+
+class CopiedPackets:
+    """Some of a `PacketStore`'s packets as plain bytes, which need no file and can be pickled."""
+
+    def __init__(self, store: "PacketStore", positions: Sequence[int]) -> None:
+        self.pts = store.pts
+        self._data = {
+            position: bytes(packet)
+            for position, packet in store.fetch(positions)
+            # PyAV cannot put side data back into a packet, and frames would be wrong without this.
+            if not (packet.has_sidedata("palette") or packet.has_sidedata("new_extradata"))
+        }
+
+    def fetch(self, positions: Sequence[int]) -> Iterator[tuple[int, Packet]]:
+        for position in positions:
+            if position not in self._data:
+                raise NotInPlanError(f"packet {position} was not copied with the plan")
+            heartbeat.beat()
+            yield position, new_packet(self._data[position])
 
 
 class PacketStore:
@@ -41,7 +72,7 @@ class PacketStore:
         self.dts: list[int | None] = []
         self.durations: list[int] = []
         self.offsets = array("q")
-        """In the file, or -1."""
+        """Where each packet lies in the file, or -1 if that is unknown."""
         self.sizes = array("q")
         self._kept: list[Packet] = []
         self._total_bytes = 0
@@ -68,7 +99,7 @@ class PacketStore:
             del column[count:]
 
     def fetch(self, positions: Sequence[int]) -> Iterator[tuple[int, Packet]]:
-        """(position, packet) for rising positions. One fetch at a time."""
+        """Yield (position, packet) for rising positions. Only one fetch may run at a time."""
         reread: Iterator[tuple[int, Packet]] | None = None
         at = -1
         for position in positions:

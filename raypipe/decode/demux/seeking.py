@@ -20,7 +20,7 @@ from raypipe.decode.demux.audio_track import AudioTrack
 from raypipe.decode.demux.packets import Packet, demux
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.truncation import is_fragmented_mp4
-from raypipe.decode.demux.video_track import Tuning, VideoTrack
+from raypipe.decode.demux.video_track import DecoderOptions, VideoTrack
 from raypipe.errors import raise_if_out_of_memory
 
 _MIN_SAVED_SECONDS = 30
@@ -62,7 +62,7 @@ def read_span(
     source: Source,
     pictures: VideoStream,
     sound: av.AudioStream | None,
-    tuning: Tuning,
+    options: DecoderOptions,
     span: tuple[float, float],
 ) -> tuple[VideoTrack, AudioTrack | None] | None:
     """Tracks that cover (start, end) on the whole file's clock. None leaves the container used."""
@@ -70,7 +70,7 @@ def read_span(
     assert isinstance(container, InputContainer)
     is_mp4 = _format_of(container) == "mov"
     streams: list[Stream] = [stream for stream in (pictures, sound) if stream]
-    head = video = VideoTrack(source, pictures, tuning)
+    head = video = VideoTrack(source, pictures, options)
     audio = AudioTrack(source, sound) if sound else None
     packets = demux(container, streams)
     for packet in packets:
@@ -88,7 +88,7 @@ def read_span(
     else:
         container.seek(math.floor((start - _MARGIN_SECONDS) / head.tick), stream=pictures)
         packets = demux(container, streams)
-        video = VideoTrack(source, pictures, tuning, head)
+        video = VideoTrack(source, pictures, options, head)
         audio = AudioTrack(source, sound) if sound else None
     reached_end = _read_past(end + _MARGIN_SECONDS, packets, video, audio)
 
@@ -149,7 +149,7 @@ def _count(stream: VideoStream, head: VideoTrack, part: VideoTrack) -> int | Non
         return int(np.searchsorted(head.index.timeline.timestamps, index.timeline.timestamps[0]))
     if any(each.is_discard or not each.size for each in islice(table, len(head.packets), first)):
         return None
-    # The part's leading pictures cannot be decoded from it, but the whole file shows them.
+    # The part's leading frames cannot be decoded from it, but the whole file shows them.
     leading = part.unhidden_count - len(index.positions)
     return len(head.index.positions) + first - len(head.packets) + leading
 
@@ -161,7 +161,7 @@ def _infer(stream: VideoStream, head: VideoTrack, part: VideoTrack, is_last: boo
     fps, tick = float(stream.average_rate), float(head.tick)
     key_seconds = np.array([each.timestamp for each in stream.index_entries]) * tick
     key_seconds = key_seconds[key_seconds >= head.index.origin_seconds] - head.index.origin_seconds
-    # The last pictures of a stretch lack some that are shown between them.
+    # The last frames of a stretch lack some that are shown between them.
     first = head.index.timeline.timestamps[: _REORDER_PACKETS // 2]
     ours = part.index.timeline.timestamps[: None if is_last else -_REORDER_PACKETS // 2]
     for seconds in (first, ours, key_seconds):

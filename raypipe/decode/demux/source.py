@@ -36,20 +36,21 @@ class Source:
         self._file: IO[bytes]
         if isinstance(source, str | os.PathLike):
             self.name = os.fspath(source)
-            with heartbeat.waiting_for_storage:
+            with heartbeat.waiting_for_storage():
                 self._file = self._open(locations.local_path(self.name))
         elif isinstance(source, bytes | bytearray | memoryview):
             self.name, self._file = "<bytes>", io.BytesIO(source)
         elif hasattr(source, "read"):
             self.name = str(getattr(source, "name", "<file object>"))
-            self._owned = not (hasattr(source, "seek") and getattr(source, "seekable", _yes)())
+            can_seek = hasattr(source, "seek") and getattr(source, "seekable", lambda: True)()
+            self._owned = not can_seek
             self._file = io.BytesIO(source.read()) if self._owned else source
         else:
             raise TypeError(f"expected a path, URL, bytes or file object, not {source!r}")
         self._file.seek(0, os.SEEK_END)
         self.size_bytes = self._file.tell()
         self.identity: object = None
-        """Equal for two sources of the same path, unless the file has changed. Else None."""
+        """For a path or URL, this stays equal until the file changes. For bytes it is None."""
         if isinstance(source, str | os.PathLike):
             changed_ns = os.fstat(self._descriptor).st_mtime_ns if self._descriptor else None
             self.identity = (self.name, self.size_bytes, changed_ns)
@@ -80,10 +81,10 @@ class Source:
         return open(descriptor, "rb", buffering=0)
 
     def read_at(self, offset: int, count: int) -> bytes:
-        """Up to `count` bytes from `offset`."""
+        """Return up to `count` bytes from `offset`."""
         if not 0 <= offset < self.size_bytes:
             return b""
-        with heartbeat.waiting_for_storage:
+        with heartbeat.waiting_for_storage():
             if self._descriptor is not None:  # pread keeps no offset for a forked process to share
                 return os.pread(self._descriptor, count, offset)
             with self._lock:
@@ -91,7 +92,7 @@ class Source:
                 return self._file.read(count)
 
     def open_container(self, quickly: bool = True, audio: bool = True) -> InputContainer:
-        """A demuxer with a read position of its own.
+        """Open a demuxer with a read position of its own.
 
         With `quickly`, an MP4's H.264 streams may have no `pix_fmt`; `sps` then tells the format.
         Without `audio` as well, its audio streams are listed but not looked into.
@@ -127,7 +128,7 @@ class Source:
 
 @functools.cache
 def _trial_decoders(audio: bool) -> str:
-    """Those with which FFmpeg may decode a stream's beginning when it opens a file."""
+    """List the decoders with which FFmpeg may try a stream's beginning when it opens a file."""
     names = (name for name in av.codecs_available if "264" not in name)
     return ",".join(sorted(name for name in names if audio or "aac" not in name))
 
@@ -138,10 +139,6 @@ def _needs_no_decoding(stream: av.VideoStream) -> bool:
         return True
     found = usual_format(context.extradata or b"")
     return found is not None and found.shape == (context.height, context.width)
-
-
-def _yes() -> bool:
-    return True
 
 
 class _Cursor:

@@ -1,6 +1,6 @@
-"""The picture format in an H.264 sequence parameter set (ITU-T H.264, 7.3.2.1 and E.1.1).
+"""The frame format in an H.264 sequence parameter set (ITU-T H.264, 7.3.2.1 and E.1.1).
 
-FFmpeg learns it by decoding a picture when it opens a file, which can cost more than the one frame
+FFmpeg learns it by decoding a frame when it opens a file, which can cost more than the one frame
 that is wanted. Only the usual kind of header is read here; for any other, FFmpeg is asked.
 """
 
@@ -14,8 +14,8 @@ _PLAIN_PROFILES, _HIGH_PROFILE = (66, 77), 100
 _EXPLICIT_ASPECT = 255
 
 
-class PictureFormat(NamedTuple):
-    """Of progressive 8-bit 4:2:0 pictures. None stands for what the header leaves open."""
+class FrameFormat(NamedTuple):
+    """Of progressive 8-bit 4:2:0 frames. None stands for what the header leaves open."""
 
     shape: Shape
     pixel_aspect: Fraction | None
@@ -40,7 +40,7 @@ class _Bits:
 
 
 @functools.lru_cache(64)
-def usual_format(extradata: bytes) -> PictureFormat | None:
+def usual_format(extradata: bytes) -> FrameFormat | None:
     """From an `avcC` record with one parameter set. None if anything about it is unusual."""
     if len(extradata) < 12 or extradata[0] != 1 or extradata[5] & 31 != 1:
         return None
@@ -50,7 +50,7 @@ def usual_format(extradata: bytes) -> PictureFormat | None:
         return None
 
 
-def _parse(bits: _Bits) -> PictureFormat | None:
+def _parse(bits: _Bits) -> FrameFormat | None:
     profile = bits.read(8)
     bits.read(16), bits.golomb()  # constraints and level; the set's id
     if profile == _HIGH_PROFILE:
@@ -84,4 +84,4 @@ def _parse(bits: _Bits) -> PictureFormat | None:
             matrix = bits.read(24) & 255 if bits.read() else None
     if left or top or matrix not in (None, 1, 2, 5, 6):
         return None
-    return PictureFormat(shape, aspect, full_range, matrix)
+    return FrameFormat(shape, aspect, full_range, matrix)

@@ -39,7 +39,7 @@ class Timeline:
         if rounded and abs(last_ticks - steps.mean()) < 1:
             last_ticks = float(steps.mean())
         duration = float(seconds[-1]) + last_ticks * tick.numerator / tick.denominator
-        return cls(seconds, duration, _FLOAT_SLACK_SECONDS + rounded * float(tick) / 2)
+        return cls(seconds, duration, _FLOAT_SLACK_SECONDS + (float(tick) / 2 if rounded else 0))
 
     def __len__(self) -> int:
         return len(self.timestamps)

@@ -6,7 +6,7 @@ byte lengths in a container's own structure are reliable, so those are what is c
 
 import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from av.container import InputContainer
 
@@ -25,9 +25,8 @@ _TAIL_BYTES = 1 << 17
 def is_truncated(source: Source, container: InputContainer) -> bool:
     check = _CHECKS.get(container.format.name.split(",")[0])
     if check is _mp4:  # covers a data box whose length is given as "to the end of the file"
-        tables = (
-            each.index_entries for each in (*container.streams.video, *container.streams.audio)
-        )
+        streams = (*container.streams.video, *container.streams.audio)
+        tables = (stream.index_entries for stream in streams)
         ends = (table[len(table) - 1] for table in tables if len(table))
         if any(last.pos + last.size > source.size_bytes for last in ends):
             return True
@@ -35,36 +34,32 @@ def is_truncated(source: Source, container: InputContainer) -> bool:
 
 
 def _mp4(source: Source) -> bool:
-    offset = 0
-    while len(header := source.read_at(offset, 16)) >= 8:
-        size, kind = _box(header)
-        if size < 8:
-            return False
-        if offset + size > source.size_bytes:
-            return kind in _MP4_BOXES  # anything else is junk after the end, and harmless
-        indexed_bytes = _indexed_bytes(source.read_at(offset, size)) if kind == b"sidx" else 0
-        offset += size
-        if offset + indexed_bytes > source.size_bytes:
+    for start, end, kind in _boxes(source):
+        if end > source.size_bytes:
+            return kind in _MP4_BOXES  # Anything else is junk after the end, and harmless.
+        indexed_bytes = _indexed_bytes(source.read_at(start, end - start)) if kind == b"sidx" else 0
+        if end + indexed_bytes > source.size_bytes:
             return True
-        if kind == b"moof" and offset + 8 > source.size_bytes:
+        if kind == b"moof" and end + 8 > source.size_bytes:
             return True
     return False
 
 
 def is_fragmented_mp4(source: Source) -> bool:
+    return any(kind == b"moof" for _, _, kind in _boxes(source))
+
+
+def _boxes(source: Source) -> Iterator[tuple[int, int, bytes]]:
+    """Yield the start, end and kind of an MP4 file's outermost boxes."""
     offset = 0
     while len(header := source.read_at(offset, 16)) >= 8:
-        size, kind = _box(header)
-        if kind == b"moof" or size < 8:
-            return kind == b"moof"
+        size, kind = struct.unpack_from(">I4s", header)
+        if size == 1:  # The real size follows, in 64 bits.
+            size = int.from_bytes(header[8:].ljust(8, b"\xff"))
+        if size < 8:
+            return
+        yield offset, offset + size, kind
         offset += size
-    return False
-
-
-def _box(header: bytes) -> tuple[int, bytes]:
-    """The size and kind of the MP4 box that begins with these 8 to 16 bytes."""
-    size, kind = struct.unpack_from(">I4s", header)
-    return (int.from_bytes(header[8:].ljust(8, b"\xff")) if size == 1 else size), kind
 
 
 def _indexed_bytes(sidx: bytes) -> int:

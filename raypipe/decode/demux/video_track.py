@@ -1,13 +1,14 @@
 """A demuxed video stream: its packets, its format and its index."""
 
+import copy
 import math
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from functools import cached_property
-from operator import itemgetter
-from typing import NamedTuple
+from functools import cached_property, reduce
+from operator import itemgetter, or_
+from typing import NamedTuple, Self
 
 import av
 from av.video.stream import VideoStream
@@ -21,31 +22,45 @@ from raypipe.decode.demux.index import (
     is_rising,
 )
 from raypipe.decode.demux.orientation import Orientation, declared_orientation, frame_orientation
-from raypipe.decode.demux.packets import RESTART_SECONDS, Packet, PacketStore
+from raypipe.decode.demux.packets import (
+    RESTART_SECONDS,
+    CopiedPackets,
+    Packet,
+    PacketStore,
+    new_packet,
+)
 from raypipe.decode.demux.source import Source
-from raypipe.decode.demux.sps import PictureFormat, usual_format
-from raypipe.decode.geometry import Shape, displayed_shape
-from raypipe.decode.plan import Run, plan_runs
+from raypipe.decode.demux.sps import usual_format
+from raypipe.decode.geometry import Framing, Shape, displayed_shape
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _FULL_RANGE = 2
 _PROGRESSIVE = (0, 1)  # field orders: unknown, progressive
 _NO_DISPLAY_TIMES = ("avi", "asf")
+# What a container tells libavcodec about a stream, and so what a copy of a track has to tell it.
+_SETTINGS = (
+    *("extradata", "width", "height", "pix_fmt", "codec_tag", "bits_per_coded_sample"),
+    *("colorspace", "color_range", "reorder_depth", "thread_count", "options"),
+)
 
 
-class Tuning(NamedTuple):
-    """How libavcodec is to decode. It cannot be changed once a picture has been decoded."""
+class DecoderOptions(NamedTuple):
+    """How libavcodec is to decode. It cannot be changed once a frame has been decoded."""
 
     motion_vectors: bool = False
     deblock_below_side: float = math.inf
-    """Pictures whose short side is at least this are decoded without the loop filter."""
+    """Frames whose short side is at least this are decoded without the loop filter."""
 
 
 class VideoTrack:
-    """Feed it every packet with `add`; the rest is worked out on first use."""
+    """One video stream. Give it every packet with `add`. The rest is worked out on first use."""
 
     def __init__(
-        self, source: Source, stream: VideoStream, tuning: Tuning, head: "VideoTrack | None" = None
+        self,
+        source: Source,
+        stream: VideoStream,
+        options: DecoderOptions,
+        head: "VideoTrack | None" = None,
     ) -> None:
         """`head` is the start of the stream, for a track that begins at a later key frame."""
         self.name = source.name
@@ -60,9 +75,13 @@ class VideoTrack:
         self.pixel_format = context.pix_fmt or "unknown"
         self.matrix = context.colorspace
         self.full_range = context.color_range == _FULL_RANGE or self.pixel_format[:4] == "yuvj"
-        self._header_aspect = Fraction(1)
-        if self.codec == "h264" and not context.pix_fmt:
-            self._adopt(usual_format(context.extradata or b""))
+        self._header_aspect, extradata = Fraction(1), context.extradata or b""
+        if self.codec == "h264" and not context.pix_fmt and (header := usual_format(extradata)):
+            # FFmpeg has not decoded this stream, so its header is read here.
+            self.full_range = self.full_range if header.full_range is None else header.full_range
+            self.matrix = self.matrix if header.matrix is None else header.matrix
+            self.pixel_format = "yuvj420p" if self.full_range else "yuv420p"
+            self._header_aspect = header.pixel_aspect or Fraction(1)
         self.interlaced = context.field_order not in _PROGRESSIVE
         self._declared = Shape(context.height, context.width)
         self._declared_aspect = stream.sample_aspect_ratio
@@ -70,7 +89,6 @@ class VideoTrack:
         self._pixel_aspects: dict[Shape, Fraction] = {}
 
         self.packets = PacketStore(source, stream)
-        extradata = context.extradata or b""
         self.bitstream = open_bitstream(self.codec, extradata, context.codec.intra_only)
         self._headers = [(0, self.bitstream.headers)]
         self._origin_ticks: int | None = None
@@ -85,18 +103,12 @@ class VideoTrack:
         context.options = {"max_pixels": str(limits.MAX_CODED_PIXELS)}
         if self.codec == "hevc":  # its decoder otherwise passes over damage without a sign
             context.options["err_detect"] = "explode"
-        if tuning.motion_vectors:
+        if options.motion_vectors:
             context.options["flags2"] = "+export_mvs"
-        if min(self._declared) >= tuning.deblock_below_side:
+        if min(self._declared) >= options.deblock_below_side:
             context.options["skip_loop_filter"] = "all"
-
-    def _adopt(self, header: PictureFormat | None) -> None:
-        """For a stream that FFmpeg has not decoded. Its header overrides the container."""
-        if header:
-            self.full_range = self.full_range if header.full_range is None else header.full_range
-            self.matrix = self.matrix if header.matrix is None else header.matrix
-            self.pixel_format = "yuvj420p" if self.full_range else "yuv420p"
-            self._header_aspect = header.pixel_aspect or Fraction(1)
+        self._decoder_name = context.name
+        self._context_settings = {name: copy.copy(getattr(context, name)) for name in _SETTINGS}
 
     def add(self, packet: Packet) -> None:
         position = len(self.packets)
@@ -113,10 +125,11 @@ class VideoTrack:
 
     def drop_incomplete_end(self, last_is_partial: bool) -> None:
         """Of a truncated stream, keep the packets up to the first that does not decode."""
-        self._keep(len(self._traits) - last_is_partial)
+        if last_is_partial:
+            self._keep(len(self._traits) - 1)
         if entries := [at for at, traits in enumerate(self._traits) if traits & ENTRY][-2:]:
             damaged = set(self._marked_corrupt)
-            deque(self.decode(list(range(entries[0], len(self._traits))), damaged), maxlen=0)
+            deque(self.decode(range(entries[0], len(self._traits)), damaged), maxlen=0)
             self._keep(min((at for at in damaged if at >= entries[-1]), default=len(self._traits)))
 
     def _keep(self, count: int) -> None:
@@ -142,19 +155,17 @@ class VideoTrack:
 
         MPEG-TS reports the same where whole segments were joined, just ahead of a key frame.
         """
-        return {at for at, traits in enumerate(self._traits) if traits & DAMAGED} | {
-            position
-            for position in self._marked_corrupt
-            if not any(traits & ENTRY for traits in self._traits[position + 1 : position + 3])
-        }
+        damaged = {at for at, traits in enumerate(self._traits) if traits & DAMAGED}
+        for position in self._marked_corrupt:
+            if not any(traits & ENTRY for traits in self._traits[position + 1 : position + 3]):
+                damaged.add(position)
+        return damaged
 
     @cached_property
     def timestamps_are_trusted(self) -> bool:
         """Whether sorting by timestamp is sure to give the frames that a decoder would show."""
         pts = [stamp for stamp in self.packets.pts if stamp is not None]
-        traits = 0
-        for each in set(self._traits):
-            traits |= each
+        traits = reduce(or_, set(self._traits), 0)
         if not traits & ENTRY or traits & IRREGULAR or not self.bitstream.one_picture_per_packet:
             return False
         if self.interlaced and self.codec in ("h264", "hevc"):  # a packet may hold one field
@@ -168,7 +179,7 @@ class VideoTrack:
 
     @cached_property
     def index(self) -> FrameIndex:
-        limits.check_picture(self.name, *self._declared)
+        limits.check_frame_size(self.name, *self._declared)
         if self.timestamps_are_trusted:
             index = index_from_timestamps(
                 self.packets, self._traits, self._hidden, self.tick, self._origin_ticks
@@ -217,12 +228,12 @@ class VideoTrack:
         return next((at for at, traits in enumerate(self._traits) if traits & ENTRY), 0)
 
     def _survey(self) -> FrameIndex | None:
-        """Decode everything once, to learn which packets show a picture and in what order."""
+        """Decode everything once, to learn which packets show a frame and in what order."""
         first = self._first_entry()
         shown: list[int] = []
         entries = {first}
         damaged = set(self.known_damage)
-        for position, frame in self.decode(list(range(first, len(self.packets))), damaged):
+        for position, frame in self.decode(range(first, len(self.packets)), damaged):
             if position not in self._hidden:
                 shown.append(position)
                 if frame.key_frame and self._traits[position] & ENTRY:
@@ -231,8 +242,8 @@ class VideoTrack:
             raise DecodeError("unsupported", self.name, "its packets hold several pictures each")
         if not shown:
             return None
-        # Errors among the first key frame's leading pictures come from starting mid-stream. Any
-        # other picture that is lost would shift the number of every later frame.
+        # Errors among the first key frame's leading frames come from starting mid-stream. Any
+        # other frame that is lost would shift the number of every later frame.
         settled = sorted(shown)[:2][-1]
         lost = sorted(at for at in damaged - set(shown) - self._hidden if at > settled)
         if lost:
@@ -241,14 +252,14 @@ class VideoTrack:
             self.packets, self._traits, shown, sorted(entries), self.tick, self._has_display_times
         )
 
-    def decode(self, run: Run, damaged: set[int]) -> Iterator[tuple[int, av.VideoFrame]]:
-        """Run libavcodec. Yields (position, picture) as shown, and adds to `damaged`."""
+    def decode(self, run: Sequence[int], damaged: set[int]) -> Iterator[tuple[int, av.VideoFrame]]:
+        """Run libavcodec. Yields (position, frame) as shown, and adds to `damaged`."""
         self._context.flush_buffers()
         for position, packet in self.packets.fetch(run):
             if position == run[0] and len(self._headers) > 1:
-                packet = _copy(packet, self.headers_at(position))
+                packet = new_packet(self.headers_at(position) + bytes(packet))
             elif position in self._hidden:  # libavcodec would withhold it, and its damage report
-                packet = _copy(packet, b"")
+                packet = new_packet(bytes(packet))
             packet.pts = position
             yield from self._decode_packet(packet, position, damaged)
         yield from self._decode_packet(None, run[-1], damaged)
@@ -274,20 +285,20 @@ class VideoTrack:
     @cached_property
     def _first_frame(self) -> av.VideoFrame:
         first = int(self.index.positions[0])
-        for position, frame in self.decode(plan_runs(self.index, {first})[0], set()):
+        for position, frame in self.decode(self.index.dependencies(first), set()):
             if position == first:
                 return frame
         raise DecodeError("unreadable", self.name, "its first picture cannot be decoded")
 
     @cached_property
     def stored_shape(self) -> Shape:
-        """The size of the first picture, as it is coded."""
+        """The size of the first frame, as it is coded."""
         if self.format_changes or not all(self._declared):
             return Shape(self._first_frame.height, self._first_frame.width)
         return self._declared
 
     def pixel_aspect(self, stored: Shape) -> Fraction:
-        """The width of a pixel over its height, in this stream's pictures of the given size."""
+        """The width of a pixel over its height, in this stream's frames of the given size."""
         declared = self._declared_aspect
         if declared and stored == self._declared:
             return declared
@@ -302,13 +313,30 @@ class VideoTrack:
 
     @property
     def native_shape(self) -> Shape:
-        """The size at which a player shows the first picture."""
+        """The size at which a player shows the first frame."""
         stored = self.stored_shape
         return displayed_shape(stored, self.pixel_aspect(stored), self.orientation)
 
+    def scaled_shape(self, framing: Framing, stored: Shape) -> Shape:
+        """Return the size to which a frame of the `stored` size is scaled under a framing."""
+        return framing.scaled_shape(stored, self.pixel_aspect(stored))
 
-def _copy(packet: Packet, prefix: bytes) -> Packet:
-    """A packet with no flags. Allocated by FFmpeg, whose decoders read a little past the end."""
-    copy: Packet = av.Packet(len(prefix) + packet.size)
-    copy.update(prefix + bytes(packet))
-    return copy
+    def copy_with_packets(self, positions: Sequence[int]) -> Self:
+        """Return a picklable copy that can decode these packets, and needs no open file."""
+        duplicate = copy.copy(self)
+        # The orientation is worked out now, as that needs the container.
+        packets = CopiedPackets(self.packets, positions)
+        vars(duplicate).update(packets=packets, orientation=self.orientation)
+        for name in ("_stream", "_context", "_first_frame"):
+            vars(duplicate).pop(name, None)
+        return duplicate
+
+    @cached_property
+    def _context(self) -> av.VideoCodecContext:
+        """A new decoder, for a copy. The original track uses the one that its container made."""
+        context = av.CodecContext.create(self._decoder_name, "r")
+        assert isinstance(context, av.VideoCodecContext)
+        for name, value in self._context_settings.items():
+            if value:
+                setattr(context, name, value)
+        return context

@@ -1,4 +1,4 @@
-"""Hears the wheel's only report of a damaged picture, a line that it prints with `printf`.
+"""Detects damaged frames, of which PyNvVideoCodec's only report is a line from `printf`.
 
 glibc lets a program assign `stdout`. While any decoder runs, it points at a file in memory.
 Python's `sys.stdout` does not go through it, and what other C code prints is passed on.
@@ -9,13 +9,17 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+
+from raypipe.decode.nvdec.driver import DamageError
 
 _REPORT = re.compile(rb"Decode Error occurred for picture -?\d+\n")
 
 
 class _Tap:
+    """Redirects C's stdout while anyone listens, and counts the reports in it."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._listeners = self._reports = self._read_bytes = 0
@@ -53,18 +57,20 @@ def _tap(process_id: int) -> _Tap:
 
 
 @contextmanager
-def listen_for_damage() -> Iterator[Callable[[], bool]]:
-    """Gives a function that says whether damage has been reported since the block began.
+def listen_for_damage() -> Iterator[None]:
+    """Raise `DamageError` at the end of the block if damage was reported during it.
 
     A report does not name its decoder, so it counts against every file in hand. That costs the
-    sound ones a decode on the CPU, and never lets a damaged one pass.
+    intact ones a decode on the CPU, and never lets a damaged one pass.
     """
     with _creation_lock:
         tap = _tap(os.getpid())
     before = tap.count_reports()
     tap.change_listeners(+1)
     try:
-        yield lambda: tap.count_reports() > before
+        yield
     finally:
         tap.change_listeners(-1)
-        tap.count_reports()
+        after = tap.count_reports()
+    if after > before:
+        raise DamageError("NVDEC reported a damaged frame")

@@ -1,6 +1,6 @@
 """What the NVIDIA driver offers. Needs neither torch nor Ray.
 
-Run as a module, it prints `describe_machine()` as JSON.
+Run as a module, it reports `describe_machine()`.
 """
 
 import ctypes
@@ -17,10 +17,24 @@ from raypipe.errors import GpuError
 
 # CUresult codes that blame the machine: memory, the driver's state, the device, or the context.
 _MACHINE_FAULTS = {2, 3, 4, 46, 100, 101, 201, 214, 220, 304, *range(700, 720), *range(802, 812)}
+_SECONDS, _MARK = 300, "result: "
 
 
 class RefusedError(Exception):
     """NVDEC cannot be relied on for this file. The CPU decoder then judges it."""
+
+
+class DamageError(RefusedError):
+    """NVDEC reported a damaged frame, which is the file's fault and not the driver's."""
+
+
+class SurfaceFormat(NamedTuple):
+    """What one hardware decoder is bound to. The defaults are what every engine decodes."""
+
+    gpu: int
+    codec: str = "H264"
+    chroma: str = "420"
+    bit_depth: int = 8
 
 
 class Capabilities(NamedTuple):
@@ -49,7 +63,7 @@ def was_forked_from_cuda() -> bool:
 
 
 @functools.cache
-def wheel() -> Any:
+def library() -> Any:
     """The PyNvVideoCodec module. It cannot be imported without a driver, so this is lazy."""
     try:
         import PyNvVideoCodec
@@ -66,9 +80,9 @@ def wheel() -> Any:
     return PyNvVideoCodec
 
 
-def _wheel_errors() -> tuple[type[Exception], ...]:
-    """They share no base, and cannot be unpickled without the wheel, so none may escape."""
-    return wheel().PyNvVCException, wheel().PyNvVCExceptionUnsupported, RuntimeError
+def _library_errors() -> tuple[type[Exception], ...]:
+    """Return the library's error types. None may escape, as they cannot be unpickled."""
+    return library().PyNvVCException, library().PyNvVCExceptionUnsupported, RuntimeError
 
 
 def _summary(error: Exception) -> str:
@@ -76,10 +90,10 @@ def _summary(error: Exception) -> str:
 
 
 def call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """Call the wheel. Its errors become `GpuError` or, if the file may be to blame, a refusal."""
+    """Call PyNvVideoCodec. It raises `GpuError`, or `RefusedError` if the file may be to blame."""
     try:
         return function(*args, **keywords)
-    except _wheel_errors() as error:
+    except _library_errors() as error:
         codes = re.findall(r"(?:Error code|returned error)\D{0,4}(\d+)", str(error))
         if _MACHINE_FAULTS.intersection(map(int, codes)) or "OUT_OF_MEMORY" in str(error):
             raise GpuError(f"the GPU failed: {_summary(error)}") from None
@@ -87,9 +101,9 @@ def call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
 
 
 @functools.cache
-def capabilities(gpu: int, codec: str, chroma: str, bit_depth: int) -> Capabilities:
-    """`codec` and `chroma` are the wheel's names, such as "H264" and "420"."""
-    nvc = wheel()
+def capabilities(surface: SurfaceFormat) -> Capabilities:
+    gpu, codec, chroma, bit_depth = surface
+    nvc = library()
     try:
         caps = nvc.GetDecoderCaps(
             gpuid=gpu,
@@ -97,48 +111,54 @@ def capabilities(gpu: int, codec: str, chroma: str, bit_depth: int) -> Capabilit
             chromaformat=getattr(nvc.cudaVideoChromaFormat, chroma),
             bitdepth=bit_depth,
         )
-    except _wheel_errors() as error:
+    except _library_errors() as error:
         raise GpuError(f"GPU {gpu} does not answer ({_summary(error)})") from None
     limits = ("width_min", "height_min", "width_max", "height_max", "mb_num_max")
-    return Capabilities(
-        bool(caps["supported"]), caps["num_decoder_engines"], *(caps[name] for name in limits)
-    )
+    return Capabilities(*(caps[name] for name in ("supported", "num_decoder_engines", *limits)))
 
 
 @functools.cache
 def why_unavailable(gpu: int) -> str:
     """Why this process cannot use NVDEC on a GPU, or ""."""
     try:
-        return "" if capabilities(gpu, "H264", "420", 8).supported else f"GPU {gpu} has no NVDEC"
+        return "" if capabilities(SurfaceFormat(gpu)).supported else f"GPU {gpu} has no NVDEC"
     except GpuError as error:
         return str(error)
 
 
 def describe_machine() -> Machine:
-    """Leaves a CUDA context in this process, so call it where decoding will happen."""
+    """Ask the driver about the GPUs. This leaves a CUDA context in the calling process."""
     if problem := why_unavailable(0):
         return Machine(0, 0, problem)
     count = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(count))
-    # The engine count is given per format, and every engine decodes 8-bit H.264.
-    return Machine(count.value, max(1, capabilities(0, "H264", "420", 8).engines), "")
+    return Machine(count.value, max(1, capabilities(SurfaceFormat(0)).engines), "")
 
 
 def describe_machine_from_outside() -> Machine:
-    """As `describe_machine`, but from a short-lived process, so that no GPU memory stays taken."""
+    """Run `describe_machine` in a short-lived process, so that no GPU memory stays taken."""
     if not _has_cuda_library():
         return Machine(0, 0, "there is no NVIDIA driver")
+    results, problem = run_isolated("-m", __name__)
+    return Machine(*results[0]) if results else Machine(0, 0, f"the NVIDIA driver fails: {problem}")
+
+
+def run_isolated(*arguments: str, **environment: str) -> tuple[list[Any], str]:
+    """Run Python in another process. Return what it passed to `report`, and why it failed or ""."""
+    command, env = [sys.executable, *arguments], os.environ | environment
     try:
-        result = subprocess.run(
-            [sys.executable, "-m", __name__], capture_output=True, text=True, timeout=120
-        )
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS, env=env)
     except subprocess.TimeoutExpired:
-        return Machine(0, 0, "the NVIDIA driver did not answer within 2 minutes")
-    for line in result.stdout.splitlines():
-        if line.startswith('{"gpus"'):
-            return Machine(**json.loads(line))
-    said = (result.stderr or result.stdout).strip().splitlines()[-1:]
-    return Machine(0, 0, f"asking the NVIDIA driver ended with status {result.returncode} {said}")
+        return [], f"it did not finish within {_SECONDS} s"
+    results = [json.loads(each) for each in re.findall(f"^{_MARK}(.*)", ended.stdout, re.M)]
+    last_words = ended.stderr.strip().rpartition("\n")[2]
+    problem = last_words or f"it ended with status {ended.returncode}"
+    return results, problem if ended.returncode else ""
+
+
+def report(result: object) -> None:
+    """Pass a result to `run_isolated`. It is marked, as the driver prints to stdout too."""
+    print(f"\n{_MARK}{json.dumps(result)}", flush=True)
 
 
 def visible_gpus(count: int) -> list[str]:
@@ -156,4 +176,4 @@ def _has_cuda_library() -> bool:
 
 
 if __name__ == "__main__":
-    print(json.dumps(describe_machine()._asdict()))
+    report(describe_machine())

@@ -2,10 +2,12 @@
 
 import atexit
 import ctypes
+import math
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,33 +15,25 @@ from torch.utils import dlpack
 
 from raypipe.decode.geometry import Shape
 from raypipe.decode.nvdec import driver
+from raypipe.decode.nvdec.damage import listen_for_damage
+from raypipe.decode.nvdec.driver import DamageError, RefusedError, SurfaceFormat
 
 _MAX_IDLE_SESSIONS = 6  # and one more for each further thread that decodes
 _USUAL_MAX_SIDE = 1920  # GPU memory grows with this; it admits 1080p, landscape or portrait
+_MAX_FAILURES_IN_A_ROW = 3
+_FILES_BETWEEN_TRIES = 100
 
 
-class SurfaceFormat(NamedTuple):
-    """What one decoder is bound to. `codec` and `chroma` are the wheel's names."""
+class CodedFrame(NamedTuple):
+    """One packet for the hardware, and whether its frame is to be copied out."""
 
-    gpu: int
-    codec: str
-    chroma: str
-    bit_depth: int
-
-
-class Picture(NamedTuple):
     data: bytes
     rank: int
     wanted: bool
 
 
 def _padded(shape: Shape) -> Shape:
-    return Shape(-(-shape.height // 64) * 64, -(-shape.width // 64) * 64)
-
-
-def _new_stream(gpu: int) -> Any:
-    """A torch stream, or None if torch has no CUDA and frames must land on the host."""
-    return torch.cuda.Stream(gpu) if torch.cuda.is_available() else None
+    return Shape(*(64 * math.ceil(side / 64) for side in shape))
 
 
 class Session:
@@ -47,15 +41,17 @@ class Session:
 
     def __init__(self, surface: SurfaceFormat, shape: Shape) -> None:
         self.surface, self.shape = surface, shape
-        caps, padded = driver.capabilities(*surface), _padded(shape)
+        caps, padded = driver.capabilities(surface), _padded(shape)
         self._limit = Shape(
             min(max(padded.height, _USUAL_MAX_SIDE), caps.max_height),
             min(max(padded.width, _USUAL_MAX_SIDE), caps.max_width),
         )
         if self._limit.height * self._limit.width > 256 * caps.max_macroblocks:
             self._limit = shape
-        self.stream = _new_stream(surface.gpu)
-        self._nvc = driver.wheel()
+        # Only this stream's order keeps the decoder from overwriting a surface that is in use.
+        self.stream = torch.cuda.Stream(surface.gpu) if torch.cuda.is_available() else None
+        self.device = torch.device("cuda", surface.gpu) if self.stream else torch.device("cpu")
+        self._nvc = driver.library()
         self._decoder = driver.call(
             self._nvc.CreateDecoder,
             gpuid=surface.gpu,
@@ -66,20 +62,27 @@ class Session:
             maxwidth=self._limit.width,
             maxheight=self._limit.height,
         )
-        # The wheel remembers discarded pictures by timestamp, even across files, so none recurs.
+        # PyNvVideoCodec remembers discarded frames by timestamp, even across files.
         self._next_timestamp = 1
 
     def can_resize_to(self, shape: Shape) -> bool:
-        # Between sizes that pad alike the wheel skips the reconfiguration, and crops wrongly.
+        # Between sizes that pad alike PyNvVideoCodec skips the reconfiguration, and crops wrongly.
         fits = shape.height <= self._limit.height and shape.width <= self._limit.width
         return fits and _padded(shape) != _padded(self.shape)
 
-    def resize(self, shape: Shape) -> None:
+    def configure(self, shape: Shape) -> None:
+        """Announce the next file's size, even if it is the same as the last one's.
+
+        Two files that show the same size can be coded at different sizes. Without this call,
+        PyNvVideoCodec would silently scale the second to the first one's coded size.
+        """
         driver.call(self._decoder.setReconfigParams, shape.width, shape.height)
         self.shape = shape
 
-    def decode(self, run: Iterable[Picture], rank_count: int) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yields (rank, surface) for the wanted pictures, then leaves the decoder flushed.
+    def decode(
+        self, run: Iterable[CodedFrame], rank_count: int
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yield (rank, surface) for the wanted frames, then leave the decoder flushed.
 
         A surface is uint8 or uint16 (rows, width) and is **borrowed**: copy it, on `stream`,
         before taking the next.
@@ -87,17 +90,21 @@ class Session:
         # Timestamps rise in display order, so a parser that sorts them changes nothing.
         base = self._next_timestamp
         self._next_timestamp += rank_count
-        for picture in run:
+        for frame in run:
             packet = self._nvc.PacketData()
-            packet.bsl_data = ctypes.cast(ctypes.c_char_p(picture.data), ctypes.c_void_p).value
-            packet.bsl, packet.pts = len(picture.data), base + picture.rank
-            packet.discardable = not picture.wanted
+            packet.bsl_data = ctypes.cast(ctypes.c_char_p(frame.data), ctypes.c_void_p).value
+            packet.bsl, packet.pts = len(frame.data), base + frame.rank
+            packet.discardable = not frame.wanted
             yield from self._feed(packet, base)
         yield from self._feed(self._nvc.PacketData(), base)  # an empty packet flushes
 
     def flush(self) -> None:
-        """Abandon a run."""
-        driver.call(self._decoder.Decode, self._nvc.PacketData())
+        """Abandon a run. Damage in the frames that are left does not matter."""
+        with suppress(DamageError), listen_for_damage():
+            driver.call(self._decoder.Decode, self._nvc.PacketData())
+
+    def record_event(self) -> "torch.cuda.Event | None":
+        return self.stream.record_event() if self.stream else None
 
     def _feed(self, packet: Any, base: int) -> Iterator[tuple[int, torch.Tensor]]:
         for frame in driver.call(self._decoder.Decode, packet):
@@ -110,6 +117,8 @@ class _Pool:
         self.idle: list[Session] = []  # least recently used first
         self._inherited: list[Session] = []
         self._in_use = self.most_in_use = 0
+        self.failures: Counter[SurfaceFormat] = Counter()
+        """The files in a row that each kind of decoder has failed on or has been spared."""
 
     def take(self, surface: SurfaceFormat, shape: Shape) -> Session | None:
         with self.lock:
@@ -143,21 +152,31 @@ def release_idle_sessions() -> None:
     """Destroy the kept decoders. At exit, this must happen before CUDA shuts down."""
     with _pool.lock:
         _pool.idle.clear()
+        _pool.failures.clear()
         _pool.most_in_use = 1
 
 
 @contextmanager
 def borrow_session(surface: SurfaceFormat, shape: Shape) -> Iterator[Session]:
-    """A flushed decoder for pictures of this format and size, for one thread's use.
+    """Lend one thread a flushed decoder for frames of this format and size.
 
-    After an exception it is not kept, since a decoder can stay broken.
+    After an error the decoder is destroyed, as it can stay broken. A new one costs more than a
+    clip, so once a kind of decoder keeps failing, it is tried only now and then.
     """
-    kept, sound = _pool.take(surface, shape), None
+    beyond_limit = _pool.failures[surface] - _MAX_FAILURES_IN_A_ROW + 1
+    if beyond_limit > 0 and beyond_limit % _FILES_BETWEEN_TRIES:
+        _pool.failures[surface] += 1
+        raise RefusedError("NVDEC has failed on several such files in a row")
+    idle, reusable = _pool.take(surface, shape), None
     try:
-        session = kept or Session(surface, shape)
-        if session.shape != shape:
-            session.resize(shape)
+        session = idle or Session(surface, shape)
+        session.configure(shape)
         yield session
-        sound = session
+        reusable = session
+        _pool.failures[surface] = 0
+    except RefusedError as refusal:
+        if not isinstance(refusal, DamageError):
+            _pool.failures[surface] += 1
+        raise
     finally:
-        _pool.give_back(sound)
+        _pool.give_back(reusable)

@@ -4,39 +4,53 @@ import pickle
 from collections.abc import Generator, Sequence
 from typing import Any
 
+import pyarrow as pa
 import ray
 import ray.data
 
-from raypipe.distributed.batch.actor import Assignment, ShardActor, Task
-from raypipe.distributed.batch.sizing import Pool
+from raypipe.distributed import ray_private
+from raypipe.distributed.actor import WorkerConfig
+from raypipe.distributed.batch.actor import Destination, ShardActor, Task
+from raypipe.distributed.batch.sizing import PoolSize
 from raypipe.distributed.capacity import actor_options, on_node, own_node_id
 from raypipe.errors import JobError
-from raypipe.shards.progress import Tally
+from raypipe.shards.progress import Counts, Tally
 from raypipe.shards.receipts import Receipt
 
 _SHORT_SHARD_ROWS = 32
 
 
 def start_tally() -> Any:
-    """A handle to a `Tally` beside the driver, where no lost worker node can take it along."""
+    """Start a `Tally` beside the driver, where no lost worker node can take it along."""
     here = on_node(own_node_id())
     return ray.remote(Tally).options(num_cpus=0, scheduling_strategy=here).remote()
 
 
+def read_tally(tally: Any) -> Counts:
+    """Return the tally's counts. Without them, the progress bar moves a shard at a time."""
+    try:
+        return dict(ray.get(tally.counts.remote(), timeout=1)) if tally else {}
+    except ray.exceptions.RayError:
+        return {}
+
+
 def run_tasks(
-    pool: Pool, assignment: Assignment, tasks: Sequence[Task], tally: Any, ray_logs: bool
+    tasks: Sequence[Task],
+    pool: PoolSize,
+    config: WorkerConfig,
+    destination: Destination,
+    tally: Any,
 ) -> Generator[Receipt, None, None]:
-    """Yields each shard's receipt as it is published. A bad machine raises its error."""
-    dataset = ray.data.from_blocks([task.to_block() for task in tasks])
+    """Yield each shard's receipt as it is published. A bad machine raises its error."""
+    # Each task is a block, as a block is Ray's unit of work.
+    dataset = ray.data.from_blocks([pa.table({"task": [pickle.dumps(task)]}) for task in tasks])
     context = dataset.context
     context.enable_progress_bars = context.enable_operator_progress_bars = False
-    context.print_on_execution_start = ray_logs
+    context.print_on_execution_start = False
     # A shard of long videos can take hours. Hangs are the supervisor's to find, clip by clip.
     context.execution_no_progress_timeout_s = -1
     context.max_consecutive_actor_init_deaths = 2 * pool.actors + 2  # nodes vanish at any moment
-    # Receipts are too small to need back-pressure. With it, Ray Data runs one shard at a time until
-    # an actor of its own has started and told it the cluster's size.
-    context.set_config("backpressure_policies.enabled", [])
+    ray_private.disable_backpressure(context)  # Receipts are too small to need it.
     # Ray Data's budgets, worked out anew many times a second, only serve to bound a pool's growth.
     context.op_resource_reservation_enabled = pool.max_actors > pool.actors
     # Handing an actor its next shard takes Ray about 0.1 s, which a second one in its queue hides.
@@ -54,16 +68,15 @@ def run_tasks(
     )
     dataset = dataset.map_batches(
         ShardActor,
-        fn_constructor_args=(assignment, tally),
+        fn_constructor_args=(config, destination, tally),
         batch_size=1,
         batch_format="pyarrow",
         compute=compute,
         **actor_options(pool.request),
     )
+    batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
     try:
-        for batch in dataset.iter_batches(
-            batch_size=None, batch_format="pyarrow", prefetch_batches=0
-        ):
+        for batch in batches:
             for result in map(pickle.loads, batch["result"].to_pylist()):
                 if isinstance(result, Exception):
                     raise result

@@ -7,18 +7,18 @@ import ray
 
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine, describe_machine
-from raypipe.distributed.actor import Seating
 from raypipe.distributed.capacity import NVDEC, Capacity, actor_options, on_node
+from raypipe.distributed.placement import Placement, actors_per_gpu
 from raypipe.errors import ConfigError, JobError
 from raypipe.worker.preflight import check_nvdec_is_optional
 
 _PROBE_SECONDS = 300
 _HEADROOM = 4
-_SLIVER = {"GPU": 0.01}
+_PROBE_REQUEST = {"GPU": 0.01}
 
 
-class Pool(NamedTuple):
-    seating: Seating
+class PoolSize(NamedTuple):
+    placement: Placement
     request: dict[str, float]
     """Each actor's resources."""
     actors: int
@@ -29,15 +29,15 @@ class Pool(NamedTuple):
     reason: str
 
     def describe(self) -> str:
-        where = {"cpu": "the CPU", "hybrid": "NVDEC and the CPU"}.get(self.seating, "NVDEC")
-        growth = ", and more as the cluster grows" * (self.max_actors > self.actors)
+        where = {"cpu": "the CPU", "hybrid": "NVDEC and the CPU"}.get(self.placement, "NVDEC")
+        growth = ", and more as the cluster grows" if self.max_actors > self.actors else ""
         return f"Decoding on {where} ({self.reason}); actors: {self.actors}{growth}"
 
 
 def _describe_cluster(capacity: Capacity, say: Callable[[str], None]) -> Machine:
-    """Asks every GPU node, or has the autoscaler bring one up. Gives the most engines found."""
-    # One call a worker, so that the CUDA context goes with it.
-    probe = ray.remote(max_calls=1, **actor_options(_SLIVER))(describe_machine)
+    """Ask every GPU node, or have the autoscaler bring one up. Report the most engines found."""
+    # The worker process ends after the call, and its CUDA context with it.
+    probe = ray.remote(max_calls=1, **actor_options(_PROBE_REQUEST))(describe_machine)
     nodes = [node for node in capacity.nodes if node["Resources"].get("GPU")]
     if not nodes:
         say("Waiting for a GPU node")
@@ -58,10 +58,10 @@ def _describe_cluster(capacity: Capacity, say: Callable[[str], None]) -> Machine
 
 def _choose(
     job: Job, local: Machine | None, capacity: Capacity, say: Callable[[str], None]
-) -> tuple[Seating, dict[str, float], str]:
-    a_core = {"CPU": 1.0}
+) -> tuple[Placement, dict[str, float], str]:
+    one_core = {"CPU": 1.0}
     if job.decoder == "cpu" or job.clip.frames == 0:
-        return "cpu", a_core, "as asked" if job.decoder == "cpu" else "the job reads no video"
+        return "cpu", one_core, "as asked" if job.decoder == "cpu" else "the job reads no video"
     has_gpu = bool(capacity.total("GPU") or capacity.total(NVDEC))
     if capacity.autoscales and not has_gpu:
         say("Asking the autoscaler for a GPU node")
@@ -69,7 +69,7 @@ def _choose(
     if capacity.total(NVDEC) or (not has_gpu and capacity.can_get({NVDEC: 1})):
         reason = f"the nodes' `{NVDEC}` resources"
         if job.hybrid:
-            return "hybrid", a_core, reason
+            return "hybrid", one_core, reason
         return "engine", {NVDEC: job.decoders_per_actor}, reason
     is_bare_head = not (capacity.autoscales or has_gpu or capacity.total("CPU"))
     if local or capacity.can_get({"GPU": 1}) or (is_bare_head and job.decoder == "nvdec"):
@@ -81,22 +81,22 @@ def _choose(
         machine = Machine(0, 0, "the Ray cluster has no GPU")
     check_nvdec_is_optional(job, machine)
     if machine.problem:
-        return "cpu", a_core, machine.problem
+        return "cpu", one_core, machine.problem
     engines = job.engines_per_gpu or machine.engines
     reason = f"{machine.gpus} x {engines} engines"
     if job.hybrid:  # an NVDEC actor's audio takes about a core, too
-        return "hybrid", a_core, reason
-    return "gpu", {"GPU": 1 / -(-engines // job.decoders_per_actor)}, reason
+        return "hybrid", one_core, reason
+    return "gpu", {"GPU": 1 / actors_per_gpu(engines, job.decoders_per_actor)}, reason
 
 
-def size_pool(job: Job, local: Machine | None, tasks: int, say: Callable[[str], None]) -> Pool:
-    """One actor per NVDEC engine, else one per core. `local` describes an embedded Ray's node."""
-    seating, request, reason = _choose(job, local, Capacity.read(), say)
+def size_pool(job: Job, local: Machine | None, tasks: int, say: Callable[[str], None]) -> PoolSize:
+    """Plan one actor per NVDEC engine, or else per core. `local` is an embedded Ray's machine."""
+    placement, request, reason = _choose(job, local, Capacity.read(), say)
     capacity = Capacity.read()
-    if (capacity.autoscales or seating == "engine") and not capacity.can_get(request):
+    if (capacity.autoscales or placement == "engine") and not capacity.can_get(request):
         raise ConfigError(f"no node of this cluster can give an actor {request}")
     limit = min(tasks, job.max_actors or tasks)
     # Actors that do not fit yet are what makes the autoscaler add nodes.
     headroom = _HEADROOM if capacity.autoscales else 1
     actors = int(min(limit, headroom * max(1, capacity.room(request))))
-    return Pool(seating, request, actors, actors if local else limit, headroom, reason)
+    return PoolSize(placement, request, actors, actors if local else limit, headroom, reason)

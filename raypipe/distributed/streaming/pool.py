@@ -1,138 +1,165 @@
 """One rank's decoding actors, which last as long as the rank does."""
 
+import functools
+import math
+import pickle
 import queue
 import threading
 import time
+import zlib
 from collections.abc import Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import ray
 
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import visible_gpus
-from raypipe.distributed.actor import Briefing, Seating, briefing_for, take_seat
-from raypipe.distributed.capacity import (
-    NVDEC,
-    Capacity,
-    actor_options,
-    on_node,
-    own_node_id,
-    own_resources,
-)
-from raypipe.distributed.metrics import Metrics
-from raypipe.errors import DecodeError, JobError
-from raypipe.worker.child import Request, portable
+from raypipe.distributed import capacity
+from raypipe.distributed.actor import Worker, WorkerConfig
+from raypipe.distributed.placement import Hardware, Placement, place_actors, share_of_rank
+from raypipe.errors import JobError
+from raypipe.manifest import Manifest
+from raypipe.sample import ClipRequest
+from raypipe.worker.messages import portable
 from raypipe.worker.preflight import local_machine
 from raypipe.worker.shared_disk import LocalVideos
+from raypipe.worker.work import LoadClips
 
-_CALLS_PER_ACTOR = 2  # the second hides the way there and back
 _MAX_DEATHS_PER_CALL = 8
-_NO_ROOM_SECONDS = 45  # an actor that has just taken the last room needs some to start
+_NO_ROOM_SECONDS = 45  # An actor that has just taken the last room needs some time to start.
 
 
 class ClipActor:
-    def __init__(self, briefing: Briefing, gpu: str | None, videos: LocalVideos | None) -> None:
-        self._supervisor, _ = take_seat(briefing, gpu)
-        self._videos, self._sees_videos = videos, False
-        self._metrics = Metrics()
+    """Loads the clips of several calls as one queue, so its decoders stay busy between calls."""
 
-    def load(self, request: Request) -> list[Any] | Exception:
-        """One outcome for each row, or the error of a bad machine."""
+    def __init__(self, config: WorkerConfig, gpu: str | None) -> None:
+        self._worker = Worker(config, gpu)
+        self._queue: list[ClipRequest] = []
+        self._lock = threading.Lock()
+        self._collector = ThreadPoolExecutor(1)
+
+    def ready(self) -> None:
+        """Return once the actor has been placed and started."""
+
+    def load(self, requests: list[ClipRequest]) -> list[Any] | Exception:
+        """Return one outcome for each request, or the error of a bad machine."""
+        with self._lock:
+            self._queue += requests
+            outcomes = self._collector.submit(self._collect, len(requests))
+        return outcomes.result()
+
+    def _collect(self, count: int) -> list[Any] | Exception:
         try:
-            outcomes = self._load(request)
+            return [self._worker.load_first(self._queue[at:]).outcome for at in range(count)]
         except Exception as error:  # noqa: BLE001 - the rank raises it, without Ray's wrapping
-            self._supervisor.drop_child()
             return portable(error)
-        for outcome in outcomes if request.wants == "sample" else ():
-            self._metrics.count(outcome)
-        self._metrics.add_seconds(self._supervisor.seconds)
-        self._supervisor.seconds.clear()
-        return outcomes
-
-    def _load(self, request: Request) -> list[Any]:
-        if self._videos and not self._sees_videos:
-            self._videos.check_node()
-            self._sees_videos = True
-        outcomes = list(self._supervisor.load(request))
-        for outcome in outcomes:
-            if self._videos and isinstance(outcome, DecodeError):
-                self._videos.check_failure(outcome)
-        return outcomes
+        finally:
+            del self._queue[:count]
 
 
-class Staffing(NamedTuple):
-    """How many actors a rank gets, and what each asks Ray for. See `stream`."""
+class PoolOptions(NamedTuple):
+    """What the pools of all ranks share. `stream` explains the last two."""
 
+    job: Job
+    packed_manifest: list[Any]
+    """A reference into the object store, in a list so that Ray passes it on unopened."""
+    videos: LocalVideos | None
     actors_per_rank: int | None
     resources: dict[str, float] | None
 
 
-def _beside_rank(job: Job, local_rank: int, local_ranks: int) -> list[str | None]:
-    """The GPU, or None, for each actor that a rank's share of its node has room for."""
-    cores = max(1, int(own_resources().get("CPU", 1)) // local_ranks)
-    machine = local_machine(job)
-    if machine.problem or not machine.gpus:
-        return [None] * cores
-    # Ray Train shows each worker all of its node's GPUs, but `get_gpu_ids` is its own.
-    gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
-    engines = job.engines_per_gpu or machine.engines
-    if not gpus:
-        names = visible_gpus(machine.gpus)
-        gpus = names[local_rank % len(names) :: local_ranks]
-        engines = max(1, engines // -(-local_ranks // len(names)))
-    seats: list[str | None] = [*gpus] * -(-engines // job.decoders_per_actor)
-    return seats + [None] * (cores - len(seats)) * job.hybrid
+class DecoderPool:
+    """Hands each call to the actor that is free first. It can be pickled until it is started."""
 
+    def __init__(self, options: PoolOptions, local_rank: int, local_ranks: int) -> None:
+        self._options, self._local_rank, self._local_ranks = options, local_rank, local_ranks
+        self._running: _RunningActors | None = None
 
-class RankCrew:
-    """Hands each call to the actor that is free first."""
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        packed = ray.get(self._options.packed_manifest[0])
+        manifest: Manifest = pickle.loads(zlib.decompress(packed))
+        return manifest
 
-    def __init__(
-        self,
-        job: Job,
-        staffing: Staffing,
-        videos: LocalVideos | None,
-        local_rank: int,
-        local_ranks: int,
-    ) -> None:
-        request = staffing.resources
-        seating: Seating = "cpu"
-        options: dict[str, Any]
-        if request is None:
-            # They ask Ray for nothing, so trainers that hold the whole node cannot starve them.
-            seats = _beside_rank(job, local_rank, local_ranks)
-            options = actor_options({}) | {"scheduling_strategy": on_node(own_node_id())}
-        else:
-            seats, options = [None], actor_options(request) | {"scheduling_strategy": "DEFAULT"}
-            if job.decoder != "cpu":
-                seating = "gpu" if request.get("GPU") else "engine" if request.get(NVDEC) else "cpu"
-        count = staffing.actors_per_rank or min(len(seats), job.max_actors or len(seats))
-        kind: Any = ray.remote(max_restarts=-1, max_task_retries=_MAX_DEATHS_PER_CALL, **options)(
-            ClipActor
-        )
-        briefing = briefing_for(job, seating)
-        self._actors = [
-            kind.remote(briefing, seats[at % len(seats)], videos) for at in range(count)
-        ]
-        self.calls_at_once = _CALLS_PER_ACTOR * count
-        self._calls: queue.SimpleQueue[tuple[Request, Future[list[Any]]] | None] = (
-            queue.SimpleQueue()
-        )
-        started = [actor.__ray_ready__.remote() for actor in self._actors]
-        self._lock, self._is_closed = threading.Lock(), False
-        self._in_flight: set[Any] = set(started)
-        for _ in range(_CALLS_PER_ACTOR):
-            for pair in zip(self._actors, started, strict=True):
-                threading.Thread(target=self._serve, args=pair, daemon=True).start()
+    def start(self, rows_per_call: int) -> int:
+        """Start the actors if they are not running, and return how many calls they take at once."""
+        if self._running is None:
+            job, _, videos, count, request = self._options
+            gpus, placement, options = self._place()
+            count = count or min(len(gpus), job.max_actors or len(gpus))
+            # One call is on its way back, while the others hold two clips for every decoder.
+            calls = 1 + math.ceil((2 * job.decoders_per_actor - 1) / rows_per_call)
+            options |= {"max_concurrency": calls, "max_task_retries": _MAX_DEATHS_PER_CALL}
+            kind: Any = ray.remote(max_restarts=-1, **options)(ClipActor)
+            config = WorkerConfig.of(job, LoadClips.of(job), placement, videos)
+            actors = [kind.remote(config, gpus[at % len(gpus)]) for at in range(count)]
+            running = _RunningActors(actors, calls)
+            if request is not None:
+                running.wait_for_room(request)
+            self._running = running
+        return self._running.calls_at_once
+
+    def _place(self) -> tuple[list[str | None], Placement, dict[str, Any]]:
+        """Return the GPUs to give the actors, how the others find theirs, and Ray's options."""
+        job, request = self._options.job, self._options.resources
         if request is not None:
-            self._wait_for_room(request, started)
+            placement: Placement = "cpu"
+            if job.decoder != "cpu" and (request.get("GPU") or request.get(capacity.NVDEC)):
+                placement = "gpu" if request.get("GPU") else "engine"
+            options = capacity.actor_options(request) | {"scheduling_strategy": "DEFAULT"}
+            return [None], placement, options
+        machine = local_machine(job)
+        names = visible_gpus(machine.gpus) if machine.gpus else []
+        cores = int(capacity.own_resources().get("CPU", 1))
+        node = Hardware(names, job.engines_per_gpu or machine.engines, cores)
+        # Ray Train shows each worker all of its node's GPUs, but `get_gpu_ids` gives its own.
+        own_gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+        share = share_of_rank(node, own_gpus, self._local_rank, self._local_ranks)
+        # These actors ask Ray for nothing, so trainers that hold the whole node cannot starve them.
+        here = capacity.on_node(capacity.own_node_id())
+        options = capacity.actor_options({}) | {"scheduling_strategy": here}
+        return place_actors(share, job.decoders_per_actor, job.hybrid), "cpu", options
 
-    def _wait_for_room(self, request: Mapping[str, float], placed: list[Any]) -> None:
-        """One actor is enough to go on with. The others join in as they find room."""
+    def submit(self, requests: list[ClipRequest]) -> Future[list[Any]]:
+        if self._running is None:
+            raise JobError("the stream was closed")
+        return self._running.threads.submit(self._running.call, requests)
+
+    def trainer_device(self) -> str:
+        """Return the worker's device in Ray Train, and otherwise the CPU."""
+        import torch
+
+        if not (torch.cuda.is_available() and ray.get_gpu_ids()):
+            return "cpu"
+        from ray.train.torch import get_device
+
+        return str(get_device())
+
+    def close(self) -> None:
+        if self._running:
+            self._running.close()
+            self._running = None
+
+
+class _RunningActors:
+    def __init__(self, actors: list[Any], calls_per_actor: int) -> None:
+        self._actors, self.calls_at_once = actors, calls_per_actor * len(actors)
+        self.threads = ThreadPoolExecutor(self.calls_at_once, "raypipe-call")
+        self._started = [actor.ready.remote() for actor in actors]
+        self._lock, self._is_closed = threading.Lock(), False
+        self._in_flight: set[Any] = set(self._started)
+        # An actor is in here once for each further call that it can take.
+        self._free: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for _ in range(calls_per_actor):
+            for actor, started in zip(actors, self._started, strict=True):
+                started.future().add_done_callback(lambda _, actor=actor: self._free.put(actor))
+
+    def wait_for_room(self, request: Mapping[str, float]) -> None:
+        """Wait until one actor has started. The others join in as they find room."""
         full_since = time.monotonic()
-        while not ray.wait(placed, timeout=1)[0]:
-            free, may_grow = ray.available_resources(), Capacity.read().autoscales
+        while not ray.wait(self._started, timeout=1)[0]:
+            free, may_grow = ray.available_resources(), capacity.Capacity.read().autoscales
             if may_grow or all(free.get(name, 0) >= request[name] for name in request):
                 full_since = time.monotonic()
             elif time.monotonic() - full_since > _NO_ROOM_SECONDS:
@@ -140,46 +167,30 @@ class RankCrew:
                 cause = f"no decoding actor gets {dict(request)}: the cluster's are all taken"
                 raise JobError(f"{cause}; leave `resources` out, to decode beside the trainers")
 
-    def _serve(self, actor: Any, started: Any) -> None:
-        ray.wait([started])
-        with self._lock:
-            self._in_flight.discard(started)
-        while call := self._calls.get():
-            request, future = call
-            if future.set_running_or_notify_cancel():
-                result = self._load(actor, request)
-                (future.set_exception if isinstance(result, Exception) else future.set_result)(
-                    result
-                )
-                del result  # which pins its arrays in the object store
-            del call, future
-
-    def _load(self, actor: Any, request: Request) -> Any:
-        """What `ClipActor.load` returns, or why it could not."""
-        with self._lock:
-            if self._is_closed:
-                return JobError("the stream was closed")
-            self._in_flight.add(answer := actor.load.remote(request))
+    def call(self, requests: list[ClipRequest]) -> list[Any]:
+        actor, answer = self._free.get(), None
         try:
-            return ray.get(answer)
+            with self._lock:
+                if self._is_closed:
+                    raise JobError("the stream was closed")
+                self._in_flight.add(answer := actor.load.remote(requests))
+            result: list[Any] | Exception = ray.get(answer)
         except ray.exceptions.RayError as error:
-            return JobError(f"a decoding actor was lost for good: {error}")
+            raise JobError(f"a decoding actor was lost for good: {error}") from None
         finally:
+            self._free.put(actor)
             with self._lock:
                 self._in_flight.discard(answer)
-
-    def submit(self, request: Request) -> Future[list[Any]]:
-        future: Future[list[Any]] = Future()
-        self._calls.put((request, future))
-        return future
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            # Ray would tell the user of each that it has failed and will be retried.
+            # Ray would otherwise tell the user that each has failed and will be retried.
             for answer in self._in_flight:
                 ray.cancel(answer)
-        for _ in range(self.calls_at_once):
-            self._calls.put(None)
+        self.threads.shutdown(wait=False)
         for actor in self._actors:
             ray.kill(actor)

@@ -1,6 +1,5 @@
 """`stream`: training batches straight from the decoding actors, with nothing written to disk."""
 
-import copy
 import hashlib
 import math
 import pickle
@@ -8,20 +7,19 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
-from raypipe.clips.chunks import window_seconds
 from raypipe.config import Job
 from raypipe.distributed.cluster import connect_until_exit
+from raypipe.distributed.ray_private import TrainDataset
 from raypipe.errors import ConfigError
-from raypipe.manifest import load_manifest
 from raypipe.training.order import Order
-from raypipe.worker import preflight
-from raypipe.worker.inputs import split_long_videos
+from raypipe.training.rank import RankBatches, StreamConfig
+from raypipe.worker.inputs import JobInput
+from raypipe.worker.shared_disk import find_videos
 
 if TYPE_CHECKING:
-    from raypipe.training.rank import Feed, RankBatches
+    from raypipe.distributed.streaming.pool import PoolOptions
 
 
 def stream(
@@ -34,64 +32,58 @@ def stream(
     resources: Mapping[str, float] | None = None,
     scaling: Any = None,
 ) -> "ClipStream":
-    """A job's clips, for the `datasets` of a Ray Train trainer. See docs/training.md.
+    """Stream a job's clips, for the `datasets` of a Ray Train trainer. See docs/training.md.
 
-    `batch_size` is each rank's. By default a rank decodes on its own node, on its GPU's engines or
-    its share of the cores, and reserves nothing. With `resources`, such as {"CPU": 1} or
-    {"nvdec": 1}, each actor asks Ray for those, anywhere in the cluster. Pass the trainer's
-    `ScalingConfig` as `scaling` to learn at once if the whole can never fit.
+    If this process is not connected to Ray, it connects and stays so until it exits.
 
-    If this process is not connected to Ray, it is from here until it exits.
+    Args:
+        job: The manifest, and what each sample holds. Its `output` is not used.
+        batch_size: The clips in each rank's batch.
+        shuffle: Whether each epoch has an order of its own.
+        drop_last: Whether to drop an epoch's last, incomplete step instead of padding it.
+        actors_per_rank: The default is one for each engine of the rank's GPU, or for each core of
+            its share of the node.
+        resources: What each actor asks Ray for, anywhere in the cluster, such as {"CPU": 1} or
+            {"nvdec": 1}. By default a rank decodes on its own node, and reserves nothing.
+        scaling: The trainer's `ScalingConfig`, to learn at once if the whole can never fit.
     """
     for name, value in {"batch_size": batch_size, "actors_per_rank": actors_per_rank}.items():
         if value is not None and (not isinstance(value, int) or value < 1):
             raise ConfigError(f"{name} should be a whole number above 0, not {value!r}")
-    manifest = load_manifest(job.manifest, job.root, job.read, audio_files=job.clip.frames == 0)
-    preflight.check_settings(job, manifest)
-    videos = preflight.find_videos(job, manifest)
-    manifest = split_long_videos(job, manifest, window_seconds(job, len(manifest)))
+    inputs = JobInput.load(job)
+    videos = find_videos(inputs.manifest.columns["path"], job.max_failed)
+    manifest = inputs.split()
     connect_until_exit(job)
     import ray
 
-    from raypipe.distributed.streaming.pool import Staffing
-    from raypipe.training.rank import Feed
+    from raypipe.distributed.streaming.pool import PoolOptions
 
     request = None if resources is None else dict(resources)
-    staffing = Staffing(_count_actors(job, request, actors_per_rank, scaling), request)
+    actors = _count_actors(job, request, actors_per_rank, scaling)
+    # The manifest goes into the object store, as Ray Train copies its datasets between processes.
+    packed_manifest = [ray.put(zlib.compress(pickle.dumps(manifest), level=1))]
     keys = "\0".join(manifest.columns["key"]).encode(errors="surrogateescape")
-    feed = Feed(
-        job,
-        # In the object store, as Ray Train copies its datasets from process to process.
-        [ray.put(zlib.compress(pickle.dumps(manifest), level=1))],
-        f"{hashlib.sha256(keys).hexdigest()[:16]} seed={job.clip.seed} shuffle={shuffle}",
-        staffing,
-        videos,
-    )
-    return ClipStream(
-        feed, Order(len(manifest), job.clip.seed, shuffle, drop_last, batch_size, 0, 1)
-    )
+    identity = f"{hashlib.sha256(keys).hexdigest()[:16]} seed={job.clip.seed} shuffle={shuffle}"
+    config, seed = StreamConfig(job.clip, job.max_failed, identity), job.clip.seed
+    order = Order(len(manifest), seed, shuffle=shuffle, drop_last=drop_last, batch_size=batch_size)
+    return ClipStream(config, order, PoolOptions(job, packed_manifest, videos, actors, request))
 
 
 def _count_actors(
     job: Job, request: dict[str, float] | None, asked: int | None, scaling: Any
 ) -> int | None:
-    """Each rank's actors, or None for its node to decide. Raises if the run can never fit."""
+    """Return each rank's actors, or None for its node to decide. Raise if they can never fit."""
     from raypipe.distributed.capacity import NVDEC, Capacity
 
     capacity = Capacity.read()
     ranks, per_rank = 1, Counter[str]()
     if scaling is not None:
-        ranks = (
-            scaling.num_workers if isinstance(scaling.num_workers, int) else scaling.num_workers[0]
-        )
-        per_rank = Counter({"GPU" if scaling.use_gpu else "CPU": 1})
-        per_rank = Counter({**per_rank, **(scaling.resources_per_worker or {})})
-        room = (
-            math.inf
-            if capacity.autoscales and capacity.can_get(per_rank)
-            else capacity.room(per_rank)
-        )
-        if room < ranks:
+        workers = scaling.num_workers  # a number, or an elastic run's (least, most)
+        ranks = workers if isinstance(workers, int) else workers[0]
+        default = {"GPU" if scaling.use_gpu else "CPU": 1}
+        per_rank = Counter({**default, **(scaling.resources_per_worker or {})})
+        room = capacity.room(per_rank)
+        if room < ranks and not (capacity.autoscales and capacity.can_get(per_rank)):
             cause = f"{ranks} workers ask for {dict(per_rank)} each"
             raise ConfigError(f"{cause}, and the cluster has room for {room:g}")
     if request is None:
@@ -110,48 +102,34 @@ def _count_actors(
         cause = f"{ranks * (asked or 1)} decoding actors ask for {request} each"
         raise ConfigError(f"{cause}, and beside the trainers there is room for {max(0, int(room))}")
     if asked is None and (scaling is None or room == math.inf):
-        raise ConfigError(
-            "with `resources`, pass `actors_per_rank`, or on a fixed cluster `scaling`"
-        )
+        raise ConfigError("`resources` needs `actors_per_rank`, or on a fixed cluster `scaling`")
     return asked or min(int(room) // ranks, job.max_actors or int(room))
 
 
-class ClipStream:
-    """Offers what Ray Train asks of a Ray Dataset. Each rank then gets a `RankBatches`."""
+class ClipStream(TrainDataset):
+    """What `stream` returns. Ray Train takes it for a Dataset, and gives each rank its batches."""
 
-    def __init__(self, feed: "Feed", order: Order) -> None:
-        self._feed, self._order = feed, order
-        self.name: str | None = None
-        self.context = SimpleNamespace()  # where Ray Train leaves options for Ray Data
+    def __init__(self, config: StreamConfig, order: Order, pool_options: "PoolOptions") -> None:
+        super().__init__()
+        self._config, self._order, self._pool_options = config, order, pool_options
 
     def count(self) -> int:
-        """The clips of one epoch."""
+        """Return the number of clips in one epoch."""
         return self._order.rows
-
-    def set_name(self, name: str) -> None:
-        self.name = name
-
-    @classmethod
-    def copy(cls, source: Self) -> Self:
-        return copy.copy(source)
 
     def streaming_split(
         self, n: int, *, equal: bool = True, locality_hints: Sequence[str] | None = None
-    ) -> list["RankBatches"]:
-        """One for each rank. `locality_hints` are the ranks' nodes."""
-        from raypipe.training.rank import RankBatches
+    ) -> list[RankBatches]:
+        """Return the batches of each of `n` ranks. `locality_hints` are the ranks' nodes."""
+        from raypipe.distributed.streaming.pool import DecoderPool
 
-        nodes = list(locality_hints or [""] * n)
-        return [
-            RankBatches(
-                self._feed,
-                replace(self._order, rank=rank, world_size=n),
-                nodes[:rank].count(node),
-                nodes.count(node),
-            )
-            for rank, node in enumerate(nodes)
-        ]
+        nodes, ranks = list(locality_hints or [""] * n), []
+        for rank, node in enumerate(nodes):
+            pool = DecoderPool(self._pool_options, nodes[:rank].count(node), nodes.count(node))
+            order = replace(self._order, rank=rank, world_size=n)
+            ranks.append(RankBatches(self._config, order, pool))
+        return ranks
 
-    def iterator(self) -> "RankBatches":
-        """All the batches, for a loop in one process."""
+    def iterator(self) -> RankBatches:
+        """Return all the batches, for a loop in one process."""
         return self.streaming_split(1)[0]

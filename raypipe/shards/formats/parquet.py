@@ -2,37 +2,35 @@
 
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raypipe.config import Job
-from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN, VALUE_COLUMNS, Manifest
-from raypipe.shards.layout import FORMAT_VERSION
-from raypipe.shards.records import Record
+from raypipe.manifest import Manifest
+from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN, VALUE_COLUMNS
+from raypipe.shards.records import FORMAT_VERSION, Record, RecordFormat
 
 _ROW_GROUP_BYTES = 16 << 20  # what a writer or a reader holds at once
 _JSON_TEXT = {b"raypipe.encoding": b"json"}
 
 
-def schema_for(manifest: Manifest, job: Job) -> pa.Schema:
-    """Worked out from the whole manifest, so that all shards agree and read as one table."""
+def schema_for(manifest: Manifest, stored_as: RecordFormat) -> pa.Schema:
+    """Derive the schema from the whole manifest, so that all shards read as one table."""
     fields = [_field_for(name, column) for name, column in manifest.columns.items()]
-    fields += [
-        (name, pa.bool_() if kind is bool else pa.string()) for name, kind in VALUE_COLUMNS.items()
-    ]
-    for name in job.clip.array_names:
-        is_jpeg = name == "video" and job.frame_format == "jpeg"
+    for name, kind in VALUE_COLUMNS.items():
+        fields.append((name, pa.bool_() if kind is bool else pa.string()))
+    for name in stored_as.array_names:
+        is_jpeg = name == "video" and stored_as.jpeg_quality
         fields.append((name, pa.list_(pa.binary()) if is_jpeg else pa.binary()))
-    if job.clip.transform is not None:
+    if stored_as.has_transform:
         fields.append((EXTRAS_COLUMN, pa.map_(pa.string(), pa.binary())))
     return pa.schema(fields, metadata={"raypipe.format_version": str(FORMAT_VERSION)})
 
 
 def _field_for(name: str, values: list[Any]) -> pa.Field:
-    """A column's own type if that keeps every value, else JSON text."""
+    """Give a column its own type if that keeps every value, and otherwise store JSON text."""
     try:
         if set(map(type, values)) <= {str, type(None)}:
             deque(map(str.encode, filter(None, values)), maxlen=0)  # a path need not be UTF-8
@@ -53,23 +51,32 @@ def _json_columns(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if field.metadata == _JSON_TEXT]
 
 
-def write(file: IO[bytes], records: Iterable[Record], schema: pa.Schema) -> None:
-    as_json = _json_columns(schema)
-    # Pixels do not compress, and statistics or a dictionary would copy them.
-    small = [name for name in schema.names if name not in ARRAY_COLUMNS]
-    options = {"compression": "none", "use_dictionary": False, "write_statistics": small}
-    with pq.ParquetWriter(file, schema, **options) as writer:
-        group: list[pa.RecordBatch] = []
-        for record in records:
-            texts = {
-                name: json.dumps(record[name], default=str) for name in as_json if name in record
-            }
-            group.append(pa.RecordBatch.from_pylist([record | texts], schema))
-            if sum(batch.nbytes for batch in group) >= _ROW_GROUP_BYTES:
-                writer.write_table(pa.Table.from_batches(group))
-                group = []
+class Writer:
+    """Gathers records into row groups."""
+
+    def __init__(self, file: IO[bytes], schema: pa.Schema) -> None:
+        self._schema, self._as_json = schema, _json_columns(schema)
+        self._group: list[pa.RecordBatch] = []
+        # Pixels do not compress, and statistics or a dictionary would copy them.
+        small = [name for name in schema.names if name not in ARRAY_COLUMNS]
+        options = {"compression": "none", "use_dictionary": False, "write_statistics": small}
+        self._writer = pq.ParquetWriter(file, schema, **options)
+
+    def add(self, record: Record) -> None:
+        names = record.keys() & self._as_json
+        texts = {name: json.dumps(record[name], default=str) for name in names}
+        self._group.append(pa.RecordBatch.from_pylist([record | texts], self._schema))
+        if sum(batch.nbytes for batch in self._group) >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        group, self._group = self._group, []
         if group:
-            writer.write_table(pa.Table.from_batches(group))
+            self._writer.write_table(pa.Table.from_batches(group))
+
+    def close(self) -> None:
+        self._flush()
+        self._writer.close()
 
 
 def read(file: IO[bytes]) -> Iterator[Record]:

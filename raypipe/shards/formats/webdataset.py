@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
 from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN
@@ -15,7 +15,7 @@ _EXTRA = "extra."
 
 
 def _as_text(value: Any) -> str:
-    """For what JSON lacks and a Parquet manifest can hold, such as dates and bytes."""
+    """Write out what JSON lacks and a Parquet manifest can hold, such as dates and bytes."""
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
@@ -31,13 +31,20 @@ def _members(record: Record) -> Iterator[tuple[str, bytes]]:
     yield from ((f"{_EXTRA}{name}", data) for name, data in extras)
 
 
-def write(file: IO[bytes], records: Iterable[Record]) -> None:
-    with tarfile.TarFile(fileobj=file, mode="w", encoding="utf-8", copybufsize=1 << 24) as tar:
-        for record in records:
-            for suffix, data in _members(record):
-                member = tarfile.TarInfo(f"{record['key']}.{suffix}")  # with no time and no owner
-                member.size = len(data)
-                tar.addfile(member, io.BytesIO(data))
+class Writer:
+    """Adds each record's members to a tar. They have no time and no owner, so its bytes repeat."""
+
+    def __init__(self, file: IO[bytes], schema: None) -> None:
+        self._tar = tarfile.TarFile(fileobj=file, mode="w", encoding="utf-8", copybufsize=1 << 24)
+
+    def add(self, record: Record) -> None:
+        for suffix, data in _members(record):
+            member = tarfile.TarInfo(f"{record['key']}.{suffix}")
+            member.size = len(data)
+            self._tar.addfile(member, io.BytesIO(data))
+
+    def close(self) -> None:
+        self._tar.close()
 
 
 def read(file: IO[bytes]) -> Iterator[Record]:

@@ -2,10 +2,7 @@
 
 import ctypes
 import itertools
-import os
 import pickle
-import subprocess
-import sys
 import threading
 from types import SimpleNamespace
 
@@ -15,12 +12,14 @@ import torch
 
 from raypipe import ClipLoader, ClipSpec, DecodeError, GpuError, VideoReader
 from raypipe.decode.colour import yuv_to_rgb
-from raypipe.decode.demux import audio_track as sound
+from raypipe.decode.demux import audio_track
 from raypipe.decode.demux.orientation import Orientation
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.nvdec import backend, driver, session
+from tests.support.jobs import raypipe
 from tests.support.media import Clip, Video, numbers_in, remux
 
+READ_FRAMES = ("-m", "tests.programs.read_frames")
 SMALL = ClipSpec(frames=4, size=64, audio=None)
 
 
@@ -38,19 +37,36 @@ def assert_matches_cpu(path, request=(1, 5)):
     assert (difference.median() if "ten_bit" in path.name else difference.max()) <= 4
 
 
-def python(code, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment
-    )
-
-
 def test_100_files_create_one_decoder(standin, awkward):
     names = ["plain.mp4", "b_frames.mp4", "open_gop.mp4", "no_count.mkv", "broadcast.ts"] * 20
     with standin.counting() as calls:
         samples = list(ClipLoader(SMALL, "nvdec").map(awkward / name for name in names))
         VideoReader(awkward / "vfr.mp4", "nvdec")[3]
     assert {sample["decoder"] for sample in samples} == {"nvdec"}
-    assert (calls["created"], calls["reconfigured"], calls["contexts"]) == (1, 0, 0)
+    assert (calls["created"], calls["contexts"]) == (1, 0)
+
+
+def test_files_of_one_kind_never_reconfigure_the_decoder(standin, awkward):
+    with standin.counting() as calls:
+        list(ClipLoader(SMALL, "nvdec").map([awkward / "plain.mp4", awkward / "vfr.mp4"] * 3))
+    assert (calls["created"], calls["reconfigured"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("codec", "one", "other"),
+    [
+        ("libx264", "", "fake-interlaced=1"),
+        ("libx265", "min-cu-size=8", "min-cu-size=32:ctu=32"),
+        ("libx264", "ref=1", "ref=16"),
+    ],
+)
+def test_one_size_coded_in_two_ways(codec, one, other, nvdec, make_clip):
+    """360 lines are coded as 368 or as 384, and a later file may need more reference frames."""
+    paths = [make_clip(sized(640, 360, codec, params=params)) for params in (one, other)]
+    for order in (paths, paths[::-1]):
+        session.release_idle_sessions()
+        for path in order * 2:
+            assert_matches_cpu(path)
 
 
 def test_only_needed_pictures_are_decoded_and_only_wanted_ones_copied(standin, make_clip):
@@ -95,8 +111,8 @@ def test_idle_decoders_are_bounded(standin, make_clip):
 
 
 def test_discard_mark_of_a_lost_picture_swallows_no_later_frame(standin, awkward):
-    surface = session.SurfaceFormat(0, "H264", "420", 8)
-    junk = [session.Picture(b"\0\0\1\x41\x9a" + bytes(20), rank, False) for rank in range(75)]
+    surface = driver.SurfaceFormat(0)
+    junk = [session.CodedFrame(b"\0\0\1\x41\x9a" + bytes(20), rank, False) for rank in range(75)]
     assert_matches_cpu(awkward / "plain.mp4")
     with session.borrow_session(surface, Shape(240, 320)) as kept:
         assert not list(kept.decode(junk, 75))
@@ -144,6 +160,22 @@ def test_decoder_is_discarded_after_an_error(standin, awkward, monkeypatch):
     assert (calls["created"], calls["destroyed"]) == (2, 1)
 
 
+def test_an_error_on_every_file_stops_making_decoders(standin, awkward, monkeypatch):
+    monkeypatch.setattr(session, "_FILES_BETWEEN_TRIES", 10)
+    loader, paths = (
+        ClipLoader(ClipSpec(frames=1, size=8, audio=None), "nvdec"),
+        [awkward / "plain.mp4"],
+    )
+    with standin.counting() as calls, monkeypatch.context() as fault:
+        fault.setenv("STANDIN_DECODE_ERROR", "1")
+        samples = [loader(path) for path in paths * 20]
+        assert loader(awkward / "hevc.mp4")["fallback_reason"] == "NVDEC reported an error"
+    assert {sample["decoder"] for sample in samples} == {"cpu"}
+    assert "in a row" in samples[-1]["fallback_reason"]
+    assert calls["created"] == 3 + 1 + 1  # the limit, one more try, and HEVC's own
+    assert [loader(path)["decoder"] for path in paths * 10][-5:] == ["nvdec"] * 5
+
+
 @pytest.mark.parametrize("code", [2, 214, 700, 719])
 def test_cuda_fault_blames_the_machine_in_our_own_type(code, standin, awkward, monkeypatch):
     monkeypatch.setenv("STANDIN_DECODE_ERROR", str(code))
@@ -168,9 +200,8 @@ def test_damage_that_the_wheel_only_prints_is_heard(standin, make_clip, tmp_path
 
 
 def test_other_c_output_is_passed_on(standin, capfd):
-    with backend.listen_for_damage() as damage_reported:
+    with backend.listen_for_damage():
         ctypes.CDLL(None).printf(b"someone else's line\n")
-        assert not damage_reported()
     ctypes.CDLL(None).fflush(None)
     assert "someone else's line" in capfd.readouterr().out
 
@@ -182,13 +213,14 @@ def test_device_frames_are_made_on_our_stream_in_the_primary_context(standin, aw
     standin.cuda.cuCtxPushCurrent_v2(context)
     standin.cuda.cuStreamCreate(ctypes.byref(handle), 0)
     standin.cuda.cuCtxPopCurrent_v2(None)
-    monkeypatch.setattr(session, "_new_stream", lambda _: SimpleNamespace(cuda_stream=handle.value))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: SimpleNamespace(cuda_stream=handle.value))
     monkeypatch.setattr(session.dlpack, "from_dlpack", lambda frame: frame.__dlpack_device__())
     track = VideoReader(awkward / "plain.mp4", "cpu", size=None)
     synchronised = standin.cuda.standin_count(b"cuStreamSynchronize")
     with standin.counting() as calls:
-        made = session.Session(session.SurfaceFormat(0, "H264", "420", 8), Shape(240, 320))
-        found = list(made.decode(backend._pictures(track._track, [0, 1, 2], {2}), 75))
+        made = session.Session(driver.SurfaceFormat(0), Shape(240, 320))
+        found = list(made.decode(backend._coded_frames(track._track, [0, 1, 2], {2}), 75))
     assert [(rank, tuple(device)) for rank, device in found] == [(2, (2, 0))]  # CUDA device 0
     assert calls["contexts"] == 0
     assert standin.cuda.standin_count(b"cuStreamSynchronize") == synchronised
@@ -203,6 +235,7 @@ def test_conversion_never_leaves_the_device(dtype):
         matrix=1,
         full_range=False,
         bit_depth=8 if dtype == torch.uint8 else 10,
+        left_sited=True,
         scaled=Shape(64, 85),
         framing=Framing(Shape(64, 64), "crop", Orientation(True, True)),
     )
@@ -220,14 +253,27 @@ def test_pixels_are_close_to_the_cpu_decoders(nvdec, awkward, truth):
         )
 
 
+@pytest.mark.parametrize("name", ["plain.mp4", "hevc.mp4", "ten_bit.mp4", "mpeg4.avi", "vp9.webm"])
+@pytest.mark.parametrize("settings", [{}, {"size": 96}, {"augment": {"random_resized_crop": True}}])
+def test_scaled_frames_are_within_the_documented_tolerance(name, settings, nvdec, awkward):
+    """The pattern's colour edges would be 60 levels off if the chroma were sited otherwise."""
+    spec = ClipSpec(frames=2, audio=None, **settings)
+    on_cpu, on_nvdec = (ClipLoader(spec, each)(awkward / name) for each in ("cpu", nvdec))
+    difference = (on_cpu["video"].float() - on_nvdec["video"]).abs()
+    assert on_nvdec["decoder"] == "nvdec"
+    # The standard lets two MPEG-4 decoders round differently, and the others must agree exactly.
+    assert difference.mean() < (1 if name == "mpeg4.avi" else 0.1)
+    assert difference.max() <= (12 if name == "mpeg4.avi" else 2)
+
+
 def test_the_engine_does_not_wait_for_audio(nvdec, awkward, monkeypatch):
     """The first clip's audio is held back until the second clip's pictures are done."""
     decoded, second_is_decoded = [], threading.Event()
-    decode, read = backend.decode_frames, sound.AudioTrack.read
+    decode, read = backend.decode_frames, audio_track.AudioTrack.read
 
     def noting_decode(*args):
         decoded.append(decode(*args))
-        if len(decoded) == 2:
+        if len(decoded) >= 2:
             second_is_decoded.set()
         return decoded[-1]
 
@@ -236,7 +282,7 @@ def test_the_engine_does_not_wait_for_audio(nvdec, awkward, monkeypatch):
         return read(*args)
 
     monkeypatch.setattr(backend, "decode_frames", noting_decode)
-    monkeypatch.setattr(sound.AudioTrack, "read", held_read)
+    monkeypatch.setattr(audio_track.AudioTrack, "read", held_read)
     samples = list(ClipLoader(decoder=nvdec).map([awkward / "plain.mp4"] * 2))
     assert [sample["audio"].shape for sample in samples] == [(128, 1024)] * 2
 
@@ -249,28 +295,22 @@ def test_engines_and_gpus_are_read_from_the_driver(standin, monkeypatch):
 
 @pytest.mark.parametrize("version", [193, 209])
 def test_the_wheels_other_native_modules(version, standin, awkward):
-    code = f"""
-from raypipe import VideoReader
-from tests.support.media import numbers_in
-reader = VideoReader({str(awkward / "b_frames.mp4")!r})
-print(numbers_in(reader.get_batch([50, 7])), reader.decoder)"""
-    result = python(code, **standin.environment(API_VERSION=version))
-    assert (result.returncode, result.stdout) == (0, "[50, 7] nvdec\n")
+    environment = standin.environment(API_VERSION=version)
+    command = raypipe(
+        awkward / "b_frames.mp4", "auto", program=READ_FRAMES, environment=environment
+    )
+    assert command.stdout == "[50, 7] nvdec\n"
 
 
-def test_driver_too_old_for_the_wheel(standin):
-    code = "from raypipe.decode.nvdec import driver; print(driver.why_unavailable(0))"
-    assert "video libraries" in python(code, **standin.environment(API_VERSION=192)).stdout
+def test_driver_too_old_for_the_wheel(standin, monkeypatch):
+    for name, value in standin.environment(API_VERSION=192).items():
+        monkeypatch.setenv(name, value)
+    assert "video libraries" in driver.describe_machine_from_outside().problem
 
 
 def test_without_a_driver_auto_says_so_once_and_nvdec_is_an_error(standin, awkward):
-    code = f"""
-from raypipe import VideoReader
-for _ in range(2):
-    print(VideoReader({str(awkward / "plain.mp4")!r}).decoder)
-VideoReader({str(awkward / "plain.mp4")!r}, "nvdec")"""
-    result = python(code)
-    assert result.stdout == "cpu\ncpu\n"
+    result = raypipe(awkward / "plain.mp4", "auto", "auto", "nvdec", program=READ_FRAMES, expect=1)
+    assert result.stdout == "[50, 7] cpu\n" * 2
     assert result.stderr.count("decoding on the CPU: there is no NVIDIA driver") == 1
     assert "GpuError: decoder='nvdec', but there is no NVIDIA driver" in result.stderr
 

@@ -21,7 +21,9 @@ from raypipe import ClipLoader, ClipSpec, JobError, read_shards
 from tests.support.jobs import (
     REPOSITORY,
     SMALL,
+    at_startup,
     failures_in,
+    helper,
     raypipe,
     results_in,
     snapshot,
@@ -105,11 +107,8 @@ def test_status(finished):
 
 def test_rerun_of_a_finished_job_changes_nothing_and_starts_no_ray(copy):
     before = snapshot(copy[1])
-    program = (
-        "import sys, raypipe.cli; print(raypipe.cli.main(), {'ray', 'torch'} & set(sys.modules))"
-    )
     for arguments in (["run", *copy, *SMALL], ["status", copy[1]], ["verify", copy[1]]):
-        assert raypipe(*arguments, program=("-c", program)).stdout.endswith("0 set()\n")
+        assert raypipe(*arguments, program=helper("command_imports")).stdout.endswith("0 set()\n")
     assert snapshot(copy[1]) == before
 
 
@@ -243,38 +242,12 @@ def test_nvdec_job_on_an_embedded_ray(standin, awkward, tmp_path):
         assert (sample["video"].float() - on_cpu["video"]).abs().mean() < 3
 
 
-JOINS_A_CLUSTER = """
-import glob, os, sys, time, ray, raypipe
-from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
-manifest, out, meeting = sys.argv[1:]
-
-def meet_all_six_twice(timeline, generator):
-    me = f"{os.environ['CUDA_VISIBLE_DEVICES']}-{os.getpid()}"
-    turn = "second" if os.path.exists(f"{meeting}/first {me}") else "first"
-    open(f"{meeting}/{turn} {me}", "w").close()
-    deadline = time.monotonic() + 150
-    while len(glob.glob(f"{meeting}/{turn} *")) < 6:
-        assert time.monotonic() < deadline, f"not all six came the {turn} time"
-        time.sleep(0.1)
-    return [0, 5]
-
-ray.init("local", num_cpus=2, num_gpus=2, include_dashboard=False)
-# Ray Data takes the cluster for empty until this actor answers, which a busy machine delays.
-get_or_create_autoscaling_coordinator().__ray_call__.remote(lambda self: time.sleep(600))
-clip = raypipe.ClipSpec(sampler=meet_all_six_twice, size=32, audio=None)
-job = raypipe.Job(
-    manifest=manifest, output=out, clip=clip, decoder="nvdec", shard_size=1, timeout_seconds=200
-)
-print("=>", raypipe.run(job).clips_by_decoder, ray.is_initialized())
-"""
-
-
 def test_two_gpus_of_three_engines_get_three_actors_each(standin, awkward, tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 24)
     (meeting := tmp_path / "meeting").mkdir()
     command = raypipe(
         *(manifest, tmp_path / "out", meeting),
-        program=("-c", JOINS_A_CLUSTER),
+        program=helper("six_actors"),
         environment=standin.environment(ENGINES=3),
     )
     assert command.answers == ["{'nvdec': 24} True"]
@@ -285,51 +258,15 @@ def test_two_gpus_of_three_engines_get_three_actors_each(standin, awkward, tmp_p
     assert Counter(name.rpartition("gpu ")[2] for name in actors) == {"0": 3, "1": 3}
 
 
-# Run by every Python process of the job. It stops any outward attempt before it is made.
-GUARD = """
-import os, sys
-
-def guard(event, arguments):
-    if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo"):
-        address = arguments[:1] if event == "socket.getaddrinfo" else arguments[1]
-        host = str(address[0]) if isinstance(address, tuple) else "localhost"
-        if host not in ("localhost", "::1", "None") and not host.startswith("127."):
-            with open(os.environ["GUARD_LOG"], "a") as log:
-                print(event, host, sys.argv[0], file=log)
-            raise OSError("refused by the test")
-
-sys.addaudithook(guard)
-with open(os.environ["GUARD_LOG"] + ".guarded", "a") as log:
-    print(*sys.orig_argv, file=log)
-"""
-TWO_JOBS = """
-import os, sys, ray, raypipe
-manifest, out = sys.argv[1:]
-home = os.environ["HOME"]
-
-def check_home(timeline, generator):
-    assert os.environ["HOME"] == home
-    return [0]
-
-before = {name: os.getenv(name) for name in ("HOME", "RAY_AUTH_TOKEN", "RAY_AUTH_MODE")}
-for number in "12":
-    clip = raypipe.ClipSpec(sampler=check_home, audio=None)
-    job = raypipe.Job(manifest=manifest, output=out + number, clip=clip, decoder="cpu")
-    print("=>", raypipe.run(job.model_copy(update={"ray_logs": number == "2"})).ok)
-print("=>", ray.is_initialized(), before == {name: os.getenv(name) for name in before})
-"""
-
-
 def test_embedded_ray_stays_on_this_machine_by_itself(awkward, tmp_path, monkeypatch):
     """With none of the tests' own settings, and with Ray imported before raypipe."""
-    (tmp_path / "sitecustomize.py").write_text(GUARD)
     (home := tmp_path / "home").mkdir()
     monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
     monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
     log = tmp_path / "outward.log"
-    environment = {"HOME": str(home), "PYTHONPATH": str(tmp_path), "GUARD_LOG": str(log)}
+    environment = {"HOME": str(home), **at_startup("guard"), "GUARD_LOG": str(log)}
     arguments = (awkward / "plain.mp4", tmp_path / "out")
-    with started(*arguments, program=("-c", TWO_JOBS), environment=environment) as command:
+    with started(*arguments, program=helper("two_jobs"), environment=environment) as command:
         wait_for(lambda: command.decoders() or command.process.poll() is not None, "a decoder")
         ours = {process.pid for process in command.family()}
         helpers = ("_StatsActor", "_AutoscalingCoordinatorActor", "ActorLocationTracker")
@@ -355,7 +292,7 @@ def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     subprocess.run([*pip, "install", *offline, "--target", tmp_path / "site", wheel], check=True)
     options = {"environment": {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
-    where = raypipe(program=("-c", "import raypipe.cli; print(raypipe.cli.__file__)"), **options)
+    where = raypipe(program=helper("package_path"), **options)
     assert where.stdout.startswith(str(tmp_path / "site"))
     command = raypipe("demo", program=(tmp_path / "site" / "bin" / "raypipe",), **options)
     assert "5 rows: 4 ok, 1 failed" in command.stdout

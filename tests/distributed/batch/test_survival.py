@@ -11,6 +11,7 @@ import pytest
 from raypipe import read_shards
 from tests.support.jobs import (
     SMALL,
+    at_startup,
     failures_in,
     raypipe,
     results_in,
@@ -168,23 +169,9 @@ def test_crashing_and_hanging_clips_each_cost_one_row(standin, make_clip, tmp_pa
     assert [sample["key"] for sample in read_shards(tmp_path / "out")] == ["row0", "row2", "row4"]
 
 
-FULL_DISK = """
-import builtins, os, sys
-
-def open_on_a_full_disk(file, *arguments, real_open=open, **keywords):
-    opened = real_open(file, *arguments, **keywords)
-    if "/_scratch/" in str(file) and "default_worker" in sys.argv[0]:
-        os.dup2(os.open("/dev/full", os.O_RDWR), opened.fileno())
-    return opened
-
-builtins.open = open_on_a_full_disk
-"""
-
-
 def test_full_disk_fails_the_job_and_blames_no_clip(manifest, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(FULL_DISK)
     out = tmp_path / "out"
-    command = raypipe(*job(manifest, out), expect=1, environment={"PYTHONPATH": str(tmp_path)})
+    command = raypipe(*job(manifest, out), expect=1, environment=at_startup("full_disk"))
     assert "No space left on device" in command.stderr.splitlines()[-1]
     assert "Traceback" not in command.stderr
     assert json.loads(raypipe("status", out, "--json").stdout)["pending"] == 3 * SHARDS

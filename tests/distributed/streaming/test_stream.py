@@ -6,7 +6,7 @@ import re
 import pytest
 
 from raypipe import ClipLoader, ClipSpec
-from tests.support.jobs import raypipe, write_manifest
+from tests.support.jobs import helper, raypipe, write_manifest
 from tests.support.media.pan import write_pan
 
 pytestmark = pytest.mark.ray
@@ -57,81 +57,22 @@ def test_the_example_learns():
     assert int(re.search(r"Accuracy on 30 held-out clips: (\d+)%", command.stdout)[1]) >= 90
 
 
-MOTION = """
-import sys, ray, torch, raypipe
-manifest, out = sys.argv[1:]
-job = raypipe.Job.from_yaml("jobs/motion.yaml", manifest=manifest, output=out)
-expected = raypipe.ClipLoader(job.clip, "cpu")(raypipe.read_manifest(manifest)[0])
-batches = raypipe.stream(job, 2, resources={"CPU": 1}, actors_per_rank=1).iterator()
-(batch,) = batches
-batches.close()
-raypipe.run(job)
-(stored,) = raypipe.read_dataset(out).iter_batches(batch_size=2)
-for name in job.clip.array_names:
-    for found in (batch[name][0], torch.tensor(stored[name][0])):
-        torch.testing.assert_close(found, expected[name])
-print("same", *job.clip.array_names[-4:], batch["ok"].tolist())
-"""
-
-
 def test_motion_reaches_a_stream_and_a_ray_dataset(tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": write_pan(tmp_path / "a.mp4")}])
-    printed = raypipe(manifest, tmp_path / "out", program=("-c", MOTION)).stdout
+    printed = raypipe(manifest, tmp_path / "out", program=helper("motion")).stdout
     assert "same motion_vectors motion_valid flow flow_confidence [True, False]" in printed
-
-
-CLOSES_EARLY = """
-import sys, time, ray, raypipe
-
-def slow(timeline, generator):
-    time.sleep(1)
-    return [0]
-
-ray.init("local", num_cpus=1, include_dashboard=False)
-clip = raypipe.ClipSpec(sampler=slow, size=32, audio=None)
-job = raypipe.Job(manifest=sys.argv[1], clip=clip, decoder="cpu")
-batches = raypipe.stream(job, 1, actors_per_rank=1).iterator()
-for _ in range(2):
-    print("=>", *next(iter(batches))["ok"].tolist())
-    batches.close()
-time.sleep(2)  # for Ray to have its say
-"""
 
 
 def test_closing_with_calls_in_flight_raises_no_false_alarm(awkward, tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 9)
-    command = raypipe(manifest, program=("-c", CLOSES_EARLY))
+    command = raypipe(manifest, program=helper("close_early"))
     assert command.answers == ["True", "True"]
     assert "ClipActor.load failed" not in command.stdout + command.stderr
 
 
-BESIDE_A_TRAINER = """
-import os, sys, time, ray, raypipe
-manifest, log = sys.argv[1:]
-
-def noting(timeline, generator):
-    print(os.getpid(), file=open(log, "a"))
-    return [4]
-
-@ray.remote(num_cpus=1, num_gpus=1)
-def trainer(batches):
-    batch = next(iter(batches))
-    while len(open(log).readlines()) < 12:
-        time.sleep(0.1)
-    time.sleep(2)
-    pids = open(log).readlines()
-    return batch["decoder"], len(pids), len(set(pids))
-
-ray.init("local", num_cpus=1, num_gpus=1, include_dashboard=False)
-clip = raypipe.ClipSpec(sampler=noting, size=32, audio=None)
-job = raypipe.Job(manifest=manifest, clip=clip, decoders_per_actor=2)
-print(*ray.get(trainer.remote(raypipe.stream(job, 3).iterator())))
-"""
-
-
 def test_nvdec_beside_a_slow_trainer_that_holds_the_whole_node(standin, awkward, tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 99)
-    options = {"program": ("-c", BESIDE_A_TRAINER), "environment": standin.environment(ENGINES=2)}
+    options = {"program": helper("beside_a_trainer"), "environment": standin.environment(ENGINES=2)}
     printed = raypipe(manifest, tmp_path / "log", **options).stdout
     # Four batches are decoded and no more, by two threads of one process.
     assert "['nvdec', 'nvdec', 'nvdec'] 12 1\n" in printed

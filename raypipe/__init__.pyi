@@ -1,0 +1,17 @@
+from .clips.loader import ClipLoader as ClipLoader
+from .config import Augment as Augment
+from .config import ClipSpec as ClipSpec
+from .config import Job as Job
+from .decode.reader import VideoReader as VideoReader
+from .distributed.batch.run import run as run
+from .distributed.dataset import read_dataset as read_dataset
+from .distributed.streaming.stream import stream as stream
+from .errors import ConfigError as ConfigError
+from .errors import DecodeError as DecodeError
+from .errors import GpuError as GpuError
+from .errors import JobError as JobError
+from .errors import StorageError as StorageError
+from .manifest import read_manifest as read_manifest
+from .shards.reader import read_shards as read_shards
+from .training.batches import collate as collate
+from .training.dataset import ClipDataset as ClipDataset

@@ -1,0 +1,15 @@
+"""The one source of randomness: a generator for each clip, epoch and purpose."""
+
+import hashlib
+
+import numpy as np
+
+
+def generator_for(seed: int, epoch: int, key: str, purpose: str = "") -> np.random.Generator:
+    """Return a generator that depends on these arguments alone, not on the worker or the order.
+
+    Each purpose has its own, so that turning one kind of draw on changes no other.
+    """
+    text = f"{purpose}{seed}/{epoch}/{key}"
+    digest = hashlib.sha256(text.encode(errors="surrogateescape")).digest()
+    return np.random.default_rng(int.from_bytes(digest))

@@ -1,0 +1,75 @@
+"""What a supervisor and its child say to each other.
+
+    supervisor                          child
+    Start            ---------------->  builds the loader
+                     <----------------  Ready, or Failed
+    Requests         ---------------->  queues them, and works through them in order
+                     <----------------  AnswerInSlot, once for each request, or Failed
+    SlotIsFree       ---------------->  may use that slot again
+
+An `Answer` can be many megabytes, so it is pickled into a slot, a file in memory that both
+processes have open. The messages themselves pass through a socket.
+"""
+
+import socket
+import traceback
+from typing import Any, NamedTuple
+
+from raypipe.config.base import DecoderChoice
+from raypipe.errors import GpuError, JobError, StorageError
+from raypipe.sample import ClipRequest
+
+SLOTS = 2
+"""The child can work this many answers ahead of its supervisor."""
+
+
+class Start(NamedTuple):
+    work: bytes
+    """A pickled `Work`. Only the child unpickles it, so no actor imports the user's code."""
+    decoder: DecoderChoice
+    sys_path: list[str]
+    """The supervisor's, so that the user's modules are found."""
+    self_test: bool
+    """Whether to decode a generated clip next, and then to say `Ready` a second time."""
+
+
+class Requests(NamedTuple):
+    requests: list[ClipRequest]
+
+
+class SlotIsFree(NamedTuple):
+    pass
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class AnswerInSlot(NamedTuple):
+    slot: int
+
+
+class Failed(NamedTuple):
+    """The child ends with an error that is not the clip's."""
+
+    error: Exception
+
+
+class Answer(NamedTuple):
+    outcome: Any
+    """What the work gives for a row, or a `DecodeError`."""
+    seconds: dict[str, float]
+    """The time spent since the previous answer, by stage."""
+
+
+def portable(error: Exception) -> Exception:
+    """Convert an error that is not the clip's to one that any process can unpickle.
+
+    A machine's fault keeps its one line. A bug brings its traceback.
+    """
+    if type(error) in (GpuError, JobError, StorageError):
+        return error
+    if isinstance(error, OSError | MemoryError | OverflowError):
+        return JobError(f"on {socket.gethostname()}: {str(error) or type(error).__name__}")
+    trace = "".join(traceback.format_exception(error))
+    return JobError(f"{type(error).__name__}: {error}\n{trace}")

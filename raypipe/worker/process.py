@@ -1,0 +1,131 @@
+"""A supervisor's handle on one child process."""
+
+import ctypes
+import mmap
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO, Literal
+
+from raypipe.heartbeat import Heartbeat
+from raypipe.sample import ClipRequest
+from raypipe.worker import messages
+
+POLL_SECONDS = 0.2
+_STORAGE_STALL_SECONDS = 300
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# glibc would return each clip's frames to the kernel, and fault them in again for the next.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+# Imports make many objects and no garbage, so the collector is off until the child is ready.
+_PROGRAM = f"""# raypipe decoder
+import gc, sys; gc.disable(); sys.path.append({str(Path(__file__).parents[2])!r})
+from raypipe.worker.child import main; main()"""
+
+
+class ChildLostError(Exception):
+    """The child died or hung. `killed` means by a signal from outside, as when memory runs out."""
+
+    def __init__(self, how: Literal["crashed", "timeout", "killed", "storage"], cause: str) -> None:
+        super().__init__(cause)
+        self.how = how
+
+
+def _memory_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("raypipe"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+class ChildProcess:
+    """Starts a child, sends it requests, and waits for its answers as long as it makes progress."""
+
+    def __init__(self, start: messages.Start, environment: Mapping[str, str]) -> None:
+        # Messages go out on this thread, so that a hung child never blocks the supervisor. It also
+        # starts the child, as the kernel ends a child when the thread that started it ends.
+        self._sender = ThreadPoolExecutor(1, "raypipe-sender")
+        self._slots = [_memory_file() for _ in range(messages.SLOTS)]
+        self.is_ready = False
+        self.unanswered: deque[ClipRequest] = deque()
+        ours, theirs = socket.socketpair()
+        with theirs, _memory_file() as shared:
+            shared.truncate(ctypes.sizeof(Heartbeat))
+            self._heartbeat = Heartbeat.from_buffer(mmap.mmap(shared.fileno(), 0))
+            descriptors = [theirs.fileno(), *(each.fileno() for each in (shared, *self._slots))]
+            self._process = self._sender.submit(
+                subprocess.Popen,
+                [sys.executable, "-c", _PROGRAM, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env={**_ALLOCATOR, **os.environ, **_ONE_THREAD, **environment},
+            ).result()
+        self._connection = Connection(ours.detach())
+        self._send(start)
+
+    def _send(self, message: object) -> None:
+        """Queue a message. If the child has died, `receive` finds out how."""
+        self._sender.submit(self._connection.send_bytes, pickle.dumps(message))
+
+    def answer_first(
+        self, requests: Sequence[ClipRequest], timeout_seconds: float
+    ) -> messages.Answer:
+        """Return the answer to the first request, and let the child start on the others."""
+        if unsent := list(requests[len(self.unanswered) :]):
+            self.unanswered += unsent
+            self._send(messages.Requests(unsent))
+        message = self.receive(timeout_seconds)
+        assert isinstance(message, messages.AnswerInSlot)
+        with mmap.mmap(self._slots[message.slot].fileno(), 0, access=mmap.ACCESS_READ) as data:
+            answer: messages.Answer = pickle.loads(data)
+        self._send(messages.SlotIsFree())
+        self.unanswered.popleft()
+        return answer
+
+    def receive(self, timeout_seconds: float) -> object:
+        """Wait for a message, as long as the heartbeat moves at least every `timeout_seconds`."""
+        # Polls are counted, not seconds, so that a suspended machine times no clip out.
+        heartbeat = self._heartbeat
+        beats, quiet_seconds = heartbeat.beats, 0.0
+        while not self._connection.poll(POLL_SECONDS):
+            quiet_seconds = 0 if beats != heartbeat.beats else quiet_seconds + POLL_SECONDS
+            beats = heartbeat.beats
+            if heartbeat.storage_waits:
+                if quiet_seconds > max(timeout_seconds, _STORAGE_STALL_SECONDS):
+                    raise ChildLostError("storage", f"no data came for {quiet_seconds:.0f} s")
+            elif quiet_seconds > timeout_seconds + heartbeat.allowance_seconds:
+                cause = f"decoding made no progress for {quiet_seconds:.0f} s"
+                raise ChildLostError("timeout", cause)
+        try:
+            message: object = self._connection.recv()
+        except (EOFError, OSError):
+            raise self._cause_of_death() from None
+        if isinstance(message, messages.Failed):
+            raise message.error
+        return message
+
+    def _cause_of_death(self) -> ChildLostError:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(30)  # Writing a core dump takes a while.
+        status = self._process.returncode or 0
+        if status in (-signal.SIGKILL, -signal.SIGTERM):
+            return ChildLostError("killed", "the decoder was killed, perhaps for lack of memory")
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return ChildLostError("crashed", f"the decoder crashed ({how})")
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._sender.submit(self._connection.close)  # after any send that is still using it
+        for slot in self._slots:
+            slot.close()
+        self._sender.shutdown(wait=False)
+        with suppress(subprocess.TimeoutExpired):  # Stuck in a driver, it may not die at once.
+            self._process.wait(10)

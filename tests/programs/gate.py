@@ -1,0 +1,11 @@
+"""A sampler that holds every clip back until the test opens the gate."""
+
+import os
+import time
+
+
+def gated(timeline, generator):
+    open(os.path.join(os.environ["GATE"], str(os.getpid())), "w").close()
+    while not os.path.exists(os.environ["GATE"] + "/../open"):
+        time.sleep(0.1)
+    return [3, 40]

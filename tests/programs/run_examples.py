@@ -1,0 +1,13 @@
+"""Runs the example files that it is given, on one Ray and with the shards that they read."""
+
+import sys
+from pathlib import Path
+
+import raypipe
+
+raypipe.stream(raypipe.Job(manifest="videos"))
+raypipe.run(raypipe.Job(manifest="videos/list.csv", output="shards"))
+raypipe.run(raypipe.Job(manifest="videos/list.csv", output="tars", format="webdataset"))
+for example in sys.argv[1:]:
+    exec(compile(Path(example).read_text(), example, "exec"), {"__name__": "__main__"})
+    print("ran", example)
