@@ -1,8 +1,12 @@
 PYTHON ?= $(shell python3 -c 'import sys; assert sys.version_info >= (3, 11)' 2>/dev/null && echo python3 || echo python3.11)
 VIDEOS ?=
+WHEELS ?= .gpu-wheels
+REPORT ?= gpu-report.md
+GPU_PYTHON ?= python3
+GPU_PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench gpu-wheels gpu-check
 
 demo: .venv/.has-run
 	$(BIN)/raypipe demo
@@ -20,6 +24,17 @@ lint: .venv/.has-dev
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks $(VIDEOS)
+
+# Run this where there is a network, for the GPU machine's version of Python.
+gpu-wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary=:all: \
+		--python-version $(GPU_PYTHON_VERSION) --platform manylinux2014_x86_64 \
+		$(foreach n,17 24 27 28 31 34,--platform manylinux_2_$(n)_x86_64) \
+		--requirement benchmarks/gpu-requirements.txt
+
+gpu-check:
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(WHEELS) $(REPORT) $(VIDEOS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -63,7 +63,7 @@ def race(path: str, samples: list[dict], own: Ways, only: str = "") -> tuple[dic
     times = {name: each / len(samples) for name, each in paired_milliseconds(ways, differs).items()}
     cells = {name: "fails" for name in peers.installed_peers() if name.startswith(only)}
     for key in sorted(differs, key=times.get, reverse=True):
-        cells[key[0]] = f"{times[key]:.1f}{' *' * differs[key]}"
+        cells[key[0]] = f"{times[key]:.1f}{' *' if differs[key] else ''}"
     times["peer"] = min((times[key] for key in differs), default=math.nan)
     return times, cells
 

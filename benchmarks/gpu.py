@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import peers
-from benchmarks.common import heading, paired_milliseconds, row
+from benchmarks.common import CORES, heading, paired_milliseconds, row
 from raypipe import ClipLoader, ClipSpec, VideoReader
 from raypipe.decode.nvdec import driver, session
 
@@ -48,7 +48,7 @@ class WithSimpleDecoder:
     decoder = None
 
     def __call__(self, ask: peers.Ask) -> torch.Tensor:
-        nvc = driver.wheel()
+        nvc = driver.library()
         if self.decoder is None:
             options = {
                 "max_width": 1920,
@@ -125,9 +125,13 @@ def compare(paths: list[str], device: str) -> None:
 
 
 def _work(
-    paths: list[str], threads: int, ready: Barrier, counts: "multiprocessing.Queue[int]"
+    paths: list[str],
+    threads: int,
+    ready: Barrier,
+    counts: "multiprocessing.Queue[int]",
+    decoder: str,
 ) -> None:
-    loader = ClipLoader(ClipSpec(), "nvdec")
+    loader = ClipLoader(ClipSpec(), decoder, arrays="numpy")
     list(loader.map(paths * threads, threads=threads))
     ready.wait()
     stop, done = time.monotonic() + _SCALING_SECONDS, 0
@@ -139,13 +143,13 @@ def _work(
 
 
 def _ask_nvidia_smi() -> tuple[float, float]:
-    """The engines' use in percent, and the megabytes taken, on the first GPU."""
+    """The engines' use in percent, and the megabytes taken, on the first visible GPU."""
     if not shutil.which("nvidia-smi"):
         return float("nan"), float("nan")
     query = [
         "--query-gpu=utilization.decoder,memory.used",
         "--format=csv,noheader,nounits",
-        "--id=0",
+        f"--id={driver.visible_gpus(1)[0]}",
     ]
     answer = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True).stdout
     cells = [each.strip() for each in answer.split(",")] if "," in answer else ["", ""]
@@ -156,10 +160,14 @@ def _ask_nvidia_smi() -> tuple[float, float]:
 def scale(paths: list[str], engines: int) -> None:
     spawn = multiprocessing.get_context("spawn")
     heading("The standard clip job", "Clips/s", "Engine use, %", "GPU MB a process")
-    for processes, threads in [*((count, 1) for count in range(1, engines + 1)), (1, engines)]:
+    # The last pool is the baseline: the CPU decoder on every core.
+    pools = [
+        ("nvdec", count, 1) for count in sorted({1, min(2, engines), (engines + 1) // 2, engines})
+    ]
+    for decoder, processes, threads in [*pools, ("nvdec", 1, engines), ("cpu", CORES, 1)]:
         ready, counts, idle = spawn.Barrier(processes + 1), spawn.Queue(), _ask_nvidia_smi()[1]
         workers = [
-            spawn.Process(target=_work, args=(paths, threads, ready, counts))
+            spawn.Process(target=_work, args=(paths, threads, ready, counts, decoder))
             for _ in range(processes)
         ]
         for worker in workers:
@@ -174,7 +182,7 @@ def scale(paths: list[str], engines: int) -> None:
             worker.join()
         use, used = map(statistics.median, zip(*readings, strict=True))
         row(
-            f"{processes} x {threads} decoders",
+            f"{processes} x {threads} decoders, {decoder}",
             f"{rate:.1f}",
             f"{use:.0f}",
             f"{(used - idle) / processes:.0f}",

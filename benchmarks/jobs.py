@@ -126,7 +126,7 @@ def _medians(rounds: Sequence[dict[str, float]], base: str) -> None:
     for name in rounds[0]:
         ratios = [each[name] / each[base] for each in rounds]
         value = median(each[name] for each in rounds)
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}" * (name != base)
+        spread = "" if name == base else f"{min(ratios):.2f} to {max(ratios):.2f}"
         row(name, f"{value:.3g}", f"{median(ratios):.2f}", spread)
 
 
