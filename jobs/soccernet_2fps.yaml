@@ -1,8 +1,8 @@
-# SoccerNet: whole halves at 2 frames a second, in one-minute windows that spread over all actors.
+# SoccerNet: whole halves at 2 frames a second, in one-minute chunks that spread over all actors.
 #
 #   raypipe run --config jobs/soccernet_2fps.yaml
 #
-# Each window is a sample, with `video_key` and `window_index`. Its `timestamps` are on the
+# Each chunk is a sample, with `video_key` and `window_index`. Its `timestamps` are on the
 # match's clock, as SoccerNet's labels are.
 manifest: data/soccernet/**/*_224p.mkv
 output: data/soccernet/shards
@@ -18,5 +18,5 @@ clip:
 frame_format: jpeg
 audio_dtype: float16
 
-# A match that lacks a window is of little use.
+# A match that lacks a chunk is of little use.
 max_failed: 0
