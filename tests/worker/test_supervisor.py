@@ -83,7 +83,7 @@ def test_a_clip_is_blamed_only_after_a_try_alone(misdeed, outcome, tries, load):
 
 
 def meet_the_next_call(timeline, generator):
-    """A sampler that holds the first clip until the odd clip has been started."""
+    """A sampler that holds the clip of 90 frames until the odd clip has been started."""
     started = Path(os.environ["TRIES"])
     if timeline.is_variable_rate:
         started.touch()
@@ -99,12 +99,12 @@ def test_decoder_threads_start_on_the_next_call_before_this_one_ends(
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("TRIES", str(tmp_path / "started"))
     work = LoadClips(ClipSpec(sampler=meet_the_next_call, size=32, audio=None), nvdec_threads=2)
-    names = [GOOD, GOOD, "b_frames.mp4", ODD]
+    names = [GOOD] * 4 + ["b_frames.mp4", ODD]
     queue = [ClipRequest({"key": name, "path": str(awkward / name)}) for name in names]
     with closing(Supervisor(pickle.dumps(work), 60, "nvdec")) as supervisor:
-        # The first call has three clips, and the second call comes while they are in work.
-        answers = [supervisor.answer_first(queue[:3])]
-        answers += [supervisor.answer_first(queue[at:]) for at in (1, 2, 3)]
+        # The first call has five clips, and the second call comes while they are in work.
+        answers = [supervisor.answer_first(queue[:5])]
+        answers += [supervisor.answer_first(queue[at:]) for at in range(1, 6)]
     assert [each.outcome["key"] for each in answers] == names
 
 
