@@ -37,7 +37,14 @@ def as_numpy(array: Array) -> NDArray[Any]:
 
 def map_arrays(function: Callable[[Any], Any], sample: Mapping[str, Any]) -> dict[str, Any]:
     """Return a sample or a batch with `function` applied to each of its arrays."""
-    return {name: function(each) if is_array(each) else each for name, each in sample.items()}
+    mapped = dict(sample)
+    for name in filter(lambda name: is_array(sample[name]), sample):
+        try:
+            mapped[name] = function(sample[name])
+        except (TypeError, RuntimeError) as error:  # as for a transform's sparse tensor
+            error.add_note(f"in the field {name!r}")
+            raise
+    return mapped
 
 
 def stack(arrays: Sequence[Array]) -> Array:

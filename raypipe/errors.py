@@ -1,7 +1,8 @@
 """Error types. A bad file is a `DecodeError`; a bad setting or a bad machine never is."""
 
+import logging
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -19,6 +20,29 @@ FailureKind = Literal[
 ]
 
 
+def printable(text: object) -> str:
+    """Escape control characters, so that a user's text cannot steer the terminal that shows it."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+
+
+def warn(message: str) -> None:
+    logging.getLogger("raypipe").warning("raypipe: %s", printable(message))
+
+
+class WarnOnce:
+    """Warns of each topic once. A loader, a job and a stream each have their own."""
+
+    def __init__(self) -> None:
+        self.given: dict[str, str] = {}
+        """The first message on each topic."""
+
+    def __call__(self, messages: Mapping[str, str]) -> None:
+        for topic, message in messages.items():
+            if topic not in self.given:
+                self.given[topic] = message
+                warn(message)
+
+
 class DecodeError(Exception):
     """One file cannot give what was asked of it. A job records this and goes on."""
 
@@ -27,7 +51,7 @@ class DecodeError(Exception):
         self.kind, self.path, self.cause = kind, path, cause
 
     def __str__(self) -> str:
-        return f"{self.path}: {self.cause}"
+        return printable(f"{self.path}: {self.cause}")
 
 
 class OutOfRangeError(DecodeError, IndexError):
@@ -71,7 +95,8 @@ def cuda_errors_as_gpu_errors() -> Iterator[None]:
         # The types are told by name, as this module must not import torch.
         is_cuda_type = type(error).__name__ in ("OutOfMemoryError", "AcceleratorError")
         if is_cuda_type or str(error).startswith("CUDA "):
-            raise GpuError(f"the GPU failed: {' '.join(str(error).split()):.300}") from error
+            message = " ".join([*str(error)[:300].split(), *getattr(error, "__notes__", ())])
+            raise GpuError(f"the GPU failed: {message}") from error
         raise
 
 

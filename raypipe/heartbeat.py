@@ -9,11 +9,19 @@ import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_NAME_BYTES = 200
+
 
 class Heartbeat(ctypes.Structure):
     """The counters that the child process writes and its supervisor reads."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in ("beats", "storage_waits", "allowance_seconds")]
+    _fields_ = [
+        ("beats", ctypes.c_int64),
+        ("storage_waits", ctypes.c_int64),
+        ("allowance_seconds", ctypes.c_int64),
+        ("user_code_calls", ctypes.c_int64),
+        ("user_code_name", ctypes.c_char * _NAME_BYTES),
+    ]
 
 
 _current = Heartbeat()
@@ -33,6 +41,18 @@ def allow(seconds: float) -> None:
     """Extend this clip's deadline, for steps that cannot beat, such as computing features."""
     _current.allowance_seconds = int(seconds)
     beat()
+
+
+@contextmanager
+def in_user_code(name: str) -> Iterator[None]:
+    """Mark a call of the user's own code, so that a stall or a crash is not blamed on the clip."""
+    _current.user_code_name = name.encode(errors="replace")[:_NAME_BYTES]
+    _current.user_code_calls += 1
+    try:
+        yield
+    finally:
+        _current.user_code_calls -= 1
+        beat()
 
 
 @contextmanager

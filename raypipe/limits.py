@@ -1,4 +1,4 @@
-"""Sizes past which a clip fails at once as `too-large`, before it can exhaust a machine."""
+"""Sizes past which input is refused at once, before it can exhaust a machine."""
 
 from raypipe.errors import DecodeError
 
@@ -6,6 +6,19 @@ MAX_FRAME_PIXELS = 8192 * 8192
 MAX_CODED_PIXELS = 2 * MAX_FRAME_PIXELS  # libavcodec counts its padding too
 MAX_SAMPLE_FRAMES = 100_000
 MAX_SAMPLE_BYTES = 2_000_000_000  # one Parquet value must stay under 2 GiB
+
+MAX_MANIFEST_BYTES = 1_000_000_000
+MAX_MANIFEST_ROWS = 20_000_000
+MAX_MANIFEST_COLUMNS = 100_000
+MAX_MANIFEST_CELLS = 200_000_000
+MAX_GZIP_RATIO, GZIP_RATIO_APPLIES_ABOVE_BYTES = 100, 64_000_000
+MAX_NESTING = 32
+MAX_JOB_FILE_BYTES = 1_000_000
+
+# A server without range requests has its file downloaded whole, to the temporary folder.
+MAX_DOWNLOAD_BYTES = 64_000_000_000
+# One that does not even state a length may be sending a live stream.
+MAX_UNSIZED_DOWNLOAD_BYTES, MAX_UNSIZED_DOWNLOAD_SECONDS = 1_000_000_000, 600
 
 
 def check_frame_size(path: str, height: int, width: int) -> None:

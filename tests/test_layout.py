@@ -62,7 +62,7 @@ def test_the_root_stays_small():
     ("names", "absent"),
     [
         ("raypipe", {"torch", "ray", "av", "numpy"}),
-        ("raypipe.cli:build_parser", {"torch", "ray", "pydantic"}),
+        ("raypipe.cli:parse_arguments", {"torch", "ray", "pydantic"}),
         ("raypipe:run raypipe:stream raypipe:read_manifest raypipe:read_shards", {"torch", "ray"}),
         ("raypipe.worker.child", {"torch", "ray", "pyarrow"}),
         ("raypipe.cli.doctor", {"torch", "ray", "pyarrow"}),

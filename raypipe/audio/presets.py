@@ -14,6 +14,7 @@ from raypipe.config import KaldiFbank, MelSpectrogram, Waveform
 from raypipe.config.audio import AudioInput
 
 _RATE_HZ = 16_000
+_PATCHES_AT_ONCE = 8
 
 
 class AudioFeatures(NamedTuple):
@@ -23,7 +24,7 @@ class AudioFeatures(NamedTuple):
     """Later samples cannot change the result, so they need not be decoded."""
 
     def __call__(self, waveform: Floats) -> Floats:
-        """float32 ([clips,] bins, frames), or (samples,) for a waveform."""
+        """Compute float32 ([clips,] bins, frames), or (samples,) for a waveform."""
         if self.input.seconds:
             waveform = fit_length(waveform, round(self.input.seconds * self.input.sample_rate_hz))
         return self.compute(waveform)
@@ -49,7 +50,7 @@ _WHISPER = MelSpectrogram(
 
 
 def _imagebind(waveform: Floats) -> Floats:
-    """(3, 128, 204): 2 s from the start, the middle and the end."""
+    """Compute (3, 128, 204), of 2 s from the start, the middle and the end."""
     length = 2 * _RATE_HZ
     last = max(0, len(waveform) - length)
     clips = [waveform[start : start + length] for start in (0, last // 2, last)]
@@ -57,17 +58,19 @@ def _imagebind(waveform: Floats) -> Floats:
 
 
 def _vggish(waveform: Floats) -> Floats:
-    """(patches, 64, 96). Audio shorter than one patch is padded with silence."""
+    """Compute (patches, 64, 96). Audio shorter than one patch is padded with silence."""
     frames = sliding_window_view(at_least(waveform, 95 * 160 + 400), 400)[::160]
     frames = frames[: len(frames) // 96 * 96].reshape(-1, 96, 400)
-    magnitudes = np.abs(np.fft.rfft(frames * np.hanning(401)[:400], 512))[..., :256]
-    mel = mel_filters(64, 125.0, 7500.0) @ magnitudes.swapaxes(1, 2)
-    patches: Floats = np.log(mel + 0.01).astype(np.float32)
+    patches = np.empty((len(frames), 64, 96), np.float32)
+    for first in range(0, len(frames), _PATCHES_AT_ONCE):  # The spectra are 30 times as large.
+        block = slice(first, first + _PATCHES_AT_ONCE)
+        magnitudes = np.abs(np.fft.rfft(frames[block] * np.hanning(401)[:400], 512))[..., :256]
+        patches[block] = np.log(mel_filters(64, 125.0, 7500.0) @ magnitudes.swapaxes(1, 2) + 0.01)
     return patches
 
 
 def _vggsound(waveform: Floats) -> Floats:
-    """(257, 1004): SciPy's default spectrogram of 10 s, with the audio repeated to fill them."""
+    """Compute (257, 1004): SciPy's default spectrogram of the audio, repeated to fill 10 s."""
     size = 512
     looped = np.resize(waveform, 10 * _RATE_HZ).astype(np.float64).clip(-1, 1)
     frames = sliding_window_view(looped, size)[:: size - 353]
@@ -99,7 +102,7 @@ _PRESETS: dict[str, AudioInput | AudioFeatures] = {
 
 
 def features_for(setting: str | AudioInput) -> AudioFeatures:
-    """What to compute for a `ClipSpec.audio`."""
+    """Return what to compute for a `ClipSpec.audio`."""
     found = _PRESETS[setting] if isinstance(setting, str) else setting
     if isinstance(found, AudioFeatures):
         return found

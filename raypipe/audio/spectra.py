@@ -3,11 +3,14 @@
 import functools
 
 import torch
+from torch.nn.functional import pad
 from torchaudio.compliance import kaldi
 from torchaudio.functional import melscale_fbanks
 
 from raypipe.audio.lengths import Floats, at_least, normalised
 from raypipe.config import KaldiFbank, MelSpectrogram
+
+_FRAMES_AT_ONCE = 4096
 
 
 def any_fbank(settings: KaldiFbank, waveform: Floats) -> Floats:
@@ -55,21 +58,24 @@ def _window_and_filters(settings: MelSpectrogram) -> tuple[torch.Tensor, torch.T
 
 def mel_spectrogram(settings: MelSpectrogram, waveform: Floats) -> Floats:
     window, filters = _window_and_filters(settings)
-    spectrum = torch.stft(
-        torch.from_numpy(at_least(waveform, settings.fft_samples)),
-        settings.fft_samples,
-        settings.hop_samples,
-        len(window),
-        window,
-        center=settings.center,
-        pad_mode=settings.pad_mode,
-        return_complex=True,
-    )
-    features = filters @ spectrum[:, : settings.frames].abs().pow(settings.power)
+    size, hop = settings.fft_samples, settings.hop_samples
+    samples = torch.from_numpy(at_least(waveform, size))
+    if settings.center:
+        samples = pad(samples[None], (size // 2, size // 2), settings.pad_mode)[0]
+    count = min(1 + (len(samples) - size) // hop, settings.frames or len(samples))
+    features = torch.empty((settings.mel_bins, count))
+    for first in range(0, count, _FRAMES_AT_ONCE):  # The spectra are many times as large.
+        block = features[:, first : first + _FRAMES_AT_ONCE]
+        stretch = samples[first * hop :][: (block.shape[1] - 1) * hop + size]
+        spectrum = torch.stft(
+            stretch, size, hop, len(window), window, center=False, return_complex=True
+        )
+        block[:] = filters @ spectrum.abs().pow(settings.power)
+    del samples, stretch
     if settings.log:
-        features = (features + settings.log_offset).clamp(min=settings.log_floor)
-        features = features.log() if settings.log == "ln" else features.log10()
-        features = features * 10 if settings.log == "db" else features
+        features.add_(settings.log_offset).clamp_(min=settings.log_floor)
+        features = features.log_() if settings.log == "ln" else features.log10_()
+        features = features.mul_(10) if settings.log == "db" else features
     if settings.dynamic_range:
-        features = features.maximum(features.max() - settings.dynamic_range)
+        features.clamp_(min=features.max() - settings.dynamic_range)
     return normalised(features.numpy(), settings)

@@ -1,13 +1,14 @@
 """The `raypipe` command. Exit status 0: finished. 1: failed. 2: bad usage."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from raypipe.cli.arguments import build_parser
-from raypipe.errors import ConfigError, GpuError, JobError
+from raypipe.cli.arguments import parse_arguments
+from raypipe.errors import ConfigError, GpuError, JobError, printable
 
 
 class _Terminated(KeyboardInterrupt):
@@ -19,7 +20,9 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(arguments)
+    options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
+    if os.getcwd() not in sys.path:  # so that a `module:name` setting finds a file there
+        sys.path.append(os.getcwd())
     # The import comes only now, so that --help is instant. `doctor` has to run without pyarrow.
     module = import_module(f"{__name__}.{'doctor' if options.command == 'doctor' else 'commands'}")
 
@@ -27,7 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status: int = getattr(module, options.command)(options)
     except (ConfigError, JobError, GpuError, OSError) as error:
-        print(f"raypipe: {error}", file=sys.stderr)
+        # Only the traceback of a bug in a worker has more than one line.
+        lines = str(error).split("\n") if "\nTraceback" in str(error) else [str(error)]
+        print("raypipe:", "\n".join(map(printable, lines)), file=sys.stderr)
         status = 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt as interruption:
         hint = "; run the same command to go on" if options.command in ("run", "demo") else ""

@@ -1,7 +1,10 @@
 """The command line's grammar. Values are checked by the settings, as they are for job files."""
 
 import argparse
+from collections.abc import Sequence
 from typing import NoReturn
+
+from raypipe.errors import printable
 
 Flag = tuple[str, str, str | None, str]
 """The flag, the setting it stands for, its value in the help (None for a switch), and the help."""
@@ -32,7 +35,7 @@ RUN_FLAGS: list[Flag] = [
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"raypipe: {message} (see `{self.prog} --help`)\n")
+        self.exit(2, f"raypipe: {printable(message)} (see `{self.prog} --help`)\n")
 
 
 def _positive(text: str) -> int:
@@ -52,7 +55,18 @@ def _add_job_flags(command: argparse.ArgumentParser, flags: list[Flag]) -> None:
     command.add_argument("--set", action="append", default=[], metavar="a.b=VALUE", help=text)
 
 
-def build_parser() -> argparse.ArgumentParser:
+def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line, whose flags may stand before, between or after its arguments."""
+    parser, commands = _build_parsers()
+    if not arguments or arguments[0] not in commands:
+        return parser.parse_args(arguments)
+    name, *rest = arguments
+    # argparse can mix flags with arguments only in a parser without subcommands, and without "--".
+    parse = commands[name].parse_args if "--" in rest else commands[name].parse_intermixed_args
+    return parse(rest, argparse.Namespace(command=name))
+
+
+def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     parser = _Parser("raypipe", description="From a pile of videos to training batches.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -91,4 +105,4 @@ def build_parser() -> argparse.ArgumentParser:
     probe = add("probe", "show a file's true frame count, duration, rate and streams")
     probe.add_argument("videos", nargs="+", metavar="VIDEO")
     probe.add_argument("--json", action="store_true", help="one JSON object per line")
-    return parser
+    return parser, commands.choices

@@ -12,7 +12,7 @@ from typing import Any
 from raypipe.cli.arguments import RUN_FLAGS
 from raypipe.config import Job
 from raypipe.config.yaml_file import parse_yaml, read_yaml
-from raypipe.errors import ConfigError, DecodeError, FailureBudgetError
+from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, printable
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import Output
 from raypipe.shards.summary import summarise
@@ -87,7 +87,7 @@ def demo(options: Namespace) -> int:
     if locations.local_path(options.output) is None:
         raise ConfigError("the demo writes to a local folder")
     videos = Path(locations.absolute(options.output), "_videos")
-    print(f"Generating clips in {videos}, one of them broken", file=sys.stderr)
+    print(f"Generating clips in {printable(videos)}, one of them broken", file=sys.stderr)
     videos.mkdir(parents=True, exist_ok=True)
     for label, (hue, tone_hz) in _DEMO_CLIPS.items():
         write_clip(videos / f"{label}.mp4", hue, tone_hz)
@@ -140,7 +140,7 @@ def preview(options: Namespace) -> int:
     else:
         page = preview_manifest(job_from(options), options.clips)
     target.write_text(page, "utf-8", errors="replace")
-    print(target)
+    print(printable(target))
     return 0
 
 

@@ -5,8 +5,10 @@ from typing import Any
 import av
 from av.stream import Stream
 
-from raypipe.decode.demux.media import MediaFile, video_streams
+from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.source import SourceLike
+from raypipe.decode.demux.streams import video_streams
+from raypipe.errors import printable
 
 
 def probe(source: SourceLike) -> dict[str, Any]:
@@ -43,6 +45,9 @@ def _stream_facts(stream: Stream, videos: list[av.VideoStream], media: MediaFile
         facts["header_frames"] = stream.frames or None
     elif isinstance(stream, av.AudioStream) and context:
         facts |= {"sample_rate_hz": stream.rate, "layout": stream.layout.name}
+    if isinstance(stream, av.AudioStream):
+        facts["audio_stream"] = media.container.streams.audio.index(stream)
+        facts["language"] = None if stream.language == "und" else stream.language
     used = (track.packets.stream_index for track in (media.video, media.audio) if track)
     return facts | {"used": stream.index in used}
 
@@ -68,6 +73,8 @@ def describe(facts: dict[str, Any]) -> str:
             details.append(f"video_stream={stream['video_stream']}")
         elif "layout" in stream:
             details += [f"{stream['sample_rate_hz']} Hz", stream["layout"]]
+        if "audio_stream" in stream:
+            details += filter(None, [stream["language"], f"audio_stream={stream['audio_stream']}"])
         mark = "*" if stream["used"] else " "
         lines.append(f"  {mark} stream {stream['index']}: {stream['type']}, {', '.join(details)}")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))

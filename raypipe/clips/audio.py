@@ -14,6 +14,8 @@ from raypipe.decode.demux.media import MediaFile
 from raypipe.errors import DecodeError
 from raypipe.sample import Row
 
+_MUCH_LONGER = 1.1
+
 
 class AudioPlan(NamedTuple):
     """Which samples of the audio track go into the features."""
@@ -23,6 +25,8 @@ class AudioPlan(NamedTuple):
     """Where each window begins."""
     samples: int
     """The length of each, which is the same for all so that they stack."""
+    asked_seconds: float
+    """How long each window is. The features may take in less than that."""
     end_seconds: float
     """Where the row's span ends. A padded window that reaches past it is silent there."""
 
@@ -42,13 +46,13 @@ def plan_audio(
         spans = selection.windows
         samples = round((spans[0].end - spans[0].start) * rate)
         if row.get("end") is not None:
-            end_seconds = span_seconds(spec, row, media.require_video().index.timeline).end
+            end_seconds = selection.span.end
     else:
         spans = [_whole_span(spec, row, media)]
         # Each end is rounded by itself, so that spans which meet share no sample and lose none.
         samples = round(spans[0].end * rate) - round(spans[0].start * rate)
-    samples = max(1, int(min(samples, features.max_samples)))
-    return AudioPlan(features, [span.start for span in spans], samples, end_seconds)
+    needed = max(1, int(min(samples, features.max_samples)))
+    return AudioPlan(features, [span.start for span in spans], needed, samples / rate, end_seconds)
 
 
 def _whole_span(spec: ClipSpec, row: Row, media: MediaFile) -> Span:
@@ -57,13 +61,32 @@ def _whole_span(spec: ClipSpec, row: Row, media: MediaFile) -> Span:
     if not (media.video or media.audio):
         raise DecodeError("unreadable", media.name, "it has neither sound nor video")
     video_seconds = media.video.duration_seconds if media.video else 0.0
-    audio_seconds = media.audio.end_seconds - media.origin_seconds if media.audio else 0.0
+    audio_seconds = media.audio_seconds()
     if not has_span(row):
         return Span(0, audio_seconds if audio_seconds > 0 else video_seconds)
     counts_from_end = any(float(row.get(name) or 0) < 0 for name in ("start", "end"))
     if counts_from_end and media.video:
         return row_span(row, video_seconds)
     return row_span(row, max(video_seconds, audio_seconds))
+
+
+def audio_warnings(spec: ClipSpec, plan: AudioPlan, media: MediaFile) -> dict[str, str]:
+    """Return, by topic, what a user should know about the features that were just computed."""
+    warnings = {}
+    heard_seconds = plan.samples / plan.features.input.sample_rate_hz
+    audible_seconds = min(plan.asked_seconds, media.audio_seconds() - plan.starts_seconds[0])
+    if isinstance(spec.audio, str) and audible_seconds > _MUCH_LONGER * heard_seconds:
+        warnings["audio is cut"] = (
+            f"{media.name}: the {spec.audio} preset takes only the first {heard_seconds:.0f} s of "
+            f"{audible_seconds:.0f} s of audio; to keep it all, set a job's split_seconds to "
+            f"{heard_seconds:.0f}, or give the rows shorter spans"
+        )
+    if media.audio and media.audio.channels_cancel:
+        warnings["channels cancel"] = (
+            f"{media.name}: its left and right channels cancel, so their mix is silent; to take "
+            "one of them, set `channels: first` in the audio settings"
+        )
+    return warnings
 
 
 def compute_audio(plan: AudioPlan, media: MediaFile) -> Array:

@@ -59,11 +59,12 @@ def count_chunks(spec: ClipSpec, row: Row, seconds: float, is_auto: bool) -> int
         source,
         audio=spec.frames == 0,
         video_stream=spec.video_stream,
+        audio_stream=spec.audio_stream,
         keep_truncated=spec.keep_truncated,
         span=(max(0, stated - 1), math.inf) if stated else None,
     ) as media:
         if spec.frames == 0 and media.audio:
-            length, slack = media.audio.end_seconds - media.origin_seconds, 1e-3
+            length, slack = media.audio_seconds(), 1e-3
         else:
             timeline = media.require_video().index.timeline
             length, slack = timeline.duration, 2 * timeline.slack_seconds

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from raypipe import heartbeat, limits
 from raypipe.arrays import Array, as_numpy, map_arrays
 from raypipe.audio import features_for
-from raypipe.clips.audio import AudioPlan, compute_audio, plan_audio
+from raypipe.clips.audio import AudioPlan, audio_warnings, compute_audio, plan_audio
 from raypipe.clips.blank import zeros_like
 from raypipe.clips.opening import FileCache
 from raypipe.clips.ordered_map import ordered_map
@@ -22,8 +23,9 @@ from raypipe.config import ClipSpec
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.decoder import Decoder, Frames, check_decoder_name, choose_decoder
 from raypipe.decode.demux.source import Source
-from raypipe.errors import ConfigError, DecodeError, cuda_errors_as_gpu_errors
-from raypipe.manifest.rows import RowLike, as_row
+from raypipe.errors import ConfigError, DecodeError, WarnOnce, cuda_errors_as_gpu_errors
+from raypipe.manifest.keys import KeyWatch
+from raypipe.manifest.python_rows import RowLike, as_row, as_rows, has_key
 from raypipe.sample import ClipRequest, Row, Sample
 from raypipe.synthetic import clip_bytes
 
@@ -73,6 +75,7 @@ class ClipLoader:
         self._choice, self._device, self._arrays = decoder, str(device), arrays
         self._files = FileCache(self.spec)
         self._transforms: Transforms | None = None
+        self.warnings, self._keys = WarnOnce(), KeyWatch()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         """Time spent so far to `read`, to `decode`, on `audio`, and to `augment`, flow included."""
 
@@ -81,7 +84,7 @@ class ClipLoader:
 
     def __call__(self, row: RowLike, epoch: int = 0) -> Sample:
         """Load one path, URL or manifest row. A bad file raises `DecodeError`."""
-        request = ClipRequest(as_row(row), epoch)
+        request = self._request(row, epoch)
         clip = self._read_clip(request, self._choose_decoder(), Source(request.row["path"]))
         self._files.close()  # Only `map` knows that another span of the file may follow.
         return self._finish_sample(request, clip)
@@ -99,7 +102,9 @@ class ClipLoader:
             epoch: Selects the random draws.
             threads: How many clips decode at once, each on a decoder of its own.
         """
-        requests = (ClipRequest(as_row(row), epoch) for row in rows)
+        if isinstance(rows, Collection):  # Only all the rows together show which keys clash.
+            rows = as_rows(rows)
+        requests = (self._request(row, epoch) for row in rows)
         return (outcome for _, outcome in self.load_each(requests, threads))
 
     def load_each(
@@ -116,14 +121,27 @@ class ClipLoader:
 
         max_in_flight = 2 if only_fetch_ahead else 2 * threads + 1
         for request, ahead in ordered_map(work_ahead, requests, max_in_flight=max_in_flight):
-            try:
-                if isinstance(clip := ahead.result(), Source):
-                    clip = self._read_clip(request, decoder, clip)
-                # Transforms run on the caller's thread, with its CUDA stream and its generators.
-                outcome: Sample | DecodeError = self._finish_sample(request, clip)
-            except DecodeError as error:
-                outcome = error
-            yield request, outcome
+            yield request, self._outcome(request, decoder, ahead)
+
+    def _outcome(
+        self, request: ClipRequest, decoder: Decoder, ahead: Future[Source | _Clip]
+    ) -> Sample | DecodeError:
+        """Do the rest of a clip's work on the caller's thread, with its CUDA stream."""
+        try:
+            if isinstance(clip := ahead.result(), Source):
+                clip = self._read_clip(request, decoder, clip)
+            return self._finish_sample(request, clip)
+        except DecodeError as error:
+            return error
+
+    def _request(self, given: RowLike, epoch: int) -> ClipRequest:
+        row = as_row(given)
+        if not has_key(given) and (other := self._keys.other_path(row["key"], row["path"])):
+            cause = (
+                f"{other} and {row['path']} share the key {row['key']!r}, and so every random draw"
+            )
+            self.warnings({"shared key": f"{cause}; pass rows with a `key`, or a list to `map`"})
+        return ClipRequest(row, epoch)
 
     def _read_clip(self, request: ClipRequest, decoder: Decoder, source: Source) -> _Clip:
         """Open the file, select frames, plan, decode, and compute the audio features."""
@@ -134,7 +152,7 @@ class ClipLoader:
                 media = open_file.enter_context(self._files.open(row, source))
                 if spec.frames != 0:
                     track = media.require_video()
-                    selection = select_frames(spec, request, track.index)
+                    selection = select_frames(spec, request, track.index, media.audio_seconds())
                     video_plan = plan_video(spec, request, track, selection)
                 if spec.audio is not None:
                     audio_plan = plan_audio(spec, row, media, selection)
@@ -145,6 +163,7 @@ class ClipLoader:
             if audio_plan:
                 with self._timing("audio"):
                     audio = compute_audio(audio_plan, media)
+                self.warnings(audio_warnings(spec, audio_plan, media))
         facts = {"has_audio": media.has_audio, "truncated": media.truncated}
         return _Clip(video_plan, frames, audio, facts)
 
@@ -201,7 +220,9 @@ class ClipLoader:
                 if not isinstance(outcome, DecodeError):
                     return zeros_like(outcome)
         # The generated clip has to satisfy the spec, whatever the example asked of its own file.
-        spec = plain.model_copy(update={"pad": "repeat", "video_stream": None})
+        spec = plain.model_copy(
+            update={"pad": "repeat", "video_stream": None, "audio_stream": None}
+        )
         row |= dict.fromkeys(row.keys() & {"start", "end"})
         row |= {name: [0] for name in ("times", "indices") if name == spec.sampler}
         loader = ClipLoader(spec, "cpu", self._device, arrays=self._arrays)

@@ -70,6 +70,7 @@ class FileCache:
             source,
             audio=spec.audio is not None,
             video_stream=spec.video_stream,
+            audio_stream=spec.audio_stream,
             keep_truncated=spec.keep_truncated,
             options=DecoderOptions(spec.motion_vectors, fast_side),
             span=seekable_span(spec, row),

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ from raypipe.decode.demux.timeline import Timeline
 from raypipe.decode.plan import BLACK
 from raypipe.decode.tolerance import cheapest_frames
 from raypipe.errors import DecodeError, OutOfRangeError
-from raypipe.sample import ClipRequest
+from raypipe.sample import ClipRequest, Row
 from raypipe.transforms.seeding import generator_for
+from raypipe.transforms.user_code import running_user_code
 
 Indices = NDArray[np.int64]
+_MIN_HELD_SECONDS = 1
 
 
 class Span(NamedTuple):
@@ -37,6 +40,8 @@ class Selection(NamedTuple):
     """False for padding, (windows, T)."""
     windows: list[Span] | None
     """What each window covers, all equally long. None for the samplers that have no window."""
+    span: Span
+    """The row's span, within the video."""
 
 
 def has_span(row: Mapping[str, Any]) -> bool:
@@ -83,9 +88,34 @@ def listed_numbers(row: Mapping[str, Any], column: str) -> NDArray[np.float64]:
     return numbers
 
 
-def select_frames(spec: ClipSpec, request: ClipRequest, index: FrameIndex) -> Selection:
-    """Apply the spec's sampler, tolerance and padding rule, within the row's span."""
-    row, path, timeline = request.row, request.row["path"], index.timeline
+def _timeline_for(spec: ClipSpec, row: Row, timeline: Timeline, audio_seconds: float) -> Timeline:
+    """Fit a video's timeline to the times that a row names."""
+    times = listed_numbers(row, "times").tolist() if spec.sampler == "times" else []
+    if spec.span_unit == "seconds":
+        times += [float(row[edge]) for edge in ("start", "end") if row.get(edge) is not None]
+    if not times:
+        return timeline
+    timeline = timeline.allowing_for(times)
+    # A player holds the last frame while the audio goes on. But audio often outlasts the video by
+    # a packet or two, and a span that merely reaches into those is cut to the video.
+    starts_after_video = (
+        spec.sampler == "times" or float(row.get("start") or 0) >= timeline.duration
+    )
+    is_held = audio_seconds > timeline.duration + (0 if starts_after_video else _MIN_HELD_SECONDS)
+    if is_held and min(times) >= 0 and max(times) >= timeline.duration:
+        return replace(timeline, duration=audio_seconds)
+    return timeline
+
+
+def select_frames(
+    spec: ClipSpec, request: ClipRequest, index: FrameIndex, audio_seconds: float = 0
+) -> Selection:
+    """Apply the spec's sampler, tolerance and padding rule, within the row's span.
+
+    `audio_seconds` is when the file's audio ends. The last frame stays on screen until then.
+    """
+    row, path = request.row, request.row["path"]
+    timeline = _timeline_for(spec, row, index.timeline, audio_seconds)
     generator = generator_for(spec.seed, request.epoch, row["key"])
     span = span_seconds(spec, row, timeline)
     # Samplers see only the span, and count from its first frame.
@@ -104,7 +134,7 @@ def select_frames(spec: ClipSpec, request: ClipRequest, index: FrameIndex) -> Se
     elif spec.sampler in ("times", "indices"):
         picks = [_listed(spec.sampler, row, timeline, span) - first]
     else:
-        picks = [_pick(spec, path, part, generator)]
+        picks = [_pick(spec, row, part, generator)]
     for pick in picks:
         if (outside := pick[(pick < 0) | (pick >= len(part))]).size:
             cause = f"frame {first + outside[0]} is outside {first} to {first + len(part) - 1}"
@@ -116,17 +146,19 @@ def select_frames(spec: ClipSpec, request: ClipRequest, index: FrameIndex) -> Se
     limits.check_frames(path, count * len(picks))
     indices = np.stack([_pad(path, first + pick[:count], count, spec.pad) for pick in picks])
     valid = np.arange(count) < np.array([[len(pick)] for pick in picks])
-    return Selection(indices, valid, windows)
+    return Selection(indices, valid, windows, span)
 
 
-def _pick(spec: ClipSpec, path: str, part: Timeline, generator: np.random.Generator) -> Indices:
+def _pick(spec: ClipSpec, row: Row, part: Timeline, generator: np.random.Generator) -> Indices:
     """Run one of the samplers that give a single list of frames within `part`."""
+    path = row["path"]
     if callable(spec.sampler):
-        pick = np.asarray(spec.sampler(part, generator))
-        if pick.ndim == 1 and not pick.size:
+        with running_user_code("sampler", spec.sampler, row):
+            pick = np.asarray(spec.sampler(part, generator))
+            if pick.ndim != 1 or (pick.size and pick.dtype.kind not in "iu"):
+                raise TypeError(f"a sampler must return a sequence of integers, not {pick!r}")
+        if not pick.size:
             raise OutOfRangeError.of(path, "the sampler chose no frame")
-        if pick.ndim != 1 or pick.dtype.kind not in "iu":
-            raise TypeError(f"a sampler must return a sequence of integers, not {pick!r}")
         return pick.astype(np.int64)
     if spec.fps is not None:
         count = min(part.count_at_rate(spec.fps), spec.frames or math.inf)
@@ -188,7 +220,7 @@ def _windows(
 def _listed(column: Any, row: Mapping[str, Any], timeline: Timeline, span: Span) -> Indices:
     numbers = listed_numbers(row, column)
     if column == "indices":
-        return numbers.astype(np.int64)
+        return numbers.clip(-1, 2**62).astype(np.int64)
     if (outside := numbers[(numbers < span.start) | (numbers >= span.end)]).size:
         cause = f"time {outside[0]:g} s is outside {span.start:g} to {span.end:g} s"
         raise OutOfRangeError.of(row["path"], cause)

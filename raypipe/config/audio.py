@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from raypipe.config.base import Positive, PositiveCount, Settings, means_none, suggestion
+from raypipe.limits import MAX_SAMPLE_BYTES
 
 PresetName = Literal[
     "ast", "cavmae", "beats", "imagebind", "whisper", "vggish", "vggsound", "waveform"
@@ -19,6 +20,14 @@ class AudioInput(Settings):
     channels: Literal["mix", "first"] = "mix"
     seconds: Positive | None = None
     """Cut the waveform, or pad it with silence, to this length."""
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        samples = (self.seconds or 0) * self.sample_rate_hz
+        values = (getattr(self, "frames", None) or 0) * getattr(self, "mel_bins", 0)
+        if 4 * max(samples, values) > MAX_SAMPLE_BYTES:
+            raise ValueError(f"seconds or frames asks for more than {MAX_SAMPLE_BYTES:,} bytes")
+        return self
 
 
 class Waveform(AudioInput):
@@ -36,11 +45,11 @@ class KaldiFbank(_Features):
     """Kaldi's `compute-fbank-feats`, without dither, which would make samples unrepeatable."""
 
     kind: Literal["fbank"] = "fbank"
-    mel_bins: Annotated[int, Field(ge=4)] = 128
+    mel_bins: Annotated[int, Field(ge=4, le=4096)] = 128
     window: Literal["povey", "hanning", "hamming", "blackman", "rectangular"] = "povey"
     blackman_coeff: float = 0.42
-    frame_length_ms: Positive = 25.0
-    frame_shift_ms: Positive = 10.0
+    frame_length_ms: Annotated[Positive, Field(le=10_000)] = 25.0
+    frame_shift_ms: Annotated[Positive, Field(le=10_000)] = 10.0
     low_hz: NonNegative = 20.0
     high_hz: float = 0.0
     """Zero or less counts down from the Nyquist frequency."""
@@ -78,8 +87,8 @@ class MelSpectrogram(_Features):
     """A mel spectrogram as torchaudio and librosa define it."""
 
     kind: Literal["mel"] = "mel"
-    mel_bins: PositiveCount = 80
-    fft_samples: Annotated[int, Field(ge=2)] = 400
+    mel_bins: Annotated[PositiveCount, Field(le=4096)] = 80
+    fft_samples: Annotated[int, Field(ge=2, le=1 << 17)] = 400
     window_samples: PositiveCount | None = None
     hop_samples: PositiveCount = 160
     window: Literal["hann", "hamming", "blackman", "rectangular"] = "hann"

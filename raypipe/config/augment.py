@@ -4,7 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from raypipe.config.base import Count, Positive, PositiveCount, Settings, means_none
+from raypipe.config.base import (
+    MAX_SIDE_PIXELS,
+    Count,
+    Positive,
+    PositiveCount,
+    Settings,
+    means_none,
+)
 
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
@@ -46,6 +53,8 @@ class RandomCrop(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.short_side and max(self.short_side) > MAX_SIDE_PIXELS:
+            raise ValueError(f"short_side is at most {MAX_SIDE_PIXELS}")
         if self.short_side and self.short_side[0] > self.short_side[1]:
             raise ValueError("short_side is N or [lowest, highest]")
         return self
@@ -73,7 +82,7 @@ class Masks(Settings):
     """SpecAugment: `count` bands, each up to `width` frames or bins, are set to 0."""
 
     width: PositiveCount
-    count: Count = 1
+    count: Annotated[Count, Field(le=10_000)] = 1
 
 
 def _width(value: Any) -> Any:

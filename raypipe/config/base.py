@@ -11,6 +11,7 @@ DecoderChoice = Literal["auto", "nvdec", "cpu"]
 Fit = Literal["crop", "stretch"]
 Size = int | tuple[int, int] | None
 MAX_SIDE_PIXELS = 16384
+MAX_COUNT = 10**9
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -53,7 +54,7 @@ def one_line(error: ValidationError) -> str:
     elif first["type"] == "missing":
         cause = "is required"
     else:
-        cause = f"{first['msg'].removeprefix('Input ')}, not {first['input']!r}"
+        cause = f"{first['msg'].removeprefix('Input ')}, not {first['input']!r:.100}"
     setting = ".".join(map(str, first["loc"]))
     return f"{setting}: {cause}" if setting else cause
 
@@ -64,10 +65,10 @@ def parse_size(size: Any) -> Size:
         return None
     parts = re.split("[x\u00d7]", size.lower()) if isinstance(size, str) else size
     texts = [str(part).strip() for part in (parts if isinstance(parts, list | tuple) else [parts])]
-    sides = [int(text) if text.isdecimal() else 0 for text in texts]
+    sides = [int(text) if text.isdecimal() and len(text) < 10 else 0 for text in texts]
     if len(sides) not in (1, 2) or not all(0 < side <= MAX_SIDE_PIXELS for side in sides):
         raise ValueError(
-            f"should be N, HxW or native, with sides from 1 to {MAX_SIDE_PIXELS}, not {size!r}"
+            f"should be N, HxW or native, with sides from 1 to {MAX_SIDE_PIXELS}, not {size!r:.100}"
         )
     return sides[0] if len(sides) == 1 else (sides[0], sides[1])
 
@@ -84,5 +85,5 @@ def empty_is_default(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
-PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+PositiveCount = Annotated[int, Field(ge=1, le=MAX_COUNT), BeforeValidator(_not_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]

@@ -24,6 +24,7 @@ from raypipe.config.plugins import Plugin, find_callable, name_of
 from raypipe.limits import MAX_SAMPLE_FRAMES
 
 SamplerName = Literal["uniform", "fps", "segments", "window", "random_frame", "times", "indices"]
+USER_CODE_SETTINGS = ("sampler", "video_transform", "transform", "flow")
 _DEFAULT_FRAMES = {"uniform": 16, "segments": 16, "window": 16, "random_frame": 1}
 
 
@@ -34,7 +35,7 @@ class ClipSpec(Settings):
     """A name, or a function from (timeline, generator) to frame numbers, or "module:function"."""
     frames: Count | None = 16
     """0 for audio only. With `fps`, `times`, `indices` or a function: as many as there are."""
-    fps: Positive | None = None
+    fps: Annotated[Positive, Field(ge=1e-9, le=1e9)] | None = None
     stride: PositiveCount | None = None
     position: Literal["random", "center"] = "random"
     windows: PositiveCount = 1
@@ -47,6 +48,8 @@ class ClipSpec(Settings):
     audio: Annotated[AudioSetting, BeforeValidator(parse_audio)] = "ast"
     video_stream: Count | None = None
     """0 is the first video stream, cover art aside. The default is FFmpeg's choice."""
+    audio_stream: Count | None = None
+    """0 is the first audio stream. The default is the one that the ffmpeg command takes."""
     keep_truncated: bool = False
     count_frames: bool = False
     """Read the whole file even for a short span, so that frame numbers are always counted."""
@@ -74,8 +77,8 @@ class ClipSpec(Settings):
 
     def without_user_code(self) -> Self:
         """Return this spec without the user's own sampler, transforms and flow model."""
-        names = ("video_transform", "transform", "flow")
-        changes: dict[str, Any] = {name: None for name in names if callable(getattr(self, name))}
+        names = [name for name in USER_CODE_SETTINGS if callable(getattr(self, name))]
+        changes: dict[str, Any] = dict.fromkeys(names)
         if callable(self.sampler):
             changes |= {"sampler": "uniform", "frames": self.frames or 1}
         return self.model_copy(update=changes) if changes else self
@@ -166,6 +169,8 @@ class ClipSpec(Settings):
             raise ValueError("a random crop needs a size")
         if (augment.time_mask or augment.frequency_mask) and self.audio is None:
             raise ValueError("time_mask and frequency_mask need audio")
+        if self.audio_stream is not None and self.audio is None:
+            raise ValueError("audio_stream needs audio")
         is_waveform = self.audio == "waveform" or isinstance(self.audio, Waveform)
         if augment.frequency_mask and is_waveform:
             raise ValueError("a waveform has no frequency axis to mask")

@@ -22,7 +22,9 @@ from raypipe.config.yaml_file import read_yaml
 from raypipe.errors import ConfigError
 
 ShardFormat = Literal["parquet", "webdataset"]
-Role = Literal["path", "key", "label", "start", "end", "spans"]
+Role = Literal[
+    "path", "key", "label", "spans", "start", "end", "duration", "start_ms", "end_ms", "duration_ms"
+]
 Layout = Literal["auto", "table", "list", "multilabel", "dali"]
 
 
@@ -64,11 +66,19 @@ class ManifestOptions(Settings):
     names: tuple[str, ...] | None = None
     """The names of the columns, for a file with no header."""
     columns: dict[Role, str | None] = Field(default_factory=dict)
-    """Which column plays each role. None leaves the role empty."""
+    """Which column plays each role. None leaves the role empty. Times are in seconds, or _ms."""
     pattern: str | None = None
     """Builds a file's name from the row, as in "{label}/{youtube_id}_{start:06d}.mp4"."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """The file's encoding, such as "cp1251", if it is not Unicode or Windows-1252."""
+
+    @model_validator(mode="after")
+    def _refuse_two_columns_for_one_edge(self) -> Self:
+        for roles in (("start", "start_ms"), ("end", "end_ms", "duration", "duration_ms")):
+            given = [role for role, name in self.columns.items() if name and role in roles]
+            if len(given) > 1:
+                raise ValueError(f"columns takes only one of {' and '.join(given)}")
+        return self
 
 
 class Job(Settings):

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, PlainSerializer
 
 
 def find_callable(value: Any) -> Any:
-    """A callable, from itself or from "module:name"."""
+    """Return a callable, given itself or "module:name"."""
     if callable(value):
         return value
     if ":" not in str(value):
@@ -25,20 +25,28 @@ def find_callable(value: Any) -> Any:
     return found
 
 
+def short_name(value: Any) -> str:
+    """Return "module:name" of a function or a class, or of an object's class."""
+    while isinstance(value, functools.partial):
+        value = value.func
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{getattr(named, '__module__', '')}:{named.__qualname__}"
+
+
 def name_of(value: Any) -> str:
-    """What a job records of it, the same in every process."""
+    """Return what a job records of a setting's value, which is the same in every process."""
     if isinstance(value, str):
         return value
     if hasattr(value, "__qualname__"):
-        return f"{value.__module__}:{value.__qualname__}"
-    name = f"{type(value).__module__}:{type(value).__qualname__}"
+        return short_name(value)
+    name = short_name(type(value))
     # Objects such as torchvision's transforms differ only in their arguments.
     described = " ".join(re.sub(r" at 0x[0-9a-f]+", "", repr(value)).split())
     return name if described.startswith("<") else f"{name} {described}"
 
 
 def build(value: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls a class, or a function that needs no argument, to get the real thing."""
+    """Call a class, or a function that needs no argument, to get the real thing."""
     is_factory = inspect.isclass(value)
     if inspect.isfunction(value) or isinstance(value, functools.partial):
         is_factory = all(

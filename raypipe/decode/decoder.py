@@ -1,7 +1,6 @@
 """Chooses between NVDEC and the CPU, and hands a plan to the one that can take the file."""
 
 import functools
-import logging
 import sys
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
@@ -15,12 +14,12 @@ from raypipe.decode import cpu
 from raypipe.decode.nvdec import driver
 from raypipe.decode.plan import DecodePlan
 from raypipe.decode.vectors import VectorGrids
-from raypipe.errors import ConfigError, GpuError
+from raypipe.errors import ConfigError, GpuError, warn
 
 if TYPE_CHECKING:
     from raypipe.decode.nvdec.backend import GpuPixels
 
-logger = logging.getLogger("raypipe")
+_say_once = functools.cache(warn)
 _FORKED = "CUDA cannot be used in a process that was forked from one that had started it"
 
 
@@ -132,8 +131,3 @@ def choose_decoder(choice: DecoderChoice, device: str) -> Decoder:
         passed = f"decoding on NVDEC: GPU {gpu} has it, and it passed a quick check"
         _say_once(f"decoding on the CPU: {reason}" if reason else passed)
     return Decoder(None if reason else gpu, reason)
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    logger.warning("raypipe: %s", message)

@@ -17,6 +17,7 @@ from raypipe.decode.cursor import Cursor
 from raypipe.decode.decoder import Decoder, check_decoder_name, choose_decoder
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.source import SourceLike
+from raypipe.decode.demux.timeline import Timeline
 from raypipe.decode.geometry import Framing, output_shape
 from raypipe.decode.plan import plan_decode
 from raypipe.errors import ConfigError, DecodeError, OutOfRangeError, cuda_errors_as_gpu_errors
@@ -103,6 +104,11 @@ class VideoReader:
         return self._timeline.duration
 
     @property
+    def average_fps(self) -> float:
+        """The frame rate that the file states, or else the frames divided by the duration."""
+        return float(self._track.stated_fps or len(self) / self.duration)
+
+    @property
     def key_frames(self) -> list[int]:
         """The numbers of the frames at which decoding can start."""
         return [int(number) for number in self._track.index.key_frames]
@@ -128,13 +134,15 @@ class VideoReader:
         if not 0 <= start < stop:
             cause = f"{start:g} to {stop:g} s was asked for, and it lasts {self.duration:g} s"
             raise OutOfRangeError.of(self._media.name, cause)
-        count = replace(self._timeline, duration=stop).count_at_rate(fps, start)
-        return self._frames_at_rate(fps, start, count)
+        given = [float(start)] if end is None else [float(start), float(end)]
+        timeline = replace(self._timeline.allowing_for(given), duration=float(stop))
+        return self._frames_at_rate(timeline, fps, float(start))
 
-    def _frames_at_rate(self, fps: float, start: float, count: int) -> Iterator[Frame]:
+    def _frames_at_rate(self, timeline: Timeline, fps: float, start: float) -> Iterator[Frame]:
+        count = timeline.count_at_rate(fps, start)
         for first in range(0, count, _PLANNED_FRAMES):
             steps = np.arange(first, min(first + _PLANNED_FRAMES, count))
-            shown = self._timeline.indices_at(start + steps / fps)
+            shown = timeline.indices_at(start + steps / fps)
             numbers, repeats = np.unique(shown, return_counts=True)
             for at, number in enumerate(ahead := numbers.tolist()):
                 pixels = self._read([number], ahead[at:])[0]
@@ -176,7 +184,7 @@ class VideoReader:
             if not 0 <= time < self.duration:
                 cause = f"time {time:g} s was asked for, and it lasts {self.duration:g} s"
                 raise OutOfRangeError.of(self._media.name, cause)
-        return self.get_batch(self._timeline.indices_at(times))
+        return self.get_batch(self._timeline.allowing_for(times).indices_at(times))
 
     def close(self) -> None:
         with self._lock:

@@ -37,7 +37,7 @@ def _intervals_to_references(track: VideoTrack, position: int) -> tuple[float, f
     around = range(max(0, position - _LOOK_BACK_PACKETS), min(len(index.ranks), position + 17))
 
     def time_of(at: int) -> int:
-        return index.ranks[at] if index.surveyed else track.packets.pts[at] or 0
+        return index.ranks[at] if index.surveyed else track.pts[at] or 0
 
     shown = [at for at in around if index.ranks[at] >= 0]
     references = [at for at in shown if at < position and not index.traits[at] & DROPPABLE]

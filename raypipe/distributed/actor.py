@@ -53,6 +53,8 @@ class Worker:
         decoder = config.decoder if gpu else "cpu"
         self._supervisor = Supervisor(config.work, config.timeout_seconds, decoder, gpu)
         self._videos, self._sees_videos = config.videos, False
+        self.warnings: dict[str, str] = {}
+        """The loader's warnings so far, by topic, for the driver or the rank to show."""
         self._clips = Counter("raypipe_clips", "Clips loaded, by decoder.", ("decoder",))
         self._failures = Counter("raypipe_failures", "Clips that failed, by kind.", ("kind",))
         self._seconds = Counter("raypipe_stage_seconds", "Actors' time, by stage.", ("stage",))
@@ -65,6 +67,7 @@ class Worker:
         answer = self._supervisor.answer_first(requests)
         if self._videos and isinstance(answer.outcome, DecodeError):
             self._videos.check_failure(answer.outcome)
+        self.warnings.update(answer.warnings)
         self.record(answer)
         return answer
 

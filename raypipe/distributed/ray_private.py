@@ -6,7 +6,6 @@ functions, as it reads its environment when it is imported.
 """
 
 import copy
-import logging
 import os
 import pkgutil
 from contextlib import ExitStack
@@ -14,9 +13,8 @@ from importlib import metadata
 from types import SimpleNamespace
 from typing import Any, Self
 
-from raypipe.errors import JobError
+from raypipe.errors import JobError, warn
 
-logger = logging.getLogger("raypipe")
 TESTED_RAY = "2.61"
 _POOL_OPERATOR = "execution.operators.actor_pool_map_operator"
 
@@ -122,7 +120,7 @@ def cluster_status() -> Any:
     except (ImportError, AttributeError, TypeError):
         if is_tested_ray():
             raise
-        logger.warning("raypipe: no nodes will be added, as %s", _changed("its autoscaler"))
+        warn(f"no nodes will be added, as {_changed('its autoscaler')}")
         return None
     return reply
 

@@ -3,6 +3,7 @@
 import errno
 import os
 
+from raypipe import limits
 from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
 from raypipe.manifest import listing
@@ -58,10 +59,16 @@ def load_manifest(
 
 
 def _read(location: str) -> bytes:
-    path = locations.local_path(location)
+    path, limit_bytes = locations.local_path(location), limits.MAX_MANIFEST_BYTES
     try:
-        with remote.open_remote(location) if path is None else open(path, "rb") as file:
-            return file.read()
+        with open(path, "rb") if path else remote.open_remote(location, limit_bytes) as file:
+            # A pipe or a device has no size, and is read only up to the limit.
+            is_too_large = file.seekable() and file.seek(0, os.SEEK_END) > limit_bytes
+            if file.seekable():
+                file.seek(0)
+            if is_too_large or len(data := file.read(limit_bytes + 1)) > limit_bytes:
+                raise ManifestProblem(f"it is over the limit of {limit_bytes:,} bytes; split it up")
+            return data
     except (FileNotFoundError, NotADirectoryError):
         raise ManifestProblem("no such file or folder") from None
     except PermissionError:

@@ -2,15 +2,17 @@
 
 import csv
 import itertools
-import logging
 import re
 from array import array
 from collections.abc import Iterable, Iterator
 
+from raypipe import limits
+from raypipe.errors import warn
 from raypipe.manifest.lists import is_list_line
-from raypipe.manifest.table import ManifestProblem, Table, chunks, shared
+from raypipe.manifest.table import ManifestProblem, Table, check_size, chunks, shared
 
-logger = logging.getLogger("raypipe")
+# The csv module refuses a field over 128 kB unless it is told otherwise, for the whole process.
+csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_MANIFEST_BYTES))
 
 NUMBER = re.compile(r"-?\d[\d.,]*([eE][-+]?\d+)?")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
@@ -22,7 +24,7 @@ class _QuotingProblem(ManifestProblem):
 
 
 def read_rows(lines: list[str], first: int, separator: str, header: list[str]) -> Table:
-    """The table from `lines[first]` on. Columns named "" are dropped if they are empty."""
+    """Read the table from `lines[first]` on. Columns named "" are dropped if they are empty."""
 
     def rest() -> Iterator[str]:
         return itertools.islice(lines, first, None)
@@ -60,7 +62,7 @@ def _takes_in_rows(cell: str) -> bool:
 
 
 def _data_rows(rows: _Rows, lines: list[str], header: list[str]) -> _Rows:
-    """Each as wide as the header, without blank rows, comments and repeats of the header."""
+    """Yield rows as wide as the header, without blank rows, comments and repeats of the header."""
     width, repeat = len(header), "".join(header).lower()
     last_width = width
     for number, cells in rows:
@@ -70,7 +72,7 @@ def _data_rows(rows: _Rows, lines: list[str], header: list[str]) -> _Rows:
         if len(text) < 2 * len(repeat) and text.lower().replace(" ", "_") == repeat:
             continue  # files were joined
         if len(cells) < min(width, last_width) and number == len(lines):
-            logger.warning("raypipe: the manifest looks cut off, in line %d", number)
+            warn(f"the manifest looks cut off, in line {number}")
         if (last_width := len(cells)) != width:
             if "".join(cells[width:]).strip():
                 raise ManifestProblem(
@@ -83,6 +85,7 @@ def _data_rows(rows: _Rows, lines: list[str], header: list[str]) -> _Rows:
 
 def _collect(rows: _Rows, lines: list[str], header: list[str]) -> Table:
     header = header[: max((at + 1 for at, name in enumerate(header) if name), default=0)]
+    check_size(len(lines) - lines.count(""), len(header))
     columns: list[list[str]] = [[] for _ in header]
     numbers = array("q")
     for chunk in chunks(_data_rows(rows, lines, header)):
@@ -92,7 +95,7 @@ def _collect(rows: _Rows, lines: list[str], header: list[str]) -> Table:
 
     last = [column[-1] for column in columns if column and column[-1]]
     if last and _TOTAL.fullmatch(last[0]) and all(map(NUMBER.fullmatch, last[1:])):
-        logger.warning("raypipe: taking line %d of the manifest as a total", numbers.pop())
+        warn(f"taking line {numbers.pop()} of the manifest as a total")
         for column in columns:
             column.pop()
     named = enumerate(zip(header, columns, strict=True), 1)

@@ -1,27 +1,28 @@
 """Text tables: finds the separator and the header, if there is one."""
 
 import csv
-import logging
 import re
+from collections import Counter
 
 from raypipe.config import ManifestOptions
+from raypipe.errors import warn
 from raypipe.manifest import table as names
 from raypipe.manifest.cells import NUMBER, read_rows
-from raypipe.manifest.lists import is_list_line, read_list
-from raypipe.manifest.table import ManifestProblem, Table, folded, looks_like_media
-
-logger = logging.getLogger("raypipe")
+from raypipe.manifest.lists import is_list_line, is_other_list_line, read_list
+from raypipe.manifest.table import ManifestProblem, Table, check_size, folded, looks_like_media
 
 _SEPARATORS = ("\t", ",", ";", "|", " ", ":")
 _MAX_TITLE_LINES = 30
 _LOCATING = {*names.PATH_NAMES, *names.ID_NAMES}
 _KNOWN = {*_LOCATING, *names.LABEL_NAMES, *names.START_NAMES, *names.END_NAMES, "key", "split"}
 _YOUTUBE_ID = re.compile(r"[\w-]{11}|#NAME\?")
+_OTHER_FILE = re.compile(f"{names.OTHER_SUFFIX}$", re.IGNORECASE)
 _SPLITS = ("train", "test", "val", "valid", "validation")
 
 
 def read_text_table(text: str, options: ManifestOptions) -> Table:
     lines = ["" if line.startswith("```") else line for line in text.split("\n")]
+    _report_commented_rows(lines)
     separators = (options.separator,) if options.separator else _SEPARATORS
     if hint := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE):  # Excel's
         lines[0], separators = "", (options.separator or hint[1],)
@@ -34,11 +35,30 @@ def read_text_table(text: str, options: ManifestOptions) -> Table:
         at, separator = header
         return _with_header(lines, at, separator)
     for at, line in enumerate(lines[:_MAX_TITLE_LINES]):
-        if not line.lstrip().startswith("#") and (table := _from_first_row(lines, at, separators)):
+        if not _is_comment(line) and (table := _from_first_row(lines, at, separators)):
             return table
     if options.pattern or options.columns or options.layout == "table":
         raise ManifestProblem("line 1: no header names the columns asked for; set read.names")
     return read_list(lines, 0, "auto")
+
+
+def _is_comment(line: str) -> bool:
+    """A name can begin with "#" too, as in "#1 hit.mp4", but not with "# "."""
+    line = line.lstrip()
+    return line.startswith("# ") or (line.startswith("#") and not is_list_line(line))
+
+
+def _report_commented_rows(lines: list[str]) -> None:
+    numbers = [
+        at for at, line in enumerate(lines, 1) if line.startswith("# ") and is_list_line(line)
+    ]
+    if numbers:
+        rows = f"{len(numbers):,} rows that begin with '# '"
+        warn(f"taking {rows} as comments, from line {numbers[0]} on")
+
+
+def _names_a_file(cell: str) -> bool:
+    return looks_like_media(cell) or bool(_OTHER_FILE.search(cell[-6:]))
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -53,7 +73,7 @@ def _filled(line: str, separator: str) -> list[str]:
 def _find_known_header(
     lines: list[str], separators: tuple[str, ...], options: ManifestOptions
 ) -> tuple[int, str] | None:
-    """The line and separator that give the most known names, among them a path or an id."""
+    """Find the line and separator that give the most known names, among them a path or an id."""
     chosen = [*options.columns.values(), *re.findall(r"\{(\w+)", options.pattern or "")]
     asked = {folded(name) for name in chosen if name}
     best, best_score = None, (0, 0)
@@ -77,7 +97,7 @@ def _find_known_header(
 
 
 def _id_list_names(cells: list[str]) -> list[str] | None:
-    """The columns of a row from VGGSound's or AudioSet's list, neither of which needs a header."""
+    """Name the columns of a row from VGGSound's or AudioSet's list, which have no header."""
     if len(cells) == 4 and _YOUTUBE_ID.fullmatch(cells[0]) and NUMBER.fullmatch(cells[1]):
         if cells[3].lower() in _SPLITS:
             return ["youtube_id", "start_seconds", "label", "split"]
@@ -87,7 +107,7 @@ def _id_list_names(cells: list[str]) -> list[str] | None:
 
 
 def _from_first_row(lines: list[str], at: int, separators: tuple[str, ...]) -> Table | None:
-    """The table whose first row of data is line `at`. None if that line is not data."""
+    """Read the table whose first row is line `at`, or return None if that line is not data."""
     above = next((before for before in reversed(range(at)) if lines[before].strip(" \t,;|")), None)
     for separator in separators:
         cells = _filled(lines[at], separator)
@@ -95,25 +115,39 @@ def _from_first_row(lines: list[str], at: int, separators: tuple[str, ...]) -> T
         if columns := _id_list_names(cells):
             if len(heading) >= 3 and (NUMBER.fullmatch(heading[1]) or heading[-1] in _SPLITS):
                 raise ManifestProblem(f"line {(above or 0) + 1}: expected {', '.join(columns)}")
-        elif separator in " :" or len(cells) < 2 or not any(map(looks_like_media, cells)):
+        elif separator in " :" or len(cells) < 2 or not _is_row(lines, at, separator):
             continue
-        elif above is not None and len(heading) >= len(cells) and lines[above][0] != "#":
+        elif above is not None and len(heading) >= len(cells) and not _is_comment(lines[above]):
             return _with_header(lines, above, separator)
         elif not (columns := _unnamed_columns(lines[at], at + 1, separator)):
             continue
         _report_title(lines[:at])
         indent = _cells(lines[at], separator).index(cells[0])
         return read_rows(lines, at, separator, [""] * indent + columns)
-    if not is_list_line(lines[at]):
+    if not is_list_line(lines[at]) and not is_other_list_line(lines[at]):
         return None
     _report_title(lines[:at])
     return read_list(lines, at, "auto")
 
 
+def _is_row(lines: list[str], at: int, separator: str) -> bool:
+    """Whether a line names a video, or a file of another kind where a later line has a video."""
+    cells = _filled(lines[at], separator)
+    if any(map(looks_like_media, cells)):
+        return True
+    place = next((place for place, cell in enumerate(cells) if _names_a_file(cell)), None)
+    if place is None:
+        return False
+    later = (_filled(line, separator) for line in lines[at + 1 : at + _MAX_TITLE_LINES])
+    return any(len(row) == len(cells) and looks_like_media(row[place]) for row in later)
+
+
 def _unnamed_columns(line: str, number: int, separator: str) -> list[str] | None:
-    """Names for a row that holds a video and has no header. None if it is a line of a list."""
+    """Name the columns of a row that has no header, or return None for a line of a list."""
     first, *rest = _filled(line, separator)
-    if not looks_like_media(first):
+    if not looks_like_media(first) and (
+        any(map(looks_like_media, rest)) or not _names_a_file(first)
+    ):
         if separator == "," and re.search(r", [^,]*$", line) and line[0] != '"':
             return None  # a path with a comma in it
         if len(rest) == 1:
@@ -130,25 +164,26 @@ def _unnamed_columns(line: str, number: int, separator: str) -> list[str] | None
 def _report_title(lines: list[str]) -> None:
     """With no header to mark where the data begins, a title cannot be told from a strange row."""
     for number, line in enumerate(lines, 1):
-        if line.strip(" \t,;|") and not line.lstrip().startswith("#"):
+        if line.strip(" \t,;|") and not line.lstrip().startswith("# "):
             if re.fullmatch(r"\S+\s+\d+", line.strip()) and "/" in line:
                 raise ManifestProblem(f"line {number}: {line!r} names no video; set read.layout")
-            logger.warning("raypipe: taking line %d of the manifest as a title: %r", number, line)
+            warn(f"taking line {number} of the manifest as a title: {line!r:.200}")
 
 
 def _with_given_names(lines: list[str], separators: tuple[str, ...], given: list[str]) -> Table:
-    first = next(line for line in lines if line.strip() and not line.startswith("#"))
+    first = next((line for line in lines if line.strip() and not _is_comment(line)), lines[0])
     fitting = (each for each in separators if len(_cells(first, each)) == len(given))
     return read_rows(lines, lines.index(first), next(fitting, separators[0]), given)
 
 
 def _with_header(lines: list[str], at: int, separator: str) -> Table:
     header = _cells(lines[at].lstrip("# "), separator)
+    check_size(1, len(header))
     # camelCase is deliberate. UPPER and Title Case are a matter of who typed the header.
     header = [name if re.search("[a-z][A-Z]", name) else name.lower() for name in header]
     header = ["_".join(name.split()) for name in header]
-    for name in filter(None, header):
-        if header.count(name) > 1:
+    for name, count in Counter(filter(None, header)).items():
+        if count > 1:
             raise ManifestProblem(f"line {at + 1}: two columns are named {name!r}")
     if separator == " " and header == ["path", "label"]:  # whose paths may hold spaces
         return read_list(lines, at + 1, "list")

@@ -1,6 +1,7 @@
 """Tells a manifest's format from its contents, and reads Parquet, JSON and JSON Lines."""
 
 import gzip
+import io
 import itertools
 import json
 import re
@@ -8,24 +9,24 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from raypipe import limits
 from raypipe.config import ManifestOptions
 from raypipe.manifest.delimited import read_text_table
-from raypipe.manifest.table import ManifestProblem, Table, looks_like_media, shared
+from raypipe.manifest.table import ManifestProblem, Table, check_size, looks_like_media, shared
 from raypipe.storage.text import decode_text
 
 _JSON_OPENING = re.compile(r'\s*(\{\s*["}]|\[\s*["{\[\]])')
+_TOO_DEEP = f"it is nested deeper than the limit of {limits.MAX_NESTING} levels"
 
 
 def read_table(data: bytes, location: str, options: ManifestOptions) -> Table:
     if data.startswith(b"\x1f\x8b"):
-        try:
-            data = gzip.decompress(data)
-        except (OSError, EOFError, zlib.error) as error:
-            raise ManifestProblem(f"cannot unpack it: {error}") from None
+        data = _unpack(data)
     if data.startswith(b"PAR1"):
         return _parquet(data)
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise ManifestProblem("it is a spreadsheet or an archive; save it as CSV")
+    check_size(max(data.count(b"\n"), data.count(b"\r")))
     try:
         text = decode_text(data, options.encoding, "set read.encoding, or save the file as UTF-8")
     except ValueError as error:
@@ -37,12 +38,31 @@ def read_table(data: bytes, location: str, options: ManifestOptions) -> Table:
     return read_text_table(text, options)
 
 
+def _unpack(packed: bytes) -> bytes:
+    limit_bytes = max(limits.GZIP_RATIO_APPLIES_ABOVE_BYTES, limits.MAX_GZIP_RATIO * len(packed))
+    limit_bytes = min(limit_bytes, limits.MAX_MANIFEST_BYTES)
+    try:
+        data = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(limit_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ManifestProblem(f"cannot unpack it: {error}") from None
+    if len(data) > limit_bytes:
+        raise ManifestProblem(f"it unpacks to over {limit_bytes:,} bytes, the limit for its size")
+    return data
+
+
 def _parquet(data: bytes) -> Table:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).read()
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        check_size(file.metadata.num_rows, file.metadata.num_columns)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        if sum(group.total_byte_size for group in groups) > limits.MAX_MANIFEST_BYTES:
+            raise ManifestProblem(
+                f"it unpacks to over the limit of {limits.MAX_MANIFEST_BYTES:,} bytes"
+            )
+        table = file.read()
     except (pyarrow.ArrowException, OSError) as error:
         raise ManifestProblem(f"cannot read it as Parquet: {error}") from None
     names = [name for name in table.column_names if not name.startswith("__index_level_")]
@@ -51,7 +71,7 @@ def _parquet(data: bytes) -> Table:
 
 
 def _documents(text: str) -> Iterator[tuple[int, Any]]:
-    """(line, value) for any number of JSON documents one after another, as in JSON Lines."""
+    """Yield (line, value) for any number of JSON documents one after another, as in JSON Lines."""
     decoder, skip_space = json.JSONDecoder(), re.compile(r"[\s,]*").match
     line, counted, offset = 1, 0, 0
     while (gap := skip_space(text, offset)) and (start := gap.end()) < len(text):
@@ -61,7 +81,24 @@ def _documents(text: str) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             where = line if error.lineno == line + 1 and error.colno == 1 else error.lineno
             raise ManifestProblem(f"line {where}: not valid JSON: {error.msg}") from None
+        except RecursionError:
+            raise ManifestProblem(f"line {line}: {_TOO_DEEP}") from None
+        except ValueError:  # Python refuses to convert thousands of digits.
+            raise ManifestProblem(f"line {line}: a number is too long") from None
+        if offset - start > 2 * limits.MAX_NESTING and _is_too_deep(document):
+            raise ManifestProblem(f"line {line}: {_TOO_DEEP}")
         yield line, document
+
+
+def _is_too_deep(document: Any) -> bool:
+    level = [document]
+    for _ in range(limits.MAX_NESTING + 1):
+        if not (level := [each for each in level if type(each) in (dict, list)]):
+            return False
+        level = [
+            inner for each in level for inner in (each.values() if type(each) is dict else each)
+        ]
+    return True
 
 
 def _json(text: str) -> Table:
@@ -85,7 +122,7 @@ def _json(text: str) -> Table:
 
 
 def _entries(document: Any) -> list[Any] | None:
-    """The rows of a lone JSON document. None if it is one row itself."""
+    """Return the rows of a lone JSON document, or None if it is one row itself."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     if document and all(map(looks_like_media, document)):

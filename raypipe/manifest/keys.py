@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 _MAX_KEY_BYTES = 160
+_WATCHED_KEYS = 10_000
 _UNSAFE = re.compile(r"[^\w-]")
 
 
@@ -15,7 +16,7 @@ def _digest(text: str) -> str:
 
 
 def safe_key(text: str) -> str:
-    """Letters, digits, "_" and "-", with no dash in front. WebDataset ends a key at a dot."""
+    """Keep to letters, digits, "_" and a "-" that is not first. WebDataset ends a key at a dot."""
     key = _UNSAFE.sub("_", text)
     if key[:1] in ("", "-"):
         key = f"_{key}"
@@ -26,7 +27,7 @@ def safe_key(text: str) -> str:
 
 
 def default_key(name: str, start: Any = None, end: Any = None) -> str:
-    """From a file's relative path, without its extension, and the row's span."""
+    """Make a key of a file's relative path, without its extension, and of the row's span."""
     name = name.rpartition("://")[2].lstrip("/")
     stem, _, extension = name.rpartition(".")
     if not stem or "/" in extension:
@@ -37,25 +38,45 @@ def default_key(name: str, start: Any = None, end: Any = None) -> str:
     return safe_key(stem)
 
 
-def make_unique(keys: list[str], identity_of: Callable[[int], str]) -> None:
-    """Different things with one key each gain a hash of what they are, whatever their order.
+def tell_apart(keys: list[str], identity_of: Callable[[int], str]) -> list[str]:
+    """Return the keys, with a hash of its identity added to each that different things share.
 
-    Only true repeats are numbered. Changes `keys` in place.
+    The result does not depend on the order. True repeats keep their one key.
     """
     counts = Counter(keys)
+    identities = {at: identity_of(at) for at, key in enumerate(keys) if counts[key] > 1}
+    firsts: dict[str, str] = {}
+    shared = {keys[at] for at, own in identities.items() if firsts.setdefault(keys[at], own) != own}
+    return [
+        f"{key}-{_digest(identities[at])}" if key in shared else key for at, key in enumerate(keys)
+    ]
+
+
+def make_unique(keys: list[str], identity_of: Callable[[int], str]) -> None:
+    """Tell different things apart, and number the true repeats. This changes `keys` in place."""
+    counts = Counter(keys)
     clashing = [at for at, key in enumerate(keys) if counts[key] > 1]
-    first_identities: dict[str, str] = {}
-    ambiguous = {
-        keys[at]
-        for at in clashing
-        if first_identities.setdefault(keys[at], identity := identity_of(at)) != identity
-    }
+    stems = tell_apart([keys[at] for at in clashing], lambda at: identity_of(clashing[at]))
     taken = {key for key, count in counts.items() if count == 1} if clashing else set()
     repeats: Counter[str] = Counter()
-    for at in clashing:
-        key = stem = f"{keys[at]}-{_digest(identity_of(at))}" if keys[at] in ambiguous else keys[at]
+    for at, stem in zip(clashing, stems, strict=True):
+        key = stem
         while key in taken:
             repeats[stem] += 1
             key = f"{stem}-{repeats[stem] + 1}"
         taken.add(key)
         keys[at] = key
+
+
+class KeyWatch:
+    """Notices two files under one default key, among rows that come one at a time."""
+
+    def __init__(self) -> None:
+        self._paths: dict[str, str] = {}
+
+    def other_path(self, key: str, path: str) -> str | None:
+        """Return another recent path that had this key, if there is one."""
+        if len(self._paths) >= _WATCHED_KEYS:
+            self._paths = {}
+        first = self._paths.setdefault(key, path)
+        return None if first == path else first

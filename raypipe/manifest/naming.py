@@ -1,5 +1,6 @@
 """File names for lists that give an id instead of a path."""
 
+import re
 import string
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import Any
 
 from raypipe.manifest import table as names
 from raypipe.manifest.numbers import mark_of_whole_seconds, parse_seconds
-from raypipe.manifest.table import ManifestProblem, Table, folded
+from raypipe.manifest.table import ManifestProblem, Table, find_column, folded, looks_like_media
 from raypipe.storage import locations, remote
 
 _ALIASES = {
@@ -22,18 +23,13 @@ _FOLDERS = ("", "{label}/", "{split}/", "{split}/{label}/", "video/", "videos/")
 _PROBED_ROWS = 16
 
 
-def find_column(columns: Collection[str], spellings: tuple[str, ...]) -> str | None:
-    """The column with the best of these folded names."""
-    by_name = {folded(name): name for name in reversed(list(columns))}
-    found = (each if each in columns else by_name.get(each) for each in spellings)
-    return next(filter(None, found), None)
-
-
 class Pattern:
     """A `str.format` pattern over a row. `id`, `label`, `start` and `end` find their columns."""
 
     def __init__(self, text: str, columns: Collection[str]) -> None:
         self._parts = list(string.Formatter().parse(text))
+        if any(re.search(r"\d{4}", spec or "") for _, _, spec, _ in self._parts):
+            raise ValueError("a field is wider than a file's name can be")
         self.columns = {
             field: find_column(columns, (folded(field), *_ALIASES.get(folded(field), ())))
             for _, field, _, _ in self._parts
@@ -41,7 +37,7 @@ class Pattern:
         }
 
     def names(self, table: Table) -> Iterator[str]:
-        """Each row's file name."""
+        """Yield each row's file name."""
         parts = self._parts
         fields = [(self.columns[field] or "", spec or "") for _, field, spec, _ in parts if field]
         numbers = {str(cell) for name, spec in fields if spec for cell in table.columns[name]}
@@ -65,17 +61,30 @@ def _format(spec: str, mark: str, value: Any) -> str:
     return format(int(number) if spec.endswith("d") else number, spec)
 
 
+def _is_video_file(cell: str) -> bool:
+    is_link = locations.scheme_of(cell) in locations.HTTP_SCHEMES
+    return not is_link and cell.rpartition(".")[2].lower() in names.VIDEO_EXTENSIONS
+
+
 def dataset_pattern(table: Table, base: str) -> Pattern | None:
-    """The naming of a known dataset's files: the first under which some are found on disk."""
+    """Return how a known dataset names its files: the first way under which some are found."""
     present = {folded(name) for name in table.columns}
-    has_url = "contenturl" in present
-    if has_url and {"videoid", "pagedir"} <= present:  # WebVid
+    has_paths = "contenturl" in present
+    heads = (cell for column in table.columns.values() for cell in column[:_PROBED_ROWS])
+    media = [cell for cell in heads if looks_like_media(cell)]
+    if has_paths and {"videoid", "pagedir"} <= present:  # WebVid
         candidates = ["{page_dir}/{id}.mp4", "videos/{page_dir}/{id}.mp4", "{id}.mp4"]
     elif {"videoid", "wav", "videopath"} <= present:  # CAV-MAE, whose video_path is a folder
         candidates = ["{id}.mp4"]
     elif present & set(names.ID_NAMES) and not present & set(names.PATH_NAMES) - {"url"}:
         if "url" in present and not present & set(names.YOUTUBE_ID_NAMES):
             return None
+        if any(map(_is_video_file, media)):  # A column of real paths says more than an id does.
+            return None
+        # A column of links or of audio files is used if no video is found under its id.
+        has_paths = has_paths or any(
+            re.search(f"{names.MEDIA_SUFFIX}$", each, re.I) for each in media
+        )
         files = ["{id}_{start:06d}_{end:06d}.mp4", "{id}_{start:06d}.mp4", "{id}_{start:.3f}.mp4"]
         if "positivelabels" in present:  # AudioSet, whose downloaders agree on no name
             files.reverse()
@@ -92,4 +101,4 @@ def dataset_pattern(table: Table, base: str) -> Pattern | None:
         with suppress(ManifestProblem):  # a column that this pattern needs has gaps
             if remote.first_existing(locations.join_all(base, pattern.names(sample))):
                 return pattern
-    return None if has_url else usable[0]
+    return None if has_paths else usable[0]

@@ -1,40 +1,23 @@
 """Gives a table's columns their roles, and every row its full path and its key."""
 
 import functools
-import itertools
-import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from raypipe.config import ManifestOptions
 from raypipe.config.base import suggestion
+from raypipe.manifest import spans
 from raypipe.manifest import table as names
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.keys import default_key, make_unique, safe_key
-from raypipe.manifest.naming import Pattern, dataset_pattern, find_column
-from raypipe.manifest.numbers import decimal_mark, parse_seconds
-from raypipe.manifest.table import ManifestProblem, Table, folded, looks_like_media
-from raypipe.sample import COMPUTED_COLUMNS, Row, rename_reserved
+from raypipe.manifest.naming import Pattern, dataset_pattern
+from raypipe.manifest.table import ManifestProblem, Table, find_column, folded, looks_like_media
+from raypipe.sample import COMPUTED_COLUMNS, rename_reserved
 from raypipe.storage import locations
 
-RowLike = str | os.PathLike[str] | Mapping[str, Any]
 _RESERVED = {"key", "path", "label", "start", "end", *COMPUTED_COLUMNS}
 _PROBED_ROWS = 50
-
-
-def as_row(given: RowLike) -> Row:
-    """Complete a path or a row that was passed in Python, as a manifest's row would be."""
-    given = given if isinstance(given, Mapping) else {"path": given}
-    if not isinstance(given.get("path"), str | os.PathLike):
-        raise TypeError("expected a path, a URL, or a row with a `path`")
-    row = rename_reserved(given, COMPUTED_COLUMNS) | {"path": os.fspath(given["path"])}
-    for edge in ("start", "end"):
-        if row.get(edge) != row.get(edge):  # NaN, which is how pandas writes a missing value
-            del row[edge]
-    if row.get("key") is None:
-        row["key"] = default_key(os.path.basename(row["path"]), row.get("start"), row.get("end"))
-    return row
 
 
 def manifest_from_listing(base: str, file_names: list[str]) -> Manifest:
@@ -47,7 +30,7 @@ def manifest_from_table(table: Table, base: str, options: ManifestOptions) -> Ma
     pattern = _pattern(table, base, options)
     roles = _roles(table, options, pattern)
     if "spans" in roles:
-        table = _one_row_per_span(table, roles)
+        table = spans.one_row_per_span(table, roles)
 
     file_names: Iterable[str]
     if pattern:
@@ -57,10 +40,7 @@ def manifest_from_table(table: Table, base: str, options: ManifestOptions) -> Ma
     columns: dict[str, list[Any]] = {"path": locations.join_all(base, file_names)}
     if "label" in roles:
         columns["label"] = table.columns[roles["label"]]
-    edges = {edge: roles[edge] for edge in ("start", "end") if edge in roles}
-    cells = itertools.chain.from_iterable(table.columns[name] for name in edges.values())
-    to_seconds = functools.partial(_seconds, decimal_mark(cells, table.separator), table)
-    columns |= {edge: table.convert(name, to_seconds) for edge, name in edges.items()}
+    columns |= spans.read_spans(table, roles)
     renamed = rename_reserved(table.columns, _RESERVED.difference(roles.values()))
     columns |= {name: column for name, column in renamed.items() if name not in roles.values()}
     return _with_keys(columns, table.columns[roles["key"]] if "key" in roles else None, base)
@@ -101,22 +81,23 @@ def _pattern(table: Table, base: str, options: ManifestOptions) -> Pattern | Non
 
 
 def _roles(table: Table, options: ManifestOptions, pattern: Pattern | None) -> dict[str, str]:
-    """Which column is the path, key, label, start, end and list of spans."""
+    """Return which column is the path, key, label, start, end and list of spans."""
     find = functools.partial(find_column, table.columns)
     roles = {
         "path": None if pattern else _path_column(table),
         "key": find(("key",)),
         "label": find(names.LABEL_NAMES),
-        "spans": _spans_column(table),
+        "spans": spans.spans_column(table),
     }
     # In a list of YouTube ids the times refer to the upload, and the file is cut from it already.
     has_ids = find(names.YOUTUBE_ID_NAMES) is not None
-    start, end = (
-        find(spellings[:1] if has_ids else spellings[:-1])
-        for spellings in (names.START_NAMES, names.END_NAMES)
-    )
-    if not (pattern and (has_ids or (start and start in pattern.columns.values()))):
-        roles |= {"start": start, "end": end}
+    edges = spans.plain_edges(table.columns, has_ids)
+    named_by = set(pattern.columns.values()) if pattern else set()
+    if not (pattern and (has_ids or edges["start"] in named_by)):
+        roles |= edges
+    for role in options.columns:  # A role that is asked for replaces the others that give its edge.
+        if role in spans.TIME_ROLES:
+            roles.pop("start" if role.startswith("start") else "end", None)
     for role, name in options.columns.items():
         roles[role] = name and (name if name in table.columns else find((folded(name),)))
         if name and not roles[role]:
@@ -126,7 +107,11 @@ def _roles(table: Table, options: ManifestOptions, pattern: Pattern | None) -> d
             f"none of its columns ({', '.join(table.columns)}) names a video; "
             "name one `path`, or set read.columns.path or read.pattern"
         )
-    return {role: name for role, name in roles.items() if name}
+    found = {role: name for role, name in roles.items() if name}
+    is_cut_already = find(names.START_NAMES) in named_by
+    if not is_cut_already and not options.columns.keys() & set(spans.TIME_ROLES):
+        spans.warn_of_unused_times(table, found)
+    return found
 
 
 def _path_column(table: Table) -> str | None:
@@ -149,33 +134,3 @@ def _typed_name(base: str, name: Any) -> str:
     if "\\" in name and not os.path.exists(locations.join(base, name)):  # typed on Windows
         return name.replace("\\", "/")
     return name
-
-
-def _seconds(mark: str | None, table: Table, cell: Any) -> float | None:
-    seconds = parse_seconds(cell, mark)
-    if seconds and seconds < 0 and not table.counts_from_end:
-        raise ValueError("it is negative; leave it empty for none")
-    return seconds
-
-
-def _spans_column(table: Table) -> str | None:
-    name = find_column(table.columns, ("spans", "clips"))
-    first = next(filter(None, table.columns[name]), "") if name else ""
-    return name if str(first).replace(" ", "").startswith("[[") else None
-
-
-def _pairs(cell: Any) -> list[Any]:
-    pairs = json.loads(cell.replace("'", '"')) if cell and isinstance(cell, str) else cell or []
-    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
-        raise ValueError(f"{cell!r:.80} is not a list of [start, end] pairs")
-    return pairs or [[None, None]]
-
-
-def _one_row_per_span(table: Table, roles: dict[str, str]) -> Table:
-    """Also points the roles `start` and `end` at the columns that it adds."""
-    listed = table.convert(roles["spans"], _pairs)
-    longer = table.take([at for at, pairs in enumerate(listed) for _ in pairs])
-    for at, edge in enumerate(("start", "end")):
-        roles[edge] = f"{roles['spans']} {edge}"
-        longer.columns[roles[edge]] = [pair[at] for pairs in listed for pair in pairs]
-    return longer

@@ -4,9 +4,11 @@ import functools
 import itertools
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
+
+from raypipe import limits
 
 _Value = TypeVar("_Value")
 _CHUNK_ROWS = 20_000
@@ -14,9 +16,19 @@ _CHUNK_ROWS = 20_000
 VIDEO_EXTENSIONS = (
     *("mp4", "m4v", "mov", "mkv", "webm", "avi", "flv", "f4v", "ts", "mts", "m2ts", "mpg", "mpeg"),
     *("vob", "wmv", "asf", "ogv", "3gp", "3g2", "mxf", "gif", "y4m", "h264", "h265", "hevc", "ivf"),
+    *("264", "265", "266", "h266", "vvc", "avc", "av1", "obu", "m1v", "m2v", "mpv", "mpe", "mp2v"),
+    *("m2t", "m2p", "tp", "trp", "mod", "tod", "vro", "dv", "dif", "qt", "3gpp", "mp4v", "divx"),
+    *("xvid", "ogm", "rm", "rmvb", "wtv", "nut", "mjpeg", "mjpg", "mj2", "vc1", "dav", "amv"),
 )
-AUDIO_EXTENSIONS = ("wav", "flac", "mp3", "m4a", "aac", "ogg", "opus", "mka", "wma", "aiff")
+AUDIO_EXTENSIONS = (
+    *("wav", "flac", "mp3", "m4a", "aac", "ogg", "opus", "mka", "wma", "aiff", "aif", "oga", "m4b"),
+    *("mp2", "ac3", "eac3", "amr", "caf", "au", "w64", "wv", "ape"),
+)
 MEDIA_SUFFIX = rf"\.(?:{'|'.join(VIDEO_EXTENSIONS + AUDIO_EXTENSIONS)})"
+# An extension that raypipe does not know, and that is no document's and no word of a column's name.
+OTHER_SUFFIX = (
+    r"(?<=\S)\.(?!(?:[ct]sv|txt|json|xlsx?|id|name|path|file|url|key)\b)(?=\d*[a-z])[a-z\d]{2,4}"
+)
 _MEDIA_NAME = re.compile(rf".*{MEDIA_SUFFIX}|[a-z0-9]+://\S+", re.IGNORECASE)
 
 # Spellings as `folded` leaves them, best first.
@@ -51,12 +63,14 @@ class Table:
 
     @classmethod
     def from_records(cls, records: Iterable[tuple[int, dict[str, Any]]], **facts: Any) -> Self:
-        """From (line, cells by name), whose names may differ from row to row."""
+        """Gather (line, cells by name), whose names may differ from row to row."""
         columns: dict[str, list[Any]] = {}
         lines = array("q")
         for chunk in chunks(records):
             numbers, rows = zip(*chunk, strict=True)
-            for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
+            names = dict.fromkeys(itertools.chain.from_iterable(rows))
+            check_size(len(lines) + len(rows), len(names.keys() | columns.keys()))
+            for name in names:
                 if name not in columns:
                     columns[name] = [None] * len(lines)
             for name, column in columns.items():
@@ -84,19 +98,41 @@ class Table:
         return values
 
 
+def check_size(rows: int, columns: int = 1) -> None:
+    for count, unit, limit in [
+        (rows, "rows", limits.MAX_MANIFEST_ROWS),
+        (columns, "columns", limits.MAX_MANIFEST_COLUMNS),
+        (rows * columns, "cells", limits.MAX_MANIFEST_CELLS),
+    ]:
+        if count > limit:
+            raise ManifestProblem(f"it is over the limit of {limit:,} {unit}; split it up")
+
+
+def find_column(columns: Collection[str], spellings: tuple[str, ...]) -> str | None:
+    """Return the column with the best of these folded names."""
+    by_name = _by_folded_name(tuple(columns))
+    found = (each if each in columns else by_name.get(each) for each in spellings)
+    return next(filter(None, found), None)
+
+
+@functools.lru_cache(2)
+def _by_folded_name(columns: tuple[str, ...]) -> dict[str, str]:
+    return {folded(name): name for name in reversed(columns)}
+
+
 def chunks(items: Iterable[_Value]) -> Iterator[list[_Value]]:
     source = iter(items)
     return iter(lambda: list(itertools.islice(source, _CHUNK_ROWS)), [])
 
 
 def shared(cells: Iterable[Any]) -> list[Any]:
-    """The cells, with one object for equal texts, such as labels."""
+    """Return the cells, with one object for equal texts, such as labels."""
     seen: dict[str, str] = {}
     return [seen.setdefault(cell, cell) if isinstance(cell, str) else cell for cell in cells]
 
 
 def folded(name: str) -> str:
-    """A column's name without case, spaces, punctuation or a unit in brackets."""
+    """Return a column's name without case, spaces, punctuation or a unit in brackets."""
     return re.sub(r"[(\[](s|sec|seconds)[)\]]|[\W_]", "", name.lower())
 
 

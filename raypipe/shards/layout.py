@@ -8,13 +8,16 @@ from functools import cached_property
 from typing import Any, Self
 
 from raypipe.config import Job
+from raypipe.config.clip import USER_CODE_SETTINGS
 from raypipe.errors import ConfigError
 from raypipe.manifest import Manifest
+from raypipe.shards.fingerprint import fingerprint
 from raypipe.shards.formats import FORMATS, Format
 from raypipe.shards.records import FORMAT_VERSION
 from raypipe.storage.folder import Folder
 
 JOB_FILE = "_job.json"
+_ARGUMENTS = "user_code_arguments"
 _MAX_SHARD_ROWS = 256
 _MAX_SHARD_CHUNKS = 32
 _MIN_SHARDS = 64
@@ -55,6 +58,9 @@ class ShardLayout:
         settings = job.model_dump(mode="json", include=names)
         settings["shard_size"] = job.shard_size or default_shard_size(len(manifest))
         settings["split_seconds"] = chunk_seconds
+        code = {name: getattr(job.clip, name) for name in USER_CODE_SETTINGS}
+        if digests := {name: fingerprint(each) for name, each in code.items() if callable(each)}:
+            settings[_ARGUMENTS] = digests
         return cls(len(manifest), digest.hexdigest(), settings)
 
     def with_chunks(self, chunks: Sequence[Sequence[int]], shard_size: int | None) -> Self:
@@ -111,7 +117,14 @@ class ShardLayout:
     def differences_from(self, earlier: Self) -> list[str]:
         # A setting that is newer than the earlier run counts as having had its default there.
         defaults = Job(manifest="any").model_dump(mode="json", include={"clip"})
-        found = list(_differences(earlier.settings, self.settings, defaults, ""))
+        old, new = dict(earlier.settings), dict(self.settings)
+        # Older releases recorded no arguments, so their jobs are taken on trust.
+        old_arguments, new_arguments = old.pop(_ARGUMENTS, {}), new.pop(_ARGUMENTS, {})
+        found = list(_differences(old, new, defaults, "")) or [
+            f"clip.{name} holds other arguments or weights"
+            for name, digest in old_arguments.items()
+            if new_arguments.get(name) != digest
+        ]
         before, now = earlier.manifest_rows, self.manifest_rows
         if now != before:
             found = [each for each in found if not each.startswith("shard_size")]

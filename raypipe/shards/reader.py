@@ -1,6 +1,5 @@
 """`read_shards`: the samples of an output folder, in either format."""
 
-import logging
 import os
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -8,7 +7,7 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from raypipe.arrays import as_tensor, map_arrays
-from raypipe.errors import ConfigError, JobError
+from raypipe.errors import ConfigError, JobError, warn
 from raypipe.sample import Sample
 from raypipe.shards.formats import BY_EXTENSION
 from raypipe.shards.layout import ShardLayout
@@ -16,8 +15,6 @@ from raypipe.shards.output import SHARD_NAME, Output
 from raypipe.shards.records import Record, decode_record
 from raypipe.storage import locations
 from raypipe.storage.folder import Folder, open_folder
-
-logger = logging.getLogger("raypipe")
 
 
 def read_records(folder: Folder, name: str) -> Iterator[Record]:
@@ -63,7 +60,7 @@ def find_shards(out: str | os.PathLike[str]) -> tuple[Folder, list[str]]:
     for name, cause in report.damaged.items():
         raise JobError(f"{folder}/{name}: {cause}; run the job again to rebuild it")
     if report.pending:
-        logger.warning("raypipe: %s lacks %d of its %d rows", folder, report.pending, report.rows)
+        warn(f"{folder} lacks {report.pending} of its {report.rows} rows")
     return folder, [layout.shard_name(shard) for shard in sorted(output.finished)]
 
 

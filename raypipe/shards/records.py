@@ -70,12 +70,18 @@ def _set_extras_aside(record: Record, row: Row, arrays: list[str]) -> None:
             continue
         if isinstance(value, VALUE_COLUMNS.get(name, ())) or (name in row and value is row[name]):
             continue
-        if not re.fullmatch(r"[\w-]+", name):
+        if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
             raise JobError(f"a transform's key must be letters, digits, _ and -, not {name!r}")
-        if is_array(value) or isinstance(value, np.generic):
-            extras[f"{name}.npy"] = _to_npy(value)
-        else:
-            extras[f"{name}.json"] = json.dumps(value).encode()
+        try:
+            if is_array(value) or isinstance(value, np.generic):
+                extras[f"{name}.npy"] = _to_npy(value)
+            else:
+                extras[f"{name}.json"] = json.dumps(value).encode()
+        except (TypeError, ValueError) as error:
+            field = f"the field {name!r} that the transform gave for clip {row['key']}"
+            raise JobError(
+                f"{field} cannot be stored: {error}; give an array or JSON values"
+            ) from None
         del record[name]
     record[EXTRAS_COLUMN] = sorted(extras.items())
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from raypipe.errors import printable
 from raypipe.shards.output import FAILURES_FILE, Report
 
 
@@ -37,4 +38,4 @@ def summarise(report: Report) -> str:
     if not report.ok and set(report.failures_by_kind) == {"missing"}:
         lines.append("No video was found. Is --root the folder that the manifest's paths start at?")
     lines += [f"Damaged:   {name}: {cause}" for name, cause in report.damaged.items()]
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))

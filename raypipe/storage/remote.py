@@ -3,14 +3,17 @@
 import errno
 import functools
 import io
+import math
 import os
 import re
 import tempfile
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, Any
 
-from raypipe import heartbeat
+from raypipe import heartbeat, limits
 from raypipe.storage import locations
 from raypipe.storage.retry import with_retries
 
@@ -20,6 +23,10 @@ if TYPE_CHECKING:
 WHOLE_FILE_BYTES = 32 << 20
 _PARALLEL_REQUESTS = 16
 _HTTP_TIMEOUT_SECONDS = 30
+
+
+class TooLargeError(ValueError):
+    """A download is past a limit. Trying again would not help."""
 
 
 def object_filesystem(url: str) -> tuple[Any, str]:
@@ -40,14 +47,14 @@ def _connect(bucket_url: str, process_id: int) -> Any:
     return with_retries(bucket_url, lambda: pyarrow.fs.FileSystem.from_uri(bucket_url)[0])
 
 
-def open_remote(url: str) -> IO[bytes]:
+def open_remote(url: str, max_download_bytes: int = limits.MAX_DOWNLOAD_BYTES) -> IO[bytes]:
     """Open a URL for reading.
 
-    A problem with this one file raises `FileNotFoundError` or `PermissionError`. A failing server
-    raises `StorageError`.
+    A problem with this one file raises `FileNotFoundError`, `PermissionError` or `TooLargeError`. A
+    failing server raises `StorageError`.
     """
     if locations.scheme_of(url) in locations.HTTP_SCHEMES:
-        return with_retries(url, lambda: _open_http(url))
+        return with_retries(url, lambda: _open_http(url, max_download_bytes))
     filesystem, path = object_filesystem(url)
     try:
         return with_retries(url, lambda: _open_object(url, filesystem, path))
@@ -129,7 +136,7 @@ def _get(url: str, start: int, count: int) -> "requests.Response":
     raise PermissionError(errno.EACCES, f"HTTP {status}", url)
 
 
-def _open_http(url: str) -> IO[bytes]:
+def _open_http(url: str, max_bytes: int) -> IO[bytes]:
     from raypipe.storage.ranges import RangedFile
 
     with _get(url, 0, WHOLE_FILE_BYTES) as response:
@@ -138,20 +145,46 @@ def _open_http(url: str) -> IO[bytes]:
         stated = re.search(r"/(\d+)$", response.headers.get("Content-Range", ""))
         size_bytes = int(stated[1]) if stated and response.status_code == 206 else None
         if size_bytes is None or size_bytes <= WHOLE_FILE_BYTES:  # or the server has no ranges
-            file = tempfile.SpooledTemporaryFile(WHOLE_FILE_BYTES)  # noqa: SIM115
-            for chunk in response.iter_content(1 << 20):
-                file.write(chunk)
-                heartbeat.beat()
-            expected = size_bytes or int(response.headers.get("Content-Length", 0))
-            if file.tell() < expected:
-                raise OSError(f"got {file.tell()} of {expected} bytes")
-            file.seek(0)
-            return file
+            stated_bytes = size_bytes or int(response.headers.get("Content-Length", 0))
+            return _download(response, stated_bytes, max_bytes)
 
     def read_range(start: int, count: int) -> bytes:
         with _get(url, start, count) as part:
             if not part.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
                 raise OSError("the server did not honour a range request")
-            return part.content
+            data = bytearray()
+            for chunk in part.iter_content(count):
+                data += chunk
+                if len(data) > count:  # The answer need not ever end.
+                    break
+            return bytes(data)
 
     return RangedFile(url, size_bytes, read_range)
+
+
+def _download(response: "requests.Response", stated_bytes: int, max_bytes: int) -> IO[bytes]:
+    """Save a whole answer. `stated_bytes` is 0 if the server has not said how long it is."""
+    deadline = math.inf
+    if not stated_bytes or "Content-Encoding" in response.headers:
+        max_bytes = min(max_bytes, limits.MAX_UNSIZED_DOWNLOAD_BYTES)
+        deadline = time.monotonic() + limits.MAX_UNSIZED_DOWNLOAD_SECONDS
+    elif stated_bytes <= max_bytes:
+        max_bytes = stated_bytes
+    too_large = TooLargeError(f"the download is over the limit of {max_bytes:,} bytes")
+    if stated_bytes > max_bytes:
+        raise too_large
+    with ExitStack() as stack:
+        file = stack.enter_context(tempfile.SpooledTemporaryFile(WHOLE_FILE_BYTES))
+        for chunk in response.iter_content(1 << 18):
+            file.write(chunk)
+            heartbeat.beat()
+            if file.tell() > max_bytes:
+                raise too_large
+            if time.monotonic() > deadline:
+                limit = f"the limit of {limits.MAX_UNSIZED_DOWNLOAD_SECONDS} s"
+                raise TooLargeError(f"it states no length, and did not end within {limit}")
+        if file.tell() < stated_bytes:
+            raise OSError(f"got {file.tell()} of {stated_bytes} bytes")
+        stack.pop_all()
+    file.seek(0)
+    return file

@@ -1,9 +1,8 @@
 """Turns the bytes of a manifest or a job file into text."""
 
-import logging
 import re
 
-logger = logging.getLogger("raypipe")
+from raypipe.errors import warn
 
 # Given every encoding to choose from, chardet guesses wrongly on short files.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
@@ -40,5 +39,5 @@ def decode_text(data: bytes, encoding: str | None, remedy: str) -> str:
     if not encoding and found == "Windows-1252" and (odd := _NON_ASCII.search(text)):
         cell = _CELL.findall(text, max(0, odd.start() - 40), odd.end() + 40)
         example = next(each for each in cell if not each.isascii())
-        logger.warning("raypipe: reading %r as Windows-1252; if it is wrong, %s", example, remedy)
+        warn(f"reading {example!r} as Windows-1252; if it is wrong, {remedy}")
     return text

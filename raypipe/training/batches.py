@@ -1,5 +1,6 @@
 """Samples to a batch, with the clips that failed flagged in their places."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def collate(samples: Sequence[Sample]) -> Batch:
     """Join samples into a batch, for a DataLoader's `collate_fn`.
 
     Arrays and numbers become tensors with a first axis of clips, on the device that they were on.
-    Other values become lists.
+    Values of unlike types take the type that holds them all. Other values become lists.
 
     Arrays of unlike shapes are padded with zeros at the end of each axis. `frame_valid` then marks
     the real frames, and `audio_lengths` gives the real length of each `audio`'s last axis.
@@ -50,24 +51,36 @@ def collate(samples: Sequence[Sample]) -> Batch:
     batch: Batch = {}
     for name in dict.fromkeys(name for sample in samples for name in sample):
         values = [sample.get(name) for sample in samples]
-        known = [each for each, ok in zip(values, is_ok, strict=True) if ok and each is not None]
-        known = known or [each for each in values if each is not None]
-        if known and all(map(is_array, known)):
-            real = [each if ok else None for each, ok in zip(values, is_ok, strict=True)]
-            batch[name] = _stack(real, known)
-            if name == "audio":
-                lengths = [0 if each is None else each.shape[-1] for each in real]
-                batch["audio_lengths"] = torch.tensor(lengths)
-        else:
-            batch[name] = _numbers(values, is_ok, known)
+        try:
+            batch |= _collate_field(name, values, is_ok)
+        except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+            error.args = (f"cannot collate {name!r}: {error}",)
+            raise
     return batch
 
 
+def _collate_field(name: str, values: list[Any], is_ok: list[bool]) -> Batch:
+    known = [each for each, ok in zip(values, is_ok, strict=True) if ok and each is not None]
+    known = known or [each for each in values if each is not None]
+    if not (known and all(map(is_array, known))):
+        return {name: _numbers(values, is_ok, known)}
+    real = [each if ok else None for each, ok in zip(values, is_ok, strict=True)]
+    fields = {name: _stack(real, known)}
+    if name == "audio":
+        fields["audio_lengths"] = torch.tensor(
+            [0 if each is None else each.shape[-1] for each in real]
+        )
+    return fields
+
+
 def _stack(arrays: Sequence["Array | None"], known: Sequence[Array]) -> torch.Tensor:
+    if len({each.ndim for each in known}) > 1:
+        shapes = sorted({tuple(each.shape) for each in known})
+        raise ValueError(f"its arrays have the shapes {shapes}")
     shape = tuple(max(sizes) for sizes in zip(*(each.shape for each in known), strict=True))
-    first = known[0]
-    like = as_tensor(np.empty(0, first.dtype) if isinstance(first, np.ndarray) else first)
-    out = like.new_empty((len(arrays), *shape))
+    tensors = [as_tensor(np.empty(0, e.dtype) if isinstance(e, np.ndarray) else e) for e in known]
+    dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
+    out = tensors[0].new_empty((len(arrays), *shape), dtype=dtype)
     for slot, array in zip(out, arrays, strict=True):
         if array is None or array.shape != shape:
             slot.zero_()
@@ -84,5 +97,9 @@ def _numbers(values: list[Any], is_ok: list[bool], known: list[Any]) -> Any:
     has_gap = any(ok and each is None for each, ok in zip(values, is_ok, strict=True))
     if not kinds or has_gap or not kinds <= _NUMBERS.keys():
         return values
-    numbers = [each if isinstance(each, int | float | np.generic) else 0 for each in values]
+    numbers = [
+        each if isinstance(each, int | float | np.number | np.bool_) else 0 for each in values
+    ]
+    # A failed clip keeps its row's value, which may be the only fraction.
+    kinds |= {float for each in numbers if float(each) % 1}
     return torch.tensor(numbers, dtype=_NUMBERS[max(kinds, key=list(_NUMBERS).index)])

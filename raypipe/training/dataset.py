@@ -16,23 +16,28 @@ from raypipe.config import ClipSpec, ManifestOptions
 from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, DecodeError
 from raypipe.manifest import read_manifest
-from raypipe.manifest.rows import RowLike, as_row
+from raypipe.manifest.python_rows import RowLike, rows_from_python
 from raypipe.sample import Row, Sample
 from raypipe.training.batches import blank_candidates, flag_failed, flag_loaded
+from raypipe.training.failures import FailureLog
+from raypipe.worker.shared_disk import find_videos
 
 
 class ClipDataset(Dataset[Sample]):
     """Samples as `ClipLoader` gives them, with `row`, `ok` and `error`. Batch them with `collate`.
 
     Args:
-        manifest: What `read_manifest` takes, or rows, or paths.
+        manifest: What `read_manifest` takes, or rows, paths, a DataFrame or an Arrow table.
         spec: What a sample holds.
         decoder: "cpu", "nvdec" or "auto". NVDEC needs workers that are spawned, not forked.
         device: Where the frames and the audio go.
-        root: Where a manifest's relative paths start.
+        root: Where relative paths start.
         options: How to read the manifest.
         errors: With "flag", a clip that fails has zeros for its arrays and is not `ok`. With
-            "raise", it raises `DecodeError`.
+            "raise", it raises `DecodeError`. The first few flagged clips are also warned of.
+
+    Raises:
+        JobError: With "flag", none of the videos that were looked for is there.
     """
 
     def __init__(
@@ -49,11 +54,16 @@ class ClipDataset(Dataset[Sample]):
         if errors not in ("flag", "raise"):
             raise ConfigError(f"errors should be 'flag' or 'raise', not {errors!r}")
         self._loader, self._errors = ClipLoader(spec, decoder, device), errors
+        spec = self._loader.spec
         if isinstance(manifest, str | os.PathLike):
-            audio_files = self._loader.spec.frames == 0
-            manifest = read_manifest(manifest, root, options, audio_files=audio_files)
+            rows = read_manifest(manifest, root, options, audio_files=spec.frames == 0)
+        else:
+            rows = rows_from_python(manifest, root, options or ManifestOptions())
+        if errors == "flag" and rows:  # A wrong root would otherwise give nothing but zeros.
+            find_videos([row["path"] for row in rows], max_failed=0, root_setting="root")
         # The rows share one buffer, as forked workers would copy every Python object they touch.
-        packed = [pickle.dumps(as_row(row)) for row in manifest]
+        packed = [pickle.dumps(row) for row in rows]
+        self._failures = FailureLog()
         self._rows, self._edges = b"".join(packed), np.cumsum([0, *map(len, packed)])
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self._blank: Sample | None = None
@@ -85,4 +95,6 @@ class ClipDataset(Dataset[Sample]):
             if self._blank is None:
                 real = self._loader.map(map(self.row, blank_candidates(len(self))))
                 self._blank = self._loader.blank(row, real)
-            return flag_failed(error, index, row, copy.deepcopy(self._blank))
+            sample = flag_failed(error, index, row, copy.deepcopy(self._blank))
+            self._failures.add(sample["error"])
+            return sample

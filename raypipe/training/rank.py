@@ -1,7 +1,6 @@
 """What a training loop holds: one rank's batches, epoch after epoch."""
 
 import functools
-import logging
 import math
 import time
 from collections import deque
@@ -13,20 +12,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from raypipe.arrays import map_arrays
 from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec
-from raypipe.errors import ConfigError, DecodeError, FailureBudgetError
+from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, WarnOnce
 from raypipe.manifest import Manifest
 from raypipe.sample import ClipRequest, Sample
+from raypipe.training.failures import FailureLog
 from raypipe.training.order import PADDING, BatchIndices, Order, Position
+from raypipe.worker.messages import Answer
 
 if TYPE_CHECKING:
     import torch
 
     from raypipe.training.batches import Batch
 
-logger = logging.getLogger("raypipe")
 _ROWS_PER_CALL = 8  # A batch is spread over the actors, so that it comes soon.
 _MIN_CLIPS_FOR_BUDGET = 200
-_MAX_WARNINGS = 10
+_STATE_VERSION = 1
 
 
 class StreamConfig(NamedTuple):
@@ -42,14 +42,14 @@ class Pool(Protocol):
     @property
     def manifest(self) -> Manifest: ...
     def start(self, rows_per_call: int) -> int: ...
-    def submit(self, requests: list[ClipRequest]) -> Future[list[Any]]: ...
+    def submit(self, requests: list[ClipRequest]) -> Future[list[Answer]]: ...
     def trainer_device(self) -> str: ...
     def close(self) -> None: ...
 
 
 class _Prefetched(NamedTuple):
     indices: BatchIndices
-    calls: list[Future[list[Any]]]
+    calls: list[Future[list[Answer]]]
     batch: "Future[Batch]"
 
 
@@ -61,7 +61,7 @@ class RankBatches:
         self._position, self._is_in_epoch = Position(0, 0), False
         self._upcoming: Iterator[BatchIndices] | None = None
         self._prefetched: deque[_Prefetched] = deque()
-        self._seen = self._failed = 0
+        self._seen, self._failures, self._warn_once = 0, FailureLog(), WarnOnce()
         self.wait_seconds = 0.0
         """How long the loop has waited for batches in this epoch, or the latest one."""
         self._epoch_seconds = 0.0
@@ -82,18 +82,29 @@ class RankBatches:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the latest batch, as JSON values. All ranks have the same."""
-        return {"version": 1, "stream": self._config.identity, **self._position._asdict()}
+        return {
+            "version": _STATE_VERSION,
+            "stream": self._config.identity,
+            **self._position._asdict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begin the next pass at a saved position, even with other ranks or another batch size."""
+        if not isinstance(state, Mapping) or not state.keys() >= self.state_dict().keys():
+            raise ConfigError(f"this is not what a stream's `state_dict` gives: {state!r:.100}")
+        if state["version"] != _STATE_VERSION:
+            raise ConfigError(
+                f"the state has version {state['version']!r}; upgrade raypipe to read it"
+            )
         if state["stream"] != self._config.identity:
             streams = f"saved from {state['stream']!r}, and this is {self._config.identity!r}"
             raise ConfigError(f"the state is another manifest's, seed's or order's: {streams}")
-        self._move_to(Position(state["epoch"], state["clips"]))
+        clips = _whole_number("the state's clips", state["clips"], at_most=self._order.rows)
+        self._move_to(Position(_whole_number("the state's epoch", state["epoch"]), clips))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. If it would be that one anyway, nothing changes."""
-        if epoch != self.epoch or self._is_in_epoch:
+        if (epoch := _whole_number("the epoch", epoch)) != self.epoch or self._is_in_epoch:
             self._move_to(Position(epoch, 0))
 
     def __iter__(self) -> Iterator["Batch"]:
@@ -166,15 +177,18 @@ class RankBatches:
 
         manifest = self._pool.manifest
         requests = (ClipRequest(manifest.row(at)) for at in blank_candidates(len(manifest)))
-        real = (self._pool.submit([request]).result()[0] for request in requests)
+        real = (self._pool.submit([request]).result()[0].outcome for request in requests)
         return ClipLoader(self._config.spec, "cpu", arrays="numpy").blank(manifest.row(0), real)
 
     def _collate(
-        self, indices: BatchIndices, calls: list[Future[list[Any]]], pinned: bool
+        self, indices: BatchIndices, calls: list[Future[list[Answer]]], pinned: bool
     ) -> "Batch":
         from raypipe.training.batches import collate, flag_failed, flag_loaded
 
-        outcomes = iter([outcome for call in list(calls) for outcome in call.result()])
+        answers = [answer for call in list(calls) for answer in call.result()]
+        for answer in answers:
+            self._warn_once(answer.warnings)
+        outcomes = (answer.outcome for answer in answers)
         calls.clear()  # This frees their arrays in the object store.
         samples = []
         for number in indices.rows:
@@ -191,15 +205,19 @@ class RankBatches:
     def _count_failures(self, batch: "Batch") -> None:
         self._seen += int((batch["row"] != PADDING).sum())
         for error in filter(None, batch["error"]):
-            self._failed += 1
-            if self._failed <= _MAX_WARNINGS:
-                logger.warning("raypipe: a clip is flagged as not `ok`: %s", error)
-        limit = self._config.max_failed
-        if self._seen >= _MIN_CLIPS_FOR_BUDGET and self._failed > limit * self._seen:
-            cause = f"{self._failed:,} of {self._seen:,} clips failed"
+            self._failures.add(error)
+        failed, limit = self._failures.count, self._config.max_failed
+        if self._seen >= _MIN_CLIPS_FOR_BUDGET and failed > limit * self._seen:
+            cause = f"{failed:,} of {self._seen:,} clips failed"
             raise FailureBudgetError(f"{cause}, over max_failed, which is {100 * limit:g}%")
 
     def close(self) -> None:
-        """End the actors now, instead of with this process. A later pass starts new ones."""
+        """End the actors without waiting for this object to go. A later pass starts new ones."""
         self._move_to(self._position)
         self._pool.close()
+
+
+def _whole_number(name: str, value: Any, at_most: float = math.inf) -> int:
+    if not hasattr(value, "__index__") or not 0 <= value <= at_most:
+        raise ConfigError(f"{name} cannot be {value!r}")
+    return int(value)

@@ -41,10 +41,10 @@ class FlowEstimator:
     """Wraps a model from two float32 (N, 3, H, W) in -1..1 to (N, 2, H, W), or a list of them."""
 
     def __init__(self, setting: str | Callable[..., Any], device: torch.device) -> None:
-        self._model = Dis() if isinstance(setting, str) else build(setting)
+        self.model = Dis() if isinstance(setting, str) else build(setting)
         self._device = device
-        if isinstance(self._model, torch.nn.Module):
-            self._model.to(device).eval()
+        if isinstance(self.model, torch.nn.Module):
+            self.model.to(device).eval()
 
     def __call__(
         self, first: torch.Tensor, second: torch.Tensor
@@ -68,7 +68,7 @@ class FlowEstimator:
             pad(each / 127.5 - 1, (0, across, 0, down), "replicate") for each in (first, second)
         ]
         with torch.no_grad():
-            result = self._model(*inputs)
+            result = self.model(*inputs)
         flow = torch.as_tensor(result[-1] if isinstance(result, list | tuple) else result)
         if flow.shape != (expected := (len(first), 2, height + down, width + across)):
             raise ValueError(f"a flow model must give shape {expected}, not {tuple(flow.shape)}")

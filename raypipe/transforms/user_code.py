@@ -1,31 +1,28 @@
-"""Runs a user's transforms, with the global random generators that they draw from seeded."""
+"""Calls the user's own code, so that what goes wrong there is never blamed on a video."""
 
-import random
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-import torch
-
-_lock = threading.RLock()
+from raypipe import heartbeat
+from raypipe.config.plugins import short_name
+from raypipe.errors import printable
+from raypipe.sample import Row
 
 
 @contextmanager
-def seeded_globals(generator: np.random.Generator, device: torch.device) -> Iterator[None]:
-    """Seeds torch, numpy and `random` within the block, and puts their states back after it."""
-    seed = int(generator.integers(1 << 32))
-    gpus = [device] if device.type == "cuda" else []
-    with _lock, torch.random.fork_rng(gpus), torch.no_grad():
-        states = random.getstate(), np.random.get_state()
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed)
-        try:
+def running_user_code(setting: str, code: object, row: Row | None = None) -> Iterator[None]:
+    """Mark the block as the code that a setting names, at work on a row or else being built.
+
+    An exception keeps its type, and gains a note that names both. A supervisor learns the same
+    from the heartbeat, in case the code hangs or crashes.
+    """
+    name = f"the {setting} {short_name(code)}"
+    where = printable(f"on clip {row['key']} ({row['path']})") if row else "while it was built"
+    try:
+        with heartbeat.in_user_code(name):
             yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+    except SystemExit as error:
+        raise RuntimeError(f"{name} called sys.exit({error.code!r}) {where}") from error
+    except Exception as error:
+        error.add_note(f"in {name}, {where}")
+        raise

@@ -25,7 +25,6 @@ from raypipe.synthetic import write_clip
 from raypipe.worker import messages
 from raypipe.worker.work import Work
 
-_KEPT_SLOT_BYTES = 64 << 20
 _PR_SET_PDEATHSIG = 1
 
 
@@ -73,13 +72,12 @@ def _serve(connection: Connection, slots: list[IO[bytes]]) -> None:
             inbox.free_slots.acquire()
             _write(answer, slots[turn := next(turns)])
             connection.send(messages.AnswerInSlot(turn))
+            del answer
 
 
 def _write(answer: messages.Answer, slot: IO[bytes]) -> None:
     slot.seek(0)
     pickle.dump(answer, slot, pickle.HIGHEST_PROTOCOL)
-    if os.fstat(slot.fileno()).st_size > max(_KEPT_SLOT_BYTES, 2 * slot.tell()):
-        slot.truncate()
     slot.flush()
 
 
@@ -98,6 +96,6 @@ def main() -> None:
     connection = Connection(socket_descriptor)
     try:
         _serve(connection, [os.fdopen(each, "r+b") for each in slots])
-    except Exception as error:  # noqa: BLE001 - the supervisor raises it again
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - the supervisor raises it again
         with suppress(ConnectionError):
             connection.send(messages.Failed(messages.portable(error)))

@@ -3,6 +3,7 @@
 import os
 from typing import NamedTuple, Self
 
+from raypipe import limits
 from raypipe.clips.chunks import Chunks, chunk_seconds, split_rows
 from raypipe.config import Job
 from raypipe.errors import ConfigError
@@ -47,6 +48,9 @@ class JobInput(NamedTuple):
         processes = min(len(rows), os.cpu_count() or 1, _MAX_PROCESSES)
         counts = enumerate(run_in_children(work, rows, job.timeout_seconds, count=processes))
         chunks = [(at, count) for at, count in counts if isinstance(count, int) and count > 1]
+        if sum(count for _, count in chunks) > limits.MAX_MANIFEST_ROWS:
+            limit = f"over the limit of {limits.MAX_MANIFEST_ROWS:,} rows"
+            raise ConfigError(f"split_seconds of {self.chunk_seconds:g} gives chunks {limit}")
         for at, _ in chunks:
             if float(rows[at].get("start") or 0) < 0:
                 cause = f"row {rows[at]['key']}: a start that counts from the end cannot be split"

@@ -13,6 +13,7 @@ processes have open. The messages themselves pass through a socket.
 
 import socket
 import traceback
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from raypipe.config.base import DecoderChoice
@@ -60,16 +61,21 @@ class Answer(NamedTuple):
     """What the work gives for a row, or a `DecodeError`."""
     seconds: dict[str, float]
     """The time spent since the previous answer, by stage."""
+    warnings: Mapping[str, str] = {}
+    """All of the loader's warnings so far, by topic. No user sees what the child itself logs."""
 
 
-def portable(error: Exception) -> Exception:
+def portable(error: BaseException) -> Exception:
     """Convert an error that is not the clip's to one that any process can unpickle.
 
     A machine's fault keeps its one line. A bug brings its traceback.
     """
-    if type(error) in (GpuError, JobError, StorageError):
-        return error
-    if isinstance(error, OSError | MemoryError | OverflowError):
+    # A note says in which of the user's functions, and on which clip, the error arose.
+    notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
+    for kind in (GpuError, JobError, StorageError):
+        if type(error) is kind:
+            return kind(f"{error}{notes}")
+    if isinstance(error, OSError | MemoryError | OverflowError) and not notes:
         return JobError(f"on {socket.gethostname()}: {str(error) or type(error).__name__}")
     trace = "".join(traceback.format_exception(error))
-    return JobError(f"{type(error).__name__}: {error}\n{trace}")
+    return JobError(f"{type(error).__name__}: {error}{notes}\n{trace}")

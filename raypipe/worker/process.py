@@ -21,7 +21,10 @@ from raypipe.heartbeat import Heartbeat
 from raypipe.sample import ClipRequest
 from raypipe.worker import messages
 
+_How = Literal["crashed", "timeout", "killed", "storage"]
 POLL_SECONDS = 0.2
+_KEPT_SLOT_BYTES = 64 << 20
+_USER_CODE_TIMEOUTS = 10  # The user's code cannot beat, so it gets this many times as long.
 _STORAGE_STALL_SECONDS = 300
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # glibc would return each clip's frames to the kernel, and fault them in again for the next.
@@ -35,9 +38,11 @@ from raypipe.worker.child import main; main()"""
 class ChildLostError(Exception):
     """The child died or hung. `killed` means by a signal from outside, as when memory runs out."""
 
-    def __init__(self, how: Literal["crashed", "timeout", "killed", "storage"], cause: str) -> None:
+    def __init__(self, how: _How, cause: str) -> None:
         super().__init__(cause)
         self.how = how
+        self.user_code = ""
+        """The name of the user's code that was running then, if any was."""
 
 
 def _memory_file() -> IO[bytes]:
@@ -84,8 +89,12 @@ class ChildProcess:
             self._send(messages.Requests(unsent))
         message = self.receive(timeout_seconds)
         assert isinstance(message, messages.AnswerInSlot)
-        with mmap.mmap(self._slots[message.slot].fileno(), 0, access=mmap.ACCESS_READ) as data:
+        slot = self._slots[message.slot]
+        with mmap.mmap(slot.fileno(), 0, access=mmap.ACCESS_READ) as data:
             answer: messages.Answer = pickle.loads(data)
+            is_large = len(data) > _KEPT_SLOT_BYTES
+        if is_large:
+            slot.truncate(0)
         self._send(messages.SlotIsFree())
         self.unanswered.popleft()
         return answer
@@ -98,7 +107,10 @@ class ChildProcess:
         while not self._connection.poll(POLL_SECONDS):
             quiet_seconds = 0 if beats != heartbeat.beats else quiet_seconds + POLL_SECONDS
             beats = heartbeat.beats
-            if heartbeat.storage_waits:
+            if heartbeat.user_code_calls:
+                if quiet_seconds > _USER_CODE_TIMEOUTS * timeout_seconds:
+                    raise self._lost("timeout", f"it did not return within {quiet_seconds:.0f} s")
+            elif heartbeat.storage_waits:
                 if quiet_seconds > max(timeout_seconds, _STORAGE_STALL_SECONDS):
                     raise ChildLostError("storage", f"no data came for {quiet_seconds:.0f} s")
             elif quiet_seconds > timeout_seconds + heartbeat.allowance_seconds:
@@ -116,10 +128,17 @@ class ChildProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(30)  # Writing a core dump takes a while.
         status = self._process.returncode or 0
+        process = "its process" if self._heartbeat.user_code_calls else "the decoder"
         if status in (-signal.SIGKILL, -signal.SIGTERM):
-            return ChildLostError("killed", "the decoder was killed, perhaps for lack of memory")
+            return self._lost("killed", f"{process} was killed, perhaps for lack of memory")
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return ChildLostError("crashed", f"the decoder crashed ({how})")
+        return self._lost("crashed", f"{process} crashed ({how})")
+
+    def _lost(self, how: _How, cause: str) -> ChildLostError:
+        error = ChildLostError(how, cause)
+        if self._heartbeat.user_code_calls:
+            error.user_code = self._heartbeat.user_code_name.decode(errors="replace")
+        return error
 
     def kill(self) -> None:
         self._process.kill()

@@ -5,7 +5,7 @@ import socket
 import time
 from typing import NamedTuple
 
-from raypipe.errors import DecodeError, JobError
+from raypipe.errors import DecodeError, JobError, printable
 from raypipe.storage import locations, remote
 
 _REMEDY = "keep it on a file system that all nodes share, or in s3:// or gs://"
@@ -34,7 +34,9 @@ class LocalVideos(NamedTuple):
             raise JobError(f"{socket.gethostname()} cannot see the videos in {self.folder}")
 
 
-def find_videos(paths: list[str], max_failed: float) -> LocalVideos | None:
+def find_videos(
+    paths: list[str], max_failed: float, root_setting: str = "--root"
+) -> LocalVideos | None:
     """Look for some of the videos, and raise `JobError` if none is where the manifest says."""
     probed = paths[:_PROBED_ROWS] + paths[_PROBED_ROWS :: max(1, len(paths) // (2 * _PROBED_ROWS))]
     found = remote.first_existing(probed)
@@ -45,8 +47,8 @@ def find_videos(paths: list[str], max_failed: float) -> LocalVideos | None:
     if found or max_failed == 1 or len(paths) < _MIN_ROWS_FOR_ROOT_CHECK:
         return None
     raise JobError(
-        f"the first videos are all missing, such as {paths[0]}; "
-        "set --root to the folder that the manifest's paths start at"
+        f"the first videos are all missing, such as {printable(paths[0])}; "
+        f"set {root_setting} to the folder that the manifest's paths start at"
     )
 
 

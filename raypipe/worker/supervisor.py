@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from raypipe.config.base import DecoderChoice
-from raypipe.errors import DecodeError, GpuError, JobError
+from raypipe.errors import DecodeError, GpuError, JobError, WarnOnce, printable
 from raypipe.sample import ClipRequest, Row
 from raypipe.worker.messages import Answer, Start
 from raypipe.worker.process import POLL_SECONDS, ChildLostError, ChildProcess
@@ -76,6 +76,10 @@ class Supervisor:
                 break
             time.sleep(POLL_SECONDS)
         path = request.row["path"]
+        if lost.user_code:
+            remedy = "; if it is only slow, raise timeout_seconds" if lost.how == "timeout" else ""
+            clip = printable(f"clip {request.row['key']} ({path})")
+            raise JobError(f"{lost.user_code} failed on {clip}: {lost}{remedy}")
         if lost.how == "storage":
             raise JobError(f"reading {path} stalled: {lost}")
         # A clip is blamed only if this machine can still decode a good one.
@@ -101,6 +105,7 @@ class Supervisor:
             except ChildLostError as lost:
                 kills += 1
                 if lost.how != "killed" or kills == _MAX_OUTSIDE_KILLS:
+                    problem = f"{lost.user_code} cannot be built" if lost.user_code else problem
                     raise JobError(f"{problem}: {lost}") from None
             finally:
                 if not child.is_ready:
@@ -127,11 +132,14 @@ def run_in_children(
 ) -> list[Any]:
     """Share rows among `count` supervised children of this process, and return their outcomes."""
     outcomes: list[Any] = [None] * len(rows)
+    warn_once = WarnOnce()
 
     def work_through(first: int, supervisor: Supervisor) -> None:
         requests = [ClipRequest(row) for row in rows[first::count]]
         answers = [supervisor.answer_first(requests[at:]) for at in range(len(requests))]
         outcomes[first::count] = [answer.outcome for answer in answers]
+        for answer in answers:
+            warn_once(answer.warnings)
 
     # The supervisors are closed first, so that Ctrl-C does not wait for the threads.
     with ThreadPoolExecutor(count) as threads, ExitStack() as stack:

@@ -44,7 +44,9 @@ class LoadClips:
                 if self.stored_as:
                     outcome = encode_sample(outcome, request.row, self.stored_as)
             seconds, loader.seconds = loader.seconds, defaultdict(float)
-            yield Answer(outcome, {**seconds, "write": time.perf_counter() - start})
+            seconds["write"] = time.perf_counter() - start
+            yield Answer(outcome, dict(seconds), dict(loader.warnings.given))
+            del outcome  # It may be hundreds of megabytes, and the next clip is about to load.
 
 
 @dataclass

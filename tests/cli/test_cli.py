@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from raypipe import ClipSpec, ConfigError, Job
 from raypipe.cli import main
-from raypipe.cli.arguments import build_parser
+from raypipe.cli.arguments import parse_arguments
 from raypipe.cli.commands import job_from
 from raypipe.config import KaldiFbank
 from raypipe.distributed.batch import run as batch
@@ -19,7 +19,7 @@ VGGSOUND = str(REPOSITORY / "jobs" / "vggsound.yaml")
 
 
 def job_for(*arguments):
-    return job_from(build_parser().parse_args(["run", *arguments]))
+    return job_from(parse_arguments(["run", *arguments]))
 
 
 @pytest.fixture
@@ -184,6 +184,23 @@ def test_faulty_job_file(text, message, tmp_path):
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         Job.from_yaml(tmp_path / "job.yaml")
+
+
+def test_flags_go_anywhere():
+    usual = job_for("m.csv", "out", "--size", "64", "--overwrite")
+    assert job_for("m.csv", "--size", "64", "out", "--overwrite") == usual
+    assert job_for("--overwrite", "m.csv", "--size=64", "out") == usual
+    assert parse_arguments(["probe", "a", "--json", "b"]).videos == ["a", "b"]
+
+
+def test_control_characters_in_paths_are_shown_escaped(fails, awkward, tmp_path, capsys):
+    name = "a\x1b[2J\r\nb"
+    assert r"a\x1b[2J\r\nb.csv" in fails("run", tmp_path / f"{name}.csv", tmp_path / "out")[1]
+    (tmp_path / f"{name}.mp4").symlink_to(awkward / "plain.mp4")
+    main(["probe", str(tmp_path / f"{name}.mp4"), str(tmp_path / f"{name}.mkv")])
+    printed = "".join(capsys.readouterr())
+    assert printed.count(r"a\x1b[2J\r\nb.m") == 2
+    assert "\x1b" not in printed
 
 
 def test_probe(awkward, truth, capsys):

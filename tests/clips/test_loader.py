@@ -121,6 +121,19 @@ def test_a_failed_clip_leaves_a_transforms_table_alone(rows):
 
 
 @pytest.mark.parametrize("setting", ["sampler", "video_transform", "transform", "flow"])
+@pytest.mark.parametrize("error", [KeyError("mine"), OSError("mine"), SystemExit(3)])
+def test_an_error_in_user_code_names_it_and_the_clip(setting, error, awkward):
+    def user_code(*arguments):
+        raise error
+
+    error.__notes__ = []
+    loader = ClipLoader(ClipSpec(**SMALL, **{setting: user_code}), "cpu")
+    expected = RuntimeError if isinstance(error, SystemExit) else type(error)
+    with pytest.raises(expected, match=rf"the {setting}.*user_code.* on clip plain \(/"):
+        next(loader.map([awkward / "plain.mp4"]))
+
+
+@pytest.mark.parametrize("setting", ["sampler", "video_transform", "transform", "flow"])
 def test_no_user_code_runs_when_no_clip_loads(setting, rows):
     def user_code(*arguments):
         pytest.fail("it was run on a fake clip")

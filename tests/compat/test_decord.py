@@ -79,3 +79,8 @@ def test_av_reader(awkward, compare):
     for sound, expected in zip(sounds, their_sounds, strict=True):
         assert sound.shape == pytest.approx(expected.shape, abs=1)
     assert beep_seconds(np.hstack(sounds)[0]) == pytest.approx(1.5 - 30 / 25, abs=0.005)
+
+
+def test_the_average_rate_is_the_containers(shared):
+    reader = decord.VideoReader(str(shared / "media" / "real" / "nasa_270p.mp4"))
+    assert reader.get_avg_fps() == pytest.approx(30_000 / 1001)

@@ -31,7 +31,7 @@ CUTTABLE = [
 def kind_of(source, spec=None):
     with pytest.raises(DecodeError) as caught:
         ClipLoader(spec, "cpu")(source)
-    assert str(source) in str(caught.value)
+    assert str(source).replace("\0", r"\x00") in str(caught.value)
     return caught.value.kind
 
 

@@ -1,4 +1,4 @@
-"""Loads one clip in a supervised child, with the misbehaving sampler and a long deadline."""
+"""Loads one clip in a supervised child, with faulty decoding and a long deadline."""
 
 import sys
 

@@ -187,6 +187,13 @@ def test_motion_augmentation_and_a_transforms_own_keys_are_stored(settings, writ
         assert np.array_equal(sample[name], value), name
 
 
+@pytest.mark.parametrize("value", [object(), {"ids": np.zeros(2)}, np.array([None]), {1}])
+def test_a_value_that_cannot_be_stored_names_its_field(value, write):
+    spec = ClipSpec(frames=1, size=32, transform=lambda sample: sample | {"tokens": value})
+    with pytest.raises(JobError, match=r"the field 'tokens' .* for clip \w+ cannot be stored"):
+        write([{}], spec)
+
+
 def test_default_shard_size(shard_format):
     assert [default_shard_size(rows) for rows in (5, 100, 1000, 200_000)] == [1, 1, 15, 256]
 

@@ -103,6 +103,22 @@ def http_server(folder, ranges=True):
     return _serving(respond)
 
 
+@contextmanager
+def endless_server():
+    """Answers every request with data that states no length and never ends."""
+
+    class Endless(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(200)
+            self.end_headers()
+            while True:
+                self.wfile.write(b"a.mp4\n" * 10_000)
+
+    with _serving(None) as server:
+        server.RequestHandlerClass = Endless
+        yield server
+
+
 def _is_listening(port):
     with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
         return True

@@ -2,11 +2,14 @@
 
 import itertools
 
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from raypipe import ClipDataset, ClipLoader, ClipSpec, DecodeError, GpuError, collate
+from raypipe import ClipDataset, ClipLoader, ClipSpec, DecodeError, GpuError, JobError, collate
 from raypipe.training.order import PADDING, Order, Position
 from tests.support.media import numbers_in
 
@@ -101,3 +104,54 @@ def test_an_epoch_holds_each_row_once_even_if_the_ranks_change(rows, batch_size,
     assert sorted(rows_in(whole[:1] + steps(whole[0][0].after, ranks + 2))) == list(range(rows))
     dropping = Order(rows, 0, shuffle=True, drop_last=True, batch_size=batch_size, world_size=ranks)
     assert len(dropping.starts()) == rows // (batch_size * ranks)
+
+
+@pytest.mark.parametrize("kind", [lambda values: values, np.array, torch.tensor])
+def test_collate_promotes_whichever_sample_comes_first(kind):
+    for values in ([[0, 1], [0.25, 0.75]], [[True, False], [2, 3]]):
+        for order in (values, values[::-1]):
+            rows = collate([{"x": kind(each)} for each in order])["x"]
+            assert [list(map(float, each)) for each in rows] == order
+    assert collate([{"x": 0}, {"x": 0.25}, {"x": True}])["x"].tolist() == [0, 0.25, 1]
+
+
+@pytest.mark.parametrize(
+    "values", [[np.zeros(2), np.zeros((2, 2))], [np.array(["a"])] * 2, [1, 10**30]]
+)
+def test_collate_names_the_field_that_it_cannot_join(values):
+    with pytest.raises((ValueError, TypeError, RuntimeError), match="cannot collate 'target'"):
+        collate([{"target": each} for each in values])
+
+
+def test_a_wrong_root_is_refused_and_a_flagged_clip_is_warned_of(rows, awkward, tmp_path, caplog):
+    names = [row["path"].name for row in rows]
+    (tmp_path / "list.txt").write_text("\n".join(names))
+    for manifest in (tmp_path / "list.txt", names):
+        with pytest.raises(JobError, match=r"all missing.*set root"):
+            ClipDataset(manifest, SPEC, root=tmp_path)
+    assert [sample["ok"] for sample in ClipDataset(names[:2], SPEC, root=awkward)] == [True, False]
+    (warning,) = caplog.messages
+    assert "empty.mp4" in warning
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pa.table])
+def test_a_table_gives_its_rows(table, awkward):
+    columns = {"file": ["plain.mp4", "hevc.mp4"], "start": [1.0, None], "stop": [2.0, None]}
+    dataset = ClipDataset(table(columns), ClipSpec(frames=1, size=None), root=awkward)
+    assert [numbers_in(sample["video"]) for sample in dataset] == [[37], [37]]
+    assert [dataset.row(at).get("end") for at in range(len(dataset))] == [2.0, None]
+
+
+def test_files_of_one_name_do_not_share_their_draws(awkward, tmp_path, caplog):
+    paths = [tmp_path / folder / "video.mp4" for folder in "ab"]
+    for path in paths:
+        path.parent.mkdir()
+        path.symlink_to(awkward / "plain.mp4")
+    loader = ClipLoader(SPEC, "cpu")
+    for first, second in (ClipDataset(paths, SPEC), loader.map(paths)):
+        assert first["key"] != second["key"]
+        assert first["frame_indices"].tolist() != second["frame_indices"].tolist()
+    assert not caplog.messages
+    # One call at a time keeps the released key, as it cannot know what else will come.
+    assert [loader(path)["key"] for path in paths] == ["video"] * 2
+    assert "share the key 'video'" in caplog.text

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import pickle
+import re
 import signal
 import sys
 import time
@@ -13,6 +14,7 @@ import psutil
 import pytest
 
 from raypipe import ClipSpec, DecodeError, GpuError, JobError, heartbeat
+from raypipe.clips import loader
 from raypipe.sample import ClipRequest
 from raypipe.worker import process
 from raypipe.worker.supervisor import Supervisor, run_in_children
@@ -22,7 +24,7 @@ from tests.support.jobs import started, wait_for
 GOOD, ODD = "plain.mp4", "vfr.mp4"
 
 
-def misbehave(timeline, generator):
+def misbehave(timeline, generator=None):
     """A sampler that does what MISDEED says to the variable-rate clip, and logs each try."""
     if timeline.is_variable_rate:
         log = Path(os.environ["TRIES"])
@@ -41,27 +43,46 @@ def misbehave(timeline, generator):
                 for _ in range(30):
                     time.sleep(0.1)
                     heartbeat.beat()
+            case "slow":
+                time.sleep(3)
             case "stalled read":
                 with heartbeat.waiting_for_storage():
                     time.sleep(600)
             case "bug":
                 return [1 / 0]
+            case "exit":
+                sys.exit(3)
     return [0]
 
 
-WORK = LoadClips(ClipSpec(sampler=misbehave, size=32, audio=None))
+class FaultyDecoding(LoadClips):
+    """Misbehaves inside raypipe's own steps, where a fault of FFmpeg's would strike."""
+
+    def prepare(self, decoder):
+        plan_video = loader.plan_video
+
+        def faulty(spec, request, track, selection):
+            misbehave(track.index.timeline)
+            return plan_video(spec, request, track, selection)
+
+        loader.plan_video = faulty  # This runs in the child process only.
+        super().prepare(decoder)
+
+
+WORK = FaultyDecoding(ClipSpec(frames=1, size=32, audio=None))
+FAULTY_SAMPLER = LoadClips(ClipSpec(sampler=misbehave, size=32, audio=None))
 
 
 @pytest.fixture
 def load(awkward, tmp_path, monkeypatch):
     """Gives each row's key or failure, and how often the odd clip was tried."""
 
-    def load(misdeed, decoder="cpu"):
+    def load(misdeed, decoder="cpu", work=WORK):
         monkeypatch.setenv("MISDEED", misdeed)
         monkeypatch.setenv("TRIES", str(tmp_path / "tries"))
         names = [GOOD, ODD, GOOD]
         rows = [{"key": str(at), "path": str(awkward / name)} for at, name in enumerate(names)]
-        outcomes = run_in_children(WORK, rows, 1.5, decoder)
+        outcomes = run_in_children(work, rows, 1.5, decoder)
         found = [each.kind if isinstance(each, DecodeError) else each["key"] for each in outcomes]
         return found, len((tmp_path / "tries").read_text())
 
@@ -131,6 +152,28 @@ def test_real_work_moves_the_deadline(awkward):
 def test_a_bug_is_raised_with_its_traceback(load):
     with pytest.raises(JobError, match=r"(?s)ZeroDivisionError.*in misbehave"):
         load("bug")
+
+
+def test_the_users_code_may_take_longer_than_the_decoder(load):
+    assert load("slow", work=FAULTY_SAMPLER) == (["0", "1", "2"], 1)
+
+
+@pytest.mark.parametrize(
+    ("misdeed", "cause"),
+    [
+        ("segfault", "its process crashed"),
+        ("hang holding the GIL", "did not return.*raise timeout_seconds"),
+        ("exit", r"sys\.exit\(3\)"),
+        ("bug", "ZeroDivisionError"),
+    ],
+)
+def test_the_users_code_is_named_and_the_video_is_not_blamed(misdeed, cause, load, monkeypatch):
+    monkeypatch.setattr(process, "_USER_CODE_TIMEOUTS", 1)
+    with pytest.raises(JobError, match=cause) as raised:
+        load(misdeed, work=FAULTY_SAMPLER)
+    first_line = str(raised.value).splitlines()[0]
+    assert re.search(r"the sampler \S*misbehave.* clip 1 \(.*vfr\.mp4\)", first_line)
+    assert "decod" not in first_line
 
 
 def test_stalled_storage_is_not_the_clips_fault(load, monkeypatch):

@@ -101,7 +101,7 @@ class VideoReader:
         self._next += max(0, num)
 
     def get_avg_fps(self) -> float:
-        return len(self) / self._reader.duration
+        return self._reader.average_fps
 
     def get_key_indices(self) -> list[int]:
         return self._reader.key_frames

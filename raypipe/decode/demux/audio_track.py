@@ -3,9 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
-from fractions import Fraction
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from statistics import median_low
 
 import av
@@ -15,7 +14,8 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from raypipe.config.audio import AudioInput
-from raypipe.decode.demux.packets import RESTART_SECONDS, PacketStore
+from raypipe.decode.demux import clock
+from raypipe.decode.demux.packets import PacketStore
 from raypipe.decode.demux.source import Source
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
@@ -23,6 +23,8 @@ _MARGIN_SECONDS = 0.5  # decoders and the resampler settle within this
 _MAX_DRIFT_SECONDS = 0.003
 _MAX_JITTER_SECONDS = 0.02
 _JITTER_FRAMES = 9
+_QUIET = 0.02  # of full scale
+_TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _BATCH_SAMPLES = 1 << 15  # larger batches leave the cache, and cost twice as much
 
 _Timed = tuple[float | None, av.AudioFrame]
@@ -36,7 +38,7 @@ class Channel(AudioInput):
 
 
 class AudioTrack:
-    """All times here are seconds on the container's clock."""
+    """One audio stream. All times here are seconds on the clock that it shares with the video."""
 
     def __init__(self, source: Source, stream: AudioStream) -> None:
         self.name = source.name
@@ -44,13 +46,15 @@ class AudioTrack:
             raise DecodeError("unsupported", self.name, "FFmpeg has no decoder for its audio")
         self._context = stream.codec_context
         self._context.thread_count = 1
-        self._tick_seconds = float(stream.time_base or Fraction(1, stream.rate or 1))
         self.sample_rate_hz, self.channels = stream.rate, stream.layout.nb_channels
         """As the stream begins."""
         self._declared_start = stream.start_time
         self.packets = PacketStore(source, stream)
-        self.restart_shifts_seconds: list[float] = []
-        """What the video adds to its timestamps after each restart of the clock."""
+        self._tick_seconds = self.packets.tick_seconds
+        self.parts = clock.WHOLE_FILE
+        """Where the file's clock breaks. Set this before the first read."""
+        self.channels_cancel = False
+        """Whether a read has found two channels that mix to silence."""
 
     def use_decoder_of(self, container: InputContainer) -> None:
         """Forget earlier reads, given the same file opened anew.
@@ -63,18 +67,9 @@ class AudioTrack:
         self._context.thread_count = 1
 
     @cached_property
-    def _starts(self) -> NDArray[np.float64]:
-        """When each packet starts. One with no stamp follows on."""
-        shifts = (round(each / self._tick_seconds) for each in self.restart_shifts_seconds)
-        starts: list[int] = []
-        follows = shift = 0
-        restart_ticks = RESTART_SECONDS / self._tick_seconds
-        for pts, duration in zip(self.packets.pts, self.packets.durations, strict=True):
-            if pts is not None and starts and pts + shift < starts[-1] - restart_ticks:
-                shift = next(shifts, follows - pts)
-            starts.append(follows if pts is None else pts + shift)
-            follows = starts[-1] + duration
-        return np.array(starts, np.float64) * self._tick_seconds
+    def _placed(self) -> tuple[NDArray[np.float64], list[int]]:
+        """When each packet starts, and the position of each part's first packet."""
+        return clock.place(self.parts, self.packets)
 
     @property
     def start_seconds(self) -> float:
@@ -84,40 +79,68 @@ class AudioTrack:
 
     @property
     def first_packet_seconds(self) -> float:
-        return float(self._starts[0])
+        return float(self._placed[0][0])
 
     @property
     def end_seconds(self) -> float:
         """When the last packet ends."""
-        starts = self._starts
+        starts, _ = self._placed
         last_seconds = self.packets.durations[-1] * self._tick_seconds
         if not last_seconds and len(starts) > 1:
             last_seconds = starts[-1] - starts[-2]
         return float(starts[-1] + last_seconds)
 
     def read(self, start_seconds: float, samples: int, form: AudioInput) -> NDArray[np.float32]:
-        """Mono float32 (samples,) from the given time. Silence wherever the stream has nothing."""
-        rate = form.sample_rate_hz
-        starts = self._starts
-        rising = np.maximum.accumulate(starts)
-        first = np.searchsorted(rising, start_seconds - _MARGIN_SECONDS) - 1
-        stop = np.searchsorted(rising, start_seconds + samples / rate + _MARGIN_SECONDS)
-        frames = self._decode(range(max(0, int(first)), int(stop)), starts)
-
+        """Return mono float32 (samples,) from a time on. Where the stream has nothing, it is 0."""
+        rate, (starts, firsts) = form.sample_rate_hz, self._placed
         waveform = np.zeros(samples, np.float32)
-        for stretch_seconds, offset, piece in _resample(_mark_breaks(frames), form, start_seconds):
-            at = round((stretch_seconds - start_seconds) * rate) + offset
-            low, high = max(at, 0), min(at + len(piece), samples)
-            if low < high:
-                waveform[low:high] = piece[low - at : high - at]
-        if not np.isfinite(waveform).all():
+        # Each part is heard only while its own frames are shown.
+        takeovers = np.array([*(part.start_seconds for part in self.parts), np.inf])
+        edges = ((takeovers - start_seconds) * rate).clip(0, samples).round().astype(int)
+        for (first, stop), (low, high) in zip(
+            pairwise([*firsts, len(starts)]), pairwise(edges), strict=True
+        ):
+            if low >= high or first == stop:
+                continue
+            rising = np.maximum.accumulate(starts[first:stop])
+            wanted = [
+                start_seconds - _MARGIN_SECONDS,
+                start_seconds + samples / rate + _MARGIN_SECONDS,
+            ]
+            begin, end = np.searchsorted(rising, wanted).tolist()
+            frames = _mark_breaks(self._decode(range(first + max(0, begin - 1), first + end), stop))
+            for stretch_seconds, offset, piece in self._resample(frames, form, start_seconds):
+                at = round((stretch_seconds - start_seconds) * rate) + offset
+                heard = slice(max(at, low), min(at + len(piece), high))
+                if heard.start < heard.stop:
+                    waveform[heard] = piece[heard.start - at : heard.stop - at]
+        if not np.isfinite([waveform.min(), waveform.max()]).all():
             raise DecodeError("unreadable", self.name, "its audio holds values that are not finite")
         return waveform
 
-    def _decode(
-        self, positions: range, starts: NDArray[np.float64]
-    ) -> Iterator[tuple[float, av.AudioFrame]]:
-        context, tick_seconds = self._context, self._tick_seconds
+    def _resample(
+        self, frames: Iterable[_Timed], form: AudioInput, wanted_seconds: float
+    ) -> Iterator[_Piece]:
+        """Resample frames in batches, as a call for each frame would cost more than the work."""
+        stretch: _Stretch | None = None
+        for start_seconds, frame in frames:
+            if start_seconds is not None:
+                yield from self._finish(stretch)
+                stretch = _Stretch(start_seconds, form, wanted_seconds - start_seconds)
+            assert stretch is not None
+            stretch.pool.write(frame)
+            if stretch.pool.samples >= _BATCH_SAMPLES:
+                yield from stretch.drain(final=False)
+        yield from self._finish(stretch)
+
+    def _finish(self, stretch: "_Stretch | None") -> Iterator[_Piece]:
+        if stretch:
+            yield from stretch.drain(final=True)
+            self.channels_cancel |= stretch.channels_cancel
+
+    def _decode(self, positions: range, part_stop: int) -> Iterator[tuple[float, av.AudioFrame]]:
+        """Yield (start, frame) for packets of the part that ends before position `part_stop`."""
+        context, tick_seconds, starts = self._context, self._tick_seconds, self._placed[0]
         context.flush_buffers()
         decoded_any, follows = False, 0.0
         for position, packet in self.packets.fetch(positions):
@@ -127,7 +150,8 @@ class AudioTrack:
                 raise_if_out_of_memory(error)
                 # A cut leaves partial packets at either end, which is no damage.
                 at_start = not decoded_any and position < positions.start + 8
-                if at_start or position == len(self.packets) - 1:
+                is_tag = bytes(packet).startswith(_TAGS)  # left by joining MP3 files
+                if at_start or position == part_stop - 1 or is_tag:
                     continue
                 cause = f"its audio is damaged at {starts[position] - starts[0]:.2f} s"
                 raise DecodeError("unreadable", self.name, cause) from None
@@ -179,30 +203,13 @@ def _mark_breaks(frames: Iterable[tuple[float, av.AudioFrame]]) -> Iterator[_Tim
         ahead.extend(islice(source, 1))
 
 
-def _resample(
-    frames: Iterable[_Timed], form: AudioInput, wanted_seconds: float
-) -> Iterator[_Piece]:
-    """Frames are pooled, as a call per frame costs more than the work."""
-    stretch: _Stretch | None = None
-    for start_seconds, frame in frames:
-        if start_seconds is not None:
-            if stretch:
-                yield from stretch.drain(final=True)
-            stretch = _Stretch(start_seconds, form, wanted_seconds - start_seconds)
-        assert stretch is not None
-        stretch.pool.write(frame)
-        if stretch.pool.samples >= _BATCH_SAMPLES:
-            yield from stretch.drain(final=False)
-    if stretch:
-        yield from stretch.drain(final=True)
-
-
 class _Stretch:
     """Audio without a break, in one format."""
 
     def __init__(self, start_seconds: float, form: AudioInput, lead_seconds: float) -> None:
         """`lead_seconds` is how much of its beginning is not wanted."""
         self.pool = av.AudioFifo()
+        self.channels_cancel = False
         self._form = form
         rate = form.sample_rate_hz
         self._written, self._start_seconds = 0, start_seconds
@@ -216,11 +223,17 @@ class _Stretch:
             self._align()
         pooled = self.pool.read()
         frames = self._resampler.resample(self._select_channels(pooled)) if pooled else []
+        if pooled and frames and self._is_mixed_stereo(pooled):
+            self.channels_cancel |= _cancels(pooled, _packed_samples(frames[0]))
         if final:
             frames += self._resampler.resample(None)
         for frame in filter(None, frames):
             yield self._start_seconds, self._written, _packed_samples(frame)[:, 0]
             self._written += frame.samples
+
+    def _is_mixed_stereo(self, frame: av.AudioFrame) -> bool:
+        is_mixed = self._form.channels == "mix" and not isinstance(self._form, Channel)
+        return is_mixed and frame.layout.nb_channels == 2
 
     def _align(self) -> None:
         """Begin at an input sample that falls on an output sample, by dropping a few.
@@ -250,6 +263,15 @@ class _Stretch:
         selected = av.AudioFrame.from_ndarray(mono[None], "flt", "mono")
         selected.sample_rate = frame.sample_rate
         return selected
+
+
+def _cancels(stereo: av.AudioFrame, mix: NDArray[np.float32]) -> bool:
+    """Whether two audible channels lose nine tenths of their level when they are mixed."""
+    if not mix.size or mix.max() > _QUIET:  # This spares nearly all audio the closer look.
+        return False
+    left, right = _packed_samples(av.AudioResampler("flt", threads=1).resample(stereo)[0]).T
+    level = float(left.std())
+    return level > _QUIET / 10 and bool((left + right).std() / 2 < level / 10)
 
 
 def _packed_samples(frame: av.AudioFrame) -> NDArray[np.float32]:

@@ -1,18 +1,26 @@
 """Which packet holds which frame. Built from the packets, never from a header's counts."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raypipe.decode.demux.bitstream import CLOSED, DROPPABLE, ENTRY
-from raypipe.decode.demux.packets import PacketStore
+from raypipe.decode.demux.clock import RESTART_SECONDS, without_outliers
 from raypipe.decode.demux.timeline import Timeline
+
+_SQUEEZED_SECONDS = 1e-4  # how long a frame stays on screen if a later one is due before it
+_MAX_OVERLAPPED_FRAMES = 32
+
+
+class TimestampError(Exception):
+    """The timestamps go back in a way that no join explains."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,18 +75,19 @@ def _needs_earlier_gop(ranks: list[int], traits: list[int], position: int, entry
 
 
 def index_from_timestamps(
-    packets: PacketStore,
+    stamps: Sequence[int | None],
+    durations: list[int],
     traits: list[int],
     hidden: set[int],
     tick: Fraction,
     origin_ticks: int | None,
 ) -> FrameIndex | None:
-    """For streams with one frame per packet and distinct, true timestamps. None if none shows.
+    """Index a stream with one frame in each packet, and distinct and true timestamps.
 
     `hidden` holds the positions that an edit list leaves out. `origin_ticks` is the timestamp of
-    the file's first frame, if that is not among these packets.
+    the file's first frame, if that is not among these packets. Returns None if no frame is shown.
     """
-    pts = np.array(packets.pts, np.int64)
+    pts = np.array(stamps, np.int64)
     order = np.argsort(pts)
     ranks: list[int] = np.argsort(order).tolist()
     entries = [position for position, each in enumerate(traits) if each & ENTRY]
@@ -94,38 +103,64 @@ def index_from_timestamps(
     if not shown:
         return None
     origin_ticks = int(pts[shown[0]]) if origin_ticks is None else origin_ticks
-    timeline = _timeline(pts[shown] - origin_ticks, packets.durations[shown[-1]], tick)
+    timeline = _timeline(pts[shown] - origin_ticks, durations[shown[-1]], tick)
     origin_seconds = float(origin_ticks * tick)
     return FrameIndex(np.array(shown), ranks, traits, entries, timeline, origin_seconds, False)
 
 
 def index_from_survey(
-    packets: PacketStore,
+    stamps: Sequence[int | None],
+    durations: list[int],
     traits: list[int],
     shown: list[int],
     entries: list[int],
     tick: Fraction,
-    has_display_times: bool,
+    guessed: Collection[int],
 ) -> FrameIndex:
-    """From `shown`, the positions in the order that an in-order decode gave their frames."""
-    stamps = packets.pts if has_display_times else packets.dts
+    """Index a stream from `shown`, the positions in the order in which a decoder gave them.
+
+    `guessed` holds the positions whose stamps FFmpeg has made up.
+    """
+    if guessed:
+        stamps = _believed_stamps(stamps, durations, shown, set(guessed))
     known = [stamp for stamp in stamps if stamp is not None]
     # Stamps that rise in decode order belong to the time slots, not to the frames.
     slots = sorted(shown) if len(known) == len(stamps) and is_rising(known) else shown
-    ticks = _mend([stamps[at] for at in slots], [packets.durations[at] for at in slots], tick)
-    ranks = [-1] * len(packets)
+    ticks = _rising_ticks([stamps[at] for at in slots], [durations[at] for at in slots], tick)
+    ranks = [-1] * len(stamps)
     for rank, position in enumerate(shown):
         ranks[position] = rank
-    timeline = _timeline(ticks - ticks[0], packets.durations[slots[-1]], tick)
-    origin_seconds = float(int(ticks[0]) * tick)
+    timeline = _timeline(ticks - ticks[0], durations[slots[-1]], tick)
+    origin_seconds = float(Fraction(ticks[0]) * tick)
     return FrameIndex(np.array(shown), ranks, traits, entries, timeline, origin_seconds, True)
+
+
+def _believed_stamps(
+    stamps: Sequence[int | None], durations: list[int], shown: list[int], guessed: set[int]
+) -> list[int | None]:
+    """Drop the guessed stamps, and each lone one that FFmpeg has given to the wrong frame."""
+    # A frame's lag is its stamp less the time that all earlier frames last. It seldom changes.
+    elapsed = accumulate((durations[at] for at in shown), initial=0)
+    lags = {
+        at: stamp - earlier
+        for at, earlier in zip(shown, elapsed, strict=False)
+        if at not in guessed and (stamp := stamps[at]) is not None
+    }
+    believed: list[int | None] = [None] * len(stamps)
+    series = list(lags.values())
+    for place, (at, lag) in enumerate(lags.items()):
+        before = series[max(0, place - 1)]
+        after = series[place + 1] if place + 1 < len(series) else before
+        is_misplaced = abs(after - before) < durations[at] / 2 < abs(lag - before)
+        believed[at] = None if is_misplaced else stamps[at]
+    return believed
 
 
 def is_rising(values: Sequence[int]) -> bool:
     return all(earlier < later for earlier, later in pairwise(values))
 
 
-def _timeline(ticks: NDArray[np.int64], last_ticks: int, tick: Fraction) -> Timeline:
+def _timeline(ticks: NDArray[Any], last_ticks: int, tick: Fraction) -> Timeline:
     if last_ticks <= 0:
         last_ticks = int(ticks[-1] - ticks[-2]) if len(ticks) > 1 else _default_step(tick)
     return Timeline.from_ticks(ticks, last_ticks, tick)
@@ -135,20 +170,28 @@ def _default_step(tick: Fraction) -> int:
     return max(1, round(Fraction(1, 25) / tick))  # FFmpeg's rate for a stream that states none
 
 
-def _mend(stamps: list[int | None], durations: list[int], tick: Fraction) -> NDArray[np.int64]:
-    """Rising ticks. A frame with no stamp, or one that jumps back, follows its predecessor."""
-    steps = [b - a for a, b in pairwise(stamps) if a is not None and b is not None and b > a]
-    usual = int(np.median(steps)) if steps else _default_step(tick)
+def _rising_ticks(
+    stamps: list[int | None], durations: list[int], tick: Fraction
+) -> NDArray[np.float64]:
+    """Return when each frame appears, given the frames' stamps in display order.
+
+    A frame with no stamp follows the one before it. Where stamps step back, as at the joins of
+    `ffmpeg -f concat`, the earlier frames give way. So no later frame moves against the audio.
+    """
+    ticks = without_outliers(np.array(stamps, np.float64), RESTART_SECONDS / tick)
+    steps = np.diff(ticks)
+    usual = int(np.median(steps[steps > 0])) if (steps > 0).any() else _default_step(tick)
     lengths = [duration if duration > 0 else usual for duration in durations]
-    first = next((at for at, stamp in enumerate(stamps) if stamp is not None), 0)
-    ticks, shift = [(stamps[first] or 0) - sum(lengths[:first])], 0
-    for at, stamp in enumerate(stamps[1:], 1):
-        follows = ticks[-1] + lengths[at - 1]
-        if stamp is not None and stamp + shift > ticks[-1]:
-            ticks.append(stamp + shift)
-        elif stamp is not None and stamp + shift < ticks[-1] - usual:
-            shift = follows - stamp  # the clock restarted, as in joined recordings
-            ticks.append(follows)
-        else:
-            ticks.append(follows if stamp is None else ticks[-1] + 1)  # missing, or repeated
-    return np.array(ticks, np.int64)
+    first = int(np.isnan(ticks).argmin())
+    ticks[0] = np.nan_to_num(ticks[first]) - sum(lengths[:first])
+    for at in np.flatnonzero(np.isnan(ticks)).tolist():
+        ticks[at] = ticks[at - 1] + lengths[at - 1]
+
+    # Each frame appears at least one `least` before the next.
+    least = min(1.0, _SQUEEZED_SECONDS / tick)
+    rising = ticks.copy()
+    for at in reversed(range(len(ticks) - 1)):
+        rising[at] = min(rising[at], rising[at + 1] - least)
+    if (ticks - rising > RESTART_SECONDS / tick).sum() > _MAX_OVERLAPPED_FRAMES:
+        raise TimestampError("its video timestamps go back, and its decoding times do not")
+    return rising

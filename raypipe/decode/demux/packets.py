@@ -18,8 +18,6 @@ Packet: TypeAlias = "av.Packet[Any]"  # generic only to type checkers
 KEPT_BYTES = 128 << 20
 KEPT_PACKETS = 8192
 """A stream up to both sizes is read once and held. Later packets are read again on demand."""
-RESTART_SECONDS = 0.5
-"""A timestamp that goes back by more than this belongs to a new recording."""
 _SEEK_MARGIN_SECONDS = 1
 _MAX_PACKETS_READ_PAST = 256
 
@@ -48,7 +46,6 @@ class CopiedPackets:
     """Some of a `PacketStore`'s packets as plain bytes, which need no file and can be pickled."""
 
     def __init__(self, store: "PacketStore", positions: Sequence[int]) -> None:
-        self.pts = store.pts
         self._data = {
             position: bytes(packet)
             for position, packet in store.fetch(positions)
@@ -67,7 +64,10 @@ class CopiedPackets:
 class PacketStore:
     """Holds every packet's facts, and as many of the packets as the limits allow."""
 
-    def __init__(self, source: Source, stream: Stream) -> None:
+    def __init__(self, source: Source, stream: Stream, hold: bool = True) -> None:
+        """Without `hold`, only the facts are kept."""
+        self.tick_seconds = float(stream.time_base or 1 / 25)
+        self._max_kept = KEPT_PACKETS if hold else 0
         self.pts: list[int | None] = []
         self.dts: list[int | None] = []
         self.durations: list[int] = []
@@ -90,7 +90,7 @@ class PacketStore:
         self.offsets.append(-1 if offset is None else offset)
         self.sizes.append(size)
         self._total_bytes += size
-        if self._total_bytes <= KEPT_BYTES and len(self._kept) < KEPT_PACKETS:
+        if self._total_bytes <= KEPT_BYTES and len(self._kept) < self._max_kept:
             self._kept.append(packet)
 
     def keep(self, count: int) -> None:

@@ -17,6 +17,7 @@ from av.stream import Stream
 from av.video.stream import VideoStream
 
 from raypipe.decode.demux.audio_track import AudioTrack
+from raypipe.decode.demux.clock import find_parts
 from raypipe.decode.demux.packets import Packet, demux
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.truncation import is_fragmented_mp4
@@ -34,7 +35,7 @@ def _format_of(container: InputContainer) -> str:
 
 
 def stated_seconds(container: InputContainer) -> float | None:
-    """The header's duration. It only ever guides how a file is read."""
+    """Return the header's duration, which never decides a frame's number or time."""
     return container.duration / av.time_base if container.duration else None
 
 
@@ -60,18 +61,24 @@ def _none_if_ffmpeg_fails() -> Iterator[None]:
 @_none_if_ffmpeg_fails()
 def read_span(
     source: Source,
-    pictures: VideoStream,
-    sound: av.AudioStream | None,
+    video_stream: VideoStream | None,
+    audio_stream: av.AudioStream | None,
     options: DecoderOptions,
     span: tuple[float, float],
 ) -> tuple[VideoTrack, AudioTrack | None] | None:
-    """Tracks that cover (start, end) on the whole file's clock. None leaves the container used."""
-    container = pictures.container
+    """Return tracks that cover (start, end) on the whole file's clock.
+
+    If the result is None, the file has to be opened again and read whole. That is so wherever the
+    clock breaks within sight, so spans and whole files never mend it differently.
+    """
+    if video_stream is None:
+        return None
+    container = video_stream.container
     assert isinstance(container, InputContainer)
     is_mp4 = _format_of(container) == "mov"
-    streams: list[Stream] = [stream for stream in (pictures, sound) if stream]
-    head = video = VideoTrack(source, pictures, options)
-    audio = AudioTrack(source, sound) if sound else None
+    streams: list[Stream] = [stream for stream in (video_stream, audio_stream) if stream]
+    head = video = VideoTrack(source, video_stream, options)
+    audio = AudioTrack(source, audio_stream) if audio_stream else None
     packets = demux(container, streams)
     for packet in packets:
         _add(packet, video, audio)
@@ -86,15 +93,15 @@ def read_span(
     elif is_mp4 and is_fragmented_mp4(source):  # its table lists only the fragments seen so far
         return None
     else:
-        container.seek(math.floor((start - _MARGIN_SECONDS) / head.tick), stream=pictures)
+        container.seek(math.floor((start - _MARGIN_SECONDS) / head.tick), stream=video_stream)
         packets = demux(container, streams)
-        video = VideoTrack(source, pictures, options, head)
-        audio = AudioTrack(source, sound) if sound else None
+        video = VideoTrack(source, video_stream, options, head)
+        audio = AudioTrack(source, audio_stream) if audio_stream else None
     reached_end = _read_past(end + _MARGIN_SECONDS, packets, video, audio)
 
     if not video.packets or not video.timestamps_are_trusted or video.format_changes:
         return None
-    if audio is not None and not audio.packets:
+    if audio is not None and (not audio.packets or len(find_parts(audio.packets)) > 1):
         return None
     if video is head:
         return video, audio
@@ -102,7 +109,11 @@ def read_span(
         return None
     if audio and audio.first_packet_seconds > start - _AUDIO_LEAD_SECONDS:
         return None
-    before = _count(pictures, head, video) if is_mp4 else _infer(pictures, head, video, reached_end)
+    before = (
+        _count(video_stream, head, video)
+        if is_mp4
+        else _infer(video_stream, head, video, reached_end)
+    )
     if before is None:
         return None
     video.index = replace(video.index, frames_before=before, is_counted=is_mp4)
@@ -110,7 +121,7 @@ def read_span(
 
 
 def _add(packet: Packet, video: VideoTrack, audio: AudioTrack | None) -> bool:
-    """Whether it is the video's."""
+    """Give a packet to its track, and return whether that is the video."""
     is_video = packet.stream_index == video.packets.stream_index
     if is_video:
         video.add(packet)
@@ -124,19 +135,19 @@ def _read_past(
 ) -> bool:
     """Add packets until both tracks are safely past a time. True if the file ended first."""
     last_ticks = seconds / float(video.tick)
-    pictures_past, sound_is_past = 0, audio is None
+    frames_past, audio_is_past = 0, audio is None
     for packet in packets:
         if _add(packet, video, audio):
-            pictures_past = pictures_past + 1 if (packet.pts or 0) > last_ticks else 0
-        elif pictures_past and not sound_is_past:
-            sound_is_past = (packet.pts or 0) * packet.time_base > seconds
-        if sound_is_past and pictures_past >= _REORDER_PACKETS:
+            frames_past = frames_past + 1 if (packet.pts or 0) > last_ticks else 0
+        elif frames_past and not audio_is_past:
+            audio_is_past = (packet.pts or 0) * packet.time_base > seconds
+        if audio_is_past and frames_past >= _REORDER_PACKETS:
             return False
     return True
 
 
 def _count(stream: VideoStream, head: VideoTrack, part: VideoTrack) -> int | None:
-    """The frames shown before a part of an MP4 file, from its table of samples."""
+    """Count the frames shown before a part of an MP4 file, from its table of samples."""
     table, index = stream.index_entries, part.index
     if table[len(head.packets) - 1].pos != head.packets.offsets[-1]:
         return None
@@ -155,7 +166,7 @@ def _count(stream: VideoStream, head: VideoTrack, part: VideoTrack) -> int | Non
 
 
 def _infer(stream: VideoStream, head: VideoTrack, part: VideoTrack, is_last: bool) -> int | None:
-    """The same for Matroska, which has no table: from the rate, if all in sight keeps to it."""
+    """Infer that count for Matroska, which has no table, if all in sight keeps to one rate."""
     if not stream.average_rate:
         return None
     fps, tick = float(stream.average_rate), float(head.tick)

@@ -29,7 +29,7 @@ class Source:
     What is wrong with this one file raises `DecodeError`. A failing disk or network does not.
     """
 
-    def __init__(self, source: SourceLike) -> None:
+    def __init__(self, source: SourceLike, bytes_name: str = "<bytes>") -> None:
         self._lock = threading.Lock()
         self._descriptor: int | None = None
         self._owned = True
@@ -39,7 +39,7 @@ class Source:
             with heartbeat.waiting_for_storage():
                 self._file = self._open(locations.local_path(self.name))
         elif isinstance(source, bytes | bytearray | memoryview):
-            self.name, self._file = "<bytes>", io.BytesIO(source)
+            self.name, self._file = bytes_name, io.BytesIO(source)
         elif hasattr(source, "read"):
             self.name = str(getattr(source, "name", "<file object>"))
             can_seek = hasattr(source, "seek") and getattr(source, "seekable", lambda: True)()
@@ -64,6 +64,8 @@ class Source:
                 return remote.open_remote(self.name)
             # Without O_NONBLOCK, opening a named pipe would wait for a writer for ever.
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except remote.TooLargeError as error:
+            raise DecodeError("too-large", self.name, str(error)) from None
         except ValueError as error:
             raise DecodeError("missing", self.name, f"not a valid location: {error}") from None
         except PermissionError:

@@ -1,14 +1,16 @@
 """When each frame is on screen."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _FLOAT_SLACK_SECONDS = 1e-6
+_LONGEST_SECONDS = 1e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +31,8 @@ class Timeline:
         self.timestamps.flags.writeable = False
 
     @classmethod
-    def from_ticks(cls, ticks: NDArray[np.int64], last_ticks: float, tick: Fraction) -> Self:
-        """From rising times since the first frame, and the last frame's length, in ticks."""
+    def from_ticks(cls, ticks: NDArray[Any], last_ticks: float, tick: Fraction) -> Self:
+        """Make one from rising times since the first frame and the last frame's length."""
         seconds = ticks.astype(np.float64) * tick.numerator / tick.denominator
         steps = np.diff(ticks)
         # Matroska stores 30 fps as steps of 33 and 34 ms. Taken at their word, those times would
@@ -54,19 +56,37 @@ class Timeline:
         return max(1, math.ceil((self.duration - start_seconds - 2 * self.slack_seconds) * fps))
 
     def indices_at(self, seconds: ArrayLike) -> NDArray[np.int64]:
-        """The frame on screen at each time. Times outside the video give the nearest end."""
-        later = np.asarray(seconds, np.float64) + self.slack_seconds
+        """Return the frame on screen at each time. Times outside the video give the nearest end."""
+        times = np.asarray(seconds)
+        later = times.astype(np.float64) + self.slack_seconds
+        if times.dtype == np.float32:
+            later += np.spacing(np.abs(times))
         found = np.searchsorted(self.timestamps, later, side="right") - 1
         return np.maximum(found, 0).astype(np.int64)
+
+    def allowing_for(self, times: Sequence[float]) -> Self:
+        """Return this timeline, with slack for float32 rounding if a user's times show it.
+
+        Parquet and torch hold times as float32, in which frame 1000 of 30 fps is at 33.333332 s,
+        just before it appears. Such a time is a float32 exactly, or as Python prints one. Whole
+        milliseconds are taken at their word, as that is how people type times.
+        """
+        rounded = [np.float32(min(abs(time), _LONGEST_SECONDS)) for time in times]
+        pairs = zip(map(abs, times), rounded, strict=True)
+        if all(round(time, 3) == time for time in times):
+            return self
+        if not all(time in (float(each), float(str(each))) for time, each in pairs):
+            return self
+        return replace(self, slack_seconds=self.slack_seconds + float(np.spacing(max(rounded))))
 
     def end_of(self, index: int) -> float:
         """When a frame leaves the screen."""
         return float(self.timestamps[index + 1]) if index + 1 < len(self) else self.duration
 
     def span(self, start_seconds: float, end_seconds: float) -> tuple[int, "Timeline"]:
-        """The frames on screen from start until end, on a clock that begins at start.
+        """Return the number of the first frame on screen in a span, and the span's timeline.
 
-        Also gives the number of the first of them.
+        That timeline's clock begins at the span's start.
         """
         first = int(self.indices_at(start_seconds))
         stop = int(np.searchsorted(self.timestamps, end_seconds - self.slack_seconds))

@@ -100,11 +100,19 @@ def _matroska(source: Source) -> bool:
     return offset > source.size_bytes
 
 
+def _is_placeholder(size: int) -> bool:
+    """Whether a RIFF length is what a writer puts when it cannot seek back, as into a pipe.
+
+    That is 0, or a number near the largest that 30, 31 or 32 bits hold. Every writer has its own.
+    """
+    return size == 0 or any(abs(size - (1 << bits)) <= 1 << 17 for bits in (30, 31, 32))
+
+
 def _riff(source: Source) -> bool:
     offset = 0
     while (header := source.read_at(offset, 12))[:4] == b"RIFF":
         size = int.from_bytes(header[4:8], "little")
-        if size in (0, 0xFFFFFFFF):  # written to a pipe
+        if _is_placeholder(size):
             return False
         if offset + size > source.size_bytes:  # some writers count the 8 header bytes too
             return True

@@ -11,19 +11,21 @@ from operator import itemgetter, or_
 from typing import NamedTuple, Self
 
 import av
+import numpy as np
 from av.video.stream import VideoStream
 
 from raypipe import limits
 from raypipe.decode.demux.bitstream import BIDIRECTIONAL, DAMAGED, ENTRY, IRREGULAR, open_bitstream
+from raypipe.decode.demux.clock import Part, find_parts, guessed_positions
 from raypipe.decode.demux.index import (
     FrameIndex,
+    TimestampError,
     index_from_survey,
     index_from_timestamps,
     is_rising,
 )
 from raypipe.decode.demux.orientation import Orientation, declared_orientation, frame_orientation
 from raypipe.decode.demux.packets import (
-    RESTART_SECONDS,
     CopiedPackets,
     Packet,
     PacketStore,
@@ -35,6 +37,7 @@ from raypipe.decode.geometry import Framing, Shape, displayed_shape
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _FULL_RANGE = 2
+_FINE_TICK = Fraction(1, 1000)
 _PROGRESSIVE = (0, 1)  # field orders: unknown, progressive
 _NO_DISPLAY_TIMES = ("avi", "asf")
 # What a container tells libavcodec about a stream, and so what a copy of a track has to tell it.
@@ -88,7 +91,10 @@ class VideoTrack:
         self._reorder_depth = context.reorder_depth
         self._pixel_aspects: dict[Shape, Fraction] = {}
 
+        self.stated_fps = stream.average_rate
         self.packets = PacketStore(source, stream)
+        self.pts, self.dts = self.packets.pts, self.packets.dts
+        """The packets' timestamps on the player's clock, once `mend_clock` has been called."""
         self.bitstream = open_bitstream(self.codec, extradata, context.codec.intra_only)
         self._headers = [(0, self.bitstream.headers)]
         self._origin_ticks: int | None = None
@@ -98,6 +104,7 @@ class VideoTrack:
         self._traits: list[int] = []
         self._hidden: set[int] = set()
         self._marked_corrupt: list[int] = []
+        self._guessed: list[int] = []
 
         context.thread_count = 1  # parallel across files, which wastes nothing
         context.options = {"max_pixels": str(limits.MAX_CODED_PIXELS)}
@@ -136,6 +143,35 @@ class VideoTrack:
         self.packets.keep(count)
         del self._traits[count:]
 
+    def mend_clock(self, is_mpeg: bool, audio: Sequence[PacketStore]) -> list[Part]:
+        """Put each part of the file after the one before it, and return the parts. See `clock`."""
+        keys = {at for at, traits in enumerate(self._traits) if traits & ENTRY}
+        self._guessed = guessed_positions(self.packets) if is_mpeg else []
+        parts = find_parts(
+            self.packets, is_mpeg=is_mpeg, key_frames=keys, hidden=self._hidden, audio=audio
+        )
+        if len(parts) > 1:
+            self.pts, self.dts = list(self.pts), list(self.dts)
+        ends = [part.position for part in parts[1:]] + [len(self.packets)]
+        for part, end in zip(parts[1:], ends[1:], strict=True):
+            shift = round(part.shift_seconds / self.packets.tick_seconds)
+            for stamps in (self.pts, self.dts):
+                own = stamps[part.position : end]
+                stamps[part.position : end] = [
+                    None if each is None else each + shift for each in own
+                ]
+            if part.position in keys:
+                self._hide_leading_frames(part.position, end)
+        return parts
+
+    def _hide_leading_frames(self, key: int, end: int) -> None:
+        """Hide what is shown before a part's first key frame. It predicts from frames cut off."""
+        for position in range(key + 1, end):
+            own, first = self.pts[position], self.pts[key]
+            if own is None or first is None or own > first:
+                return
+            self._hidden.add(position)
+
     def headers_at(self, position: int) -> bytes:
         """The stream headers that a decoder needs in order to start at this packet."""
         return self._headers[bisect_right(self._headers, position, key=itemgetter(0)) - 1][1]
@@ -164,7 +200,7 @@ class VideoTrack:
     @cached_property
     def timestamps_are_trusted(self) -> bool:
         """Whether sorting by timestamp is sure to give the frames that a decoder would show."""
-        pts = [stamp for stamp in self.packets.pts if stamp is not None]
+        pts = [stamp for stamp in self.pts if stamp is not None]
         traits = reduce(or_, set(self._traits), 0)
         if not traits & ENTRY or traits & IRREGULAR or not self.bitstream.one_picture_per_packet:
             return False
@@ -172,9 +208,17 @@ class VideoTrack:
             return False
         if len(set(pts)) < len(self.packets):
             return False
-        if not is_rising([stamp for stamp in self.packets.dts if stamp is not None]):
+        dts_steps = np.diff([stamp for stamp in self.dts if stamp is not None])
+        if (dts_steps <= 0).any():
+            return False
+        # Where clips were joined, a key frame can be due before frames of the previous clip.
+        is_key = (np.array(self._traits) & ENTRY).astype(bool)
+        if (np.maximum.accumulate(pts) > pts)[is_key].any():
             return False
         reorders = traits & BIDIRECTIONAL or (self.codec == "hevc" and self._reorder_depth)
+        # A muxer forces overlapping stamps apart by one tick, and may lose the display order then.
+        if reorders and self.tick < _FINE_TICK and (dts_steps == 1).any():
+            return False
         return not reorders or (self._has_display_times and not is_rising(pts))
 
     @cached_property
@@ -182,7 +226,12 @@ class VideoTrack:
         limits.check_frame_size(self.name, *self._declared)
         if self.timestamps_are_trusted:
             index = index_from_timestamps(
-                self.packets, self._traits, self._hidden, self.tick, self._origin_ticks
+                self.pts,
+                self.packets.durations,
+                self._traits,
+                self._hidden,
+                self.tick,
+                self._origin_ticks,
             )
         else:
             index = self._survey()
@@ -195,7 +244,7 @@ class VideoTrack:
         """Where the video starts on the container's clock, and its length, without decoding."""
         if "index" in vars(self) or self.timestamps_are_trusted:
             return self.index.origin_seconds, self.index.timeline.duration
-        stamps = self.packets.pts if self._has_display_times else self.packets.dts
+        stamps = self.pts if self._has_display_times else self.dts
         shown = [at for at in range(self._first_entry(), len(stamps)) if at not in self._hidden]
         known = [stamp for at in shown if (stamp := stamps[at]) is not None] or [0]
         ticks = max(max(known) - known[0] + self.packets.durations[-1], 1)
@@ -208,21 +257,6 @@ class VideoTrack:
     @property
     def duration_seconds(self) -> float:
         return self._extent_seconds[1]
-
-    def restart_shifts_seconds(self) -> list[float]:
-        """Where recordings were joined the clock goes back. This is what puts each part in turn."""
-        shifts: list[int] = []
-        end = last_dts = None
-        restart_ticks = RESTART_SECONDS / float(self.tick)
-        stamps = zip(self.packets.pts, self.packets.dts, self.packets.durations, strict=True)
-        for position, (pts, dts, duration) in enumerate(stamps):
-            if pts is None or dts is None or position in self._hidden:
-                continue
-            if end is not None and last_dts is not None and dts < last_dts - restart_ticks:
-                shifts.append(end - pts)
-            shown_until = pts + duration + (shifts[-1] if shifts else 0)
-            end, last_dts = shown_until if end is None else max(end, shown_until), dts
-        return [float(shift * self.tick) for shift in shifts]
 
     def _first_entry(self) -> int:
         return next((at for at, traits in enumerate(self._traits) if traits & ENTRY), 0)
@@ -248,9 +282,14 @@ class VideoTrack:
         lost = sorted(at for at in damaged - set(shown) - self._hidden if at > settled)
         if lost:
             raise DecodeError("unreadable", self.name, f"video packet {lost[0]} is damaged")
-        return index_from_survey(
-            self.packets, self._traits, shown, sorted(entries), self.tick, self._has_display_times
-        )
+        stamps = self.pts if self._has_display_times else self.dts
+        durations = self.packets.durations
+        try:
+            return index_from_survey(
+                stamps, durations, self._traits, shown, sorted(entries), self.tick, self._guessed
+            )
+        except TimestampError as error:
+            raise DecodeError("unreadable", self.name, str(error)) from None
 
     def decode(self, run: Sequence[int], damaged: set[int]) -> Iterator[tuple[int, av.VideoFrame]]:
         """Run libavcodec. Yields (position, frame) as shown, and adds to `damaged`."""

@@ -70,7 +70,7 @@ class ShardActor:
             result = self.write_shard(pickle.loads(batch["task"][0].as_py()))
         except Exception as error:  # noqa: BLE001 - the driver raises it, without Ray's wrapping
             result = portable(error)
-        return pa.table({"result": [pickle.dumps(result)]})
+        return pa.table({"result": [pickle.dumps((result, self._worker.warnings))]})
 
     def write_shard(self, task: Task) -> Receipt:
         """Load each of the shard's rows, feed it to a `ShardWriter`, and commit."""
@@ -97,6 +97,7 @@ class ShardActor:
                 seconds.update(answer.seconds)
                 done += 1
                 failed += 1 if isinstance(answer.outcome, DecodeError) else 0
+                del answer  # It may be hundreds of megabytes, and the next is on its way.
                 self._report_progress(task.shard, done, failed)
             receipt = writer.commit(seconds)
         self._worker.record(Answer(None, {"write": writer.write_seconds}))

@@ -13,7 +13,7 @@ from raypipe.distributed.actor import WorkerConfig
 from raypipe.distributed.batch.actor import Destination, ShardActor, Task
 from raypipe.distributed.batch.sizing import PoolSize
 from raypipe.distributed.capacity import actor_options, on_node, own_node_id
-from raypipe.errors import JobError
+from raypipe.errors import JobError, WarnOnce
 from raypipe.shards.progress import Counts, Tally
 from raypipe.shards.receipts import Receipt
 
@@ -75,9 +75,11 @@ def run_tasks(
         **actor_options(pool.request),
     )
     batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    warn_once = WarnOnce()
     try:
         for batch in batches:
-            for result in map(pickle.loads, batch["result"].to_pylist()):
+            for result, warnings in map(pickle.loads, batch["result"].to_pylist()):
+                warn_once(warnings)
                 if isinstance(result, Exception):
                     raise result
                 yield result

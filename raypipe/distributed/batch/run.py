@@ -10,7 +10,7 @@ from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine
 from raypipe.distributed import ray_private
 from raypipe.distributed.cluster import check_address, cluster_address, ray_session
-from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError
+from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError, printable
 from raypipe.shards import lock, resume
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import FAILURES_FILE, Output, Report
@@ -130,7 +130,7 @@ def _write_shards(
 ) -> None:
     def say(message: str) -> None:
         if job.progress:
-            print(message, file=sys.stderr, flush=True)
+            print(printable(message), file=sys.stderr, flush=True)
 
     job, folder, layout = inputs.job, output.folder, output.layout
     if not (shards := _shards_to_write(job, output)):

@@ -4,6 +4,7 @@ import functools
 import math
 import pickle
 import queue
+import sys
 import threading
 import time
 import zlib
@@ -21,7 +22,7 @@ from raypipe.distributed.placement import Hardware, Placement, place_actors, sha
 from raypipe.errors import JobError
 from raypipe.manifest import Manifest
 from raypipe.sample import ClipRequest
-from raypipe.worker.messages import portable
+from raypipe.worker.messages import Answer, portable
 from raypipe.worker.preflight import local_machine
 from raypipe.worker.shared_disk import LocalVideos
 from raypipe.worker.work import LoadClips
@@ -42,16 +43,16 @@ class ClipActor:
     def ready(self) -> None:
         """Return once the actor has been placed and started."""
 
-    def load(self, requests: list[ClipRequest]) -> list[Any] | Exception:
-        """Return one outcome for each request, or the error of a bad machine."""
+    def load(self, requests: list[ClipRequest]) -> list[Answer] | Exception:
+        """Return one answer for each request, or the error of a bad machine."""
         with self._lock:
             self._queue += requests
             outcomes = self._collector.submit(self._collect, len(requests))
         return outcomes.result()
 
-    def _collect(self, count: int) -> list[Any] | Exception:
+    def _collect(self, count: int) -> list[Answer] | Exception:
         try:
-            return [self._worker.load_first(self._queue[at:]).outcome for at in range(count)]
+            return [self._worker.load_first(self._queue[at:]) for at in range(count)]
         except Exception as error:  # noqa: BLE001 - the rank raises it, without Ray's wrapping
             return portable(error)
         finally:
@@ -121,7 +122,7 @@ class DecoderPool:
         options = capacity.actor_options({}) | {"scheduling_strategy": here}
         return place_actors(share, job.decoders_per_actor, job.hybrid), "cpu", options
 
-    def submit(self, requests: list[ClipRequest]) -> Future[list[Any]]:
+    def submit(self, requests: list[ClipRequest]) -> Future[list[Answer]]:
         if self._running is None:
             raise JobError("the stream was closed")
         return self._running.threads.submit(self._running.call, requests)
@@ -137,9 +138,14 @@ class DecoderPool:
         return str(get_device())
 
     def close(self) -> None:
-        if self._running:
-            self._running.close()
-            self._running = None
+        running, self._running = self._running, None
+        # Once Ray has been shut down the actors are gone, and a call would start a new Ray.
+        if running and ray.is_initialized():
+            running.close()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close()
 
 
 class _RunningActors:
@@ -147,7 +153,7 @@ class _RunningActors:
         self._actors, self.calls_at_once = actors, calls_per_actor * len(actors)
         self.threads = ThreadPoolExecutor(self.calls_at_once, "raypipe-call")
         self._started = [actor.ready.remote() for actor in actors]
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock, self._is_closed = threading.RLock(), False
         self._in_flight: set[Any] = set(self._started)
         # An actor is in here once for each further call that it can take.
         self._free: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -167,14 +173,14 @@ class _RunningActors:
                 cause = f"no decoding actor gets {dict(request)}: the cluster's are all taken"
                 raise JobError(f"{cause}; leave `resources` out, to decode beside the trainers")
 
-    def call(self, requests: list[ClipRequest]) -> list[Any]:
+    def call(self, requests: list[ClipRequest]) -> list[Answer]:
         actor, answer = self._free.get(), None
         try:
             with self._lock:
                 if self._is_closed:
                     raise JobError("the stream was closed")
                 self._in_flight.add(answer := actor.load.remote(requests))
-            result: list[Any] | Exception = ray.get(answer)
+            result: list[Answer] | Exception = ray.get(answer)
         except ray.exceptions.RayError as error:
             raise JobError(f"a decoding actor was lost for good: {error}") from None
         finally:

@@ -21,6 +21,8 @@ from raypipe.worker.shared_disk import find_videos
 if TYPE_CHECKING:
     from raypipe.distributed.streaming.pool import PoolOptions
 
+_MAX_ARGUMENT = 1_000_000
+
 
 def stream(
     job: Job,
@@ -48,8 +50,10 @@ def stream(
         scaling: The trainer's `ScalingConfig`, to learn at once if the whole can never fit.
     """
     for name, value in {"batch_size": batch_size, "actors_per_rank": actors_per_rank}.items():
-        if value is not None and (not isinstance(value, int) or value < 1):
-            raise ConfigError(f"{name} should be a whole number above 0, not {value!r}")
+        if value is not None and (not isinstance(value, int) or not 1 <= value <= _MAX_ARGUMENT):
+            raise ConfigError(
+                f"{name} should be a whole number from 1 to {_MAX_ARGUMENT:,}, not {value!r}"
+            )
     inputs = JobInput.load(job)
     videos = find_videos(inputs.manifest.columns["path"], job.max_failed)
     manifest = inputs.split()

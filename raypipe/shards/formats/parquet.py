@@ -1,6 +1,7 @@
 """Parquet shards: one row per sample, with arrays in binary columns."""
 
 import json
+import struct
 from collections import deque
 from collections.abc import Iterator
 from typing import IO, Any
@@ -51,12 +52,21 @@ def _json_columns(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if field.metadata == _JSON_TEXT]
 
 
+def _one_cell(value: Any, kind: pa.DataType) -> pa.Array:
+    if kind != pa.binary() or not isinstance(value, bytes):
+        return pa.array([value], kind)
+    # The array shares the bytes, which `pa.array` would copy.
+    offsets = pa.py_buffer(struct.pack("=2i", 0, len(value)))
+    return pa.Array.from_buffers(kind, 1, [None, offsets, pa.py_buffer(value)])
+
+
 class Writer:
     """Gathers records into row groups."""
 
     def __init__(self, file: IO[bytes], schema: pa.Schema) -> None:
         self._schema, self._as_json = schema, _json_columns(schema)
         self._group: list[pa.RecordBatch] = []
+        self._group_bytes = 0
         # Pixels do not compress, and statistics or a dictionary would copy them.
         small = [name for name in schema.names if name not in ARRAY_COLUMNS]
         options = {"compression": "none", "use_dictionary": False, "write_statistics": small}
@@ -65,12 +75,15 @@ class Writer:
     def add(self, record: Record) -> None:
         names = record.keys() & self._as_json
         texts = {name: json.dumps(record[name], default=str) for name in names}
-        self._group.append(pa.RecordBatch.from_pylist([record | texts], self._schema))
-        if sum(batch.nbytes for batch in self._group) >= _ROW_GROUP_BYTES:
+        cells = record | texts
+        columns = [_one_cell(cells.get(field.name), field.type) for field in self._schema]
+        self._group.append(pa.RecordBatch.from_arrays(columns, schema=self._schema))
+        self._group_bytes += self._group[-1].nbytes
+        if self._group_bytes >= _ROW_GROUP_BYTES:
             self._flush()
 
     def _flush(self) -> None:
-        group, self._group = self._group, []
+        group, self._group, self._group_bytes = self._group, [], 0
         if group:
             self._writer.write_table(pa.Table.from_batches(group))
 

@@ -19,6 +19,7 @@ import torch
 
 from raypipe import ClipLoader, ClipSpec, JobError, read_shards
 from tests.support.jobs import (
+    PROGRAMS,
     REPOSITORY,
     SMALL,
     at_startup,
@@ -31,7 +32,7 @@ from tests.support.jobs import (
     wait_for,
     write_manifest,
 )
-from tests.support.media import numbers_in
+from tests.support.media import Audio, Clip, numbers_in
 
 pytestmark = pytest.mark.ray
 SPEC = ClipSpec(frames=4, size=(48, 64))
@@ -334,3 +335,15 @@ def test_preview_of_shards(copy):
     assert numbers_in(np.stack(page.pictures[-5:-1])) == [9, 28, 46, 65]
     assert all(text in page.text for text in ("85 ok", "label: 099", "Failures: 15"))
     assert pq.read_table(copy[1]).num_rows == 85
+
+
+def test_a_transform_in_the_working_folder_and_a_warning_from_the_actors(make_clip, tmp_path):
+    shutil.copy(PROGRAMS / "my_transform.py", tmp_path)
+    clip = make_clip(Clip("long_sound.mp4", audio=Audio(rate=16_000, end=15)))
+    manifest = write_manifest(tmp_path / "m.jsonl", [{"path": clip}] * 3)
+    setting = "--set=clip.transform=my_transform:add_answer"
+    # As for the installed command, -P keeps Python from looking in the working folder itself.
+    program = ("-P", "-m", "raypipe")
+    command = raypipe("run", manifest, *SMALL, "out", setting, program=program, cwd=tmp_path)
+    assert [sample["answer"] for sample in read_shards(tmp_path / "out")] == [42] * 3
+    assert command.stderr.count("split_seconds to 10") == 1

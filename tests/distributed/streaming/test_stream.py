@@ -76,3 +76,8 @@ def test_nvdec_beside_a_slow_trainer_that_holds_the_whole_node(standin, awkward,
     printed = raypipe(manifest, tmp_path / "log", **options).stdout
     # Four batches are decoded and no more, by two threads of one process.
     assert "['nvdec', 'nvdec', 'nvdec'] 12 1\n" in printed
+
+
+def test_a_dropped_iterator_ends_its_actors(awkward, tmp_path):
+    manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 9)
+    assert raypipe(manifest, program=("-m", "tests.programs.drop_a_stream")).answers == ["1", "0"]

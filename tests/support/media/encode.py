@@ -36,6 +36,7 @@ class Video:
     tick: Fraction = Fraction(1, 25)
     holds: tuple[int, ...] = (1,) * 75  # how many ticks each frame stays on screen
     start: Fraction = Fraction(0)
+    first_number: int = 0  # what the first frame shows
     gop: int = 25
     b_frames: int = 0
     open_gop: bool = False
@@ -105,7 +106,7 @@ def yuv_palette(video: Video) -> NDArray[Any]:
 
 def make_frame(video: Video, number: int, size: tuple[int, int]) -> av.VideoFrame:
     upright = size[::-1] if video.clockwise % 180 else size
-    shown = draw(number % 256, *upright)
+    shown = draw((video.first_number + number) % 256, *upright)
     stored = np.rot90(shown[:, ::-1] if video.mirrored else shown, video.clockwise // 90)
     frame = av.VideoFrame(*size, video.pix_fmt)
     for plane, levels in zip(frame.planes, yuv_palette(video), strict=True):

@@ -95,6 +95,12 @@ def colour_error(frame):
     return max(np.abs(colour_in(frame, box) - colour).max() for box, colour in pairs)
 
 
+def all_beep_seconds(waveform, rate_hz=16_000):
+    """When each of several beeps begins."""
+    loud = np.flatnonzero(np.abs(np.asarray(waveform)) > 0.2) / rate_hz
+    return loud[np.diff(loud, prepend=-np.inf) > BEEP_SECONDS].tolist()
+
+
 def beep_seconds(waveform, rate_hz=16_000):
     """When the beep begins."""
     loudness = np.abs(np.asarray(waveform))

@@ -1,0 +1,70 @@
+"""Rows that are passed in Python: paths, dicts, a pandas DataFrame or an Arrow table."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from raypipe.config import ManifestOptions
+from raypipe.errors import ConfigError
+from raypipe.manifest.keys import default_key, tell_apart
+from raypipe.manifest.rows import manifest_from_table
+from raypipe.manifest.table import ManifestProblem, Table
+from raypipe.sample import COMPUTED_COLUMNS, Row, rename_reserved
+from raypipe.storage import locations
+
+RowLike = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def has_key(given: RowLike) -> bool:
+    return isinstance(given, Mapping) and given.get("key") is not None
+
+
+def as_row(given: RowLike) -> Row:
+    """Complete one path or dict. Without a key of its own, it is named after its file and span."""
+    given = given if isinstance(given, Mapping) else {"path": given}
+    if not isinstance(given.get("path"), str | os.PathLike):
+        raise TypeError("expected a path, a URL, or a row with a `path`")
+    row = rename_reserved(given, COMPUTED_COLUMNS) | {"path": os.fspath(given["path"])}
+    for edge in ("start", "end"):
+        if row.get(edge) != row.get(edge):  # NaN, which is how pandas writes a missing value
+            del row[edge]
+    if not has_key(given):
+        row["key"] = default_key(os.path.basename(row["path"]), row.get("start"), row.get("end"))
+    return row
+
+
+def as_rows(given: Iterable[RowLike]) -> list[Row]:
+    """Complete several. Different files of one name get different keys, and so different draws."""
+    items = list(given)
+    rows = [as_row(item) for item in items]
+    unnamed = [row for row, item in zip(rows, items, strict=True) if not has_key(item)]
+    keys = tell_apart([row["key"] for row in unnamed], lambda at: unnamed[at]["path"])
+    for row, key in zip(unnamed, keys, strict=True):
+        row["key"] = key
+    return rows
+
+
+def rows_from_python(
+    given: Any, root: str | os.PathLike[str] | None, options: ManifestOptions
+) -> list[Row]:
+    """Complete a table or an iterable of rows. Relative paths start at `root`, if it is given."""
+    base = locations.absolute(os.fspath(root or "."))
+    if hasattr(given, "to_pydict"):
+        columns = given.to_pydict()
+    elif hasattr(given, "notna"):
+        columns = given.astype(object).where(given.notna(), None).to_dict("list")
+    elif isinstance(given, Mapping):
+        raise TypeError("expected a manifest, a table, or a list of rows or paths, not one dict")
+    else:
+        rows = as_rows(given)
+        return [row | {"path": locations.join(base, row["path"])} for row in rows] if root else rows
+
+    # A table's columns get their roles as those of a manifest file do.
+    cells = {
+        str(name): [os.fspath(cell) if isinstance(cell, os.PathLike) else cell for cell in column]
+        for name, column in columns.items()
+    }
+    try:
+        return manifest_from_table(Table(cells, range(len(given)), "row"), base, options).rows()
+    except ManifestProblem as problem:
+        raise ConfigError(f"the table: {problem}") from None

@@ -1,0 +1,164 @@
+"""Which columns give a row's span, and their values in seconds.
+
+Only plainly named columns are used unasked. Any other that looks like a time gets a warning, as
+ignoring it would silently take the whole file.
+"""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from raypipe.errors import warn
+from raypipe.manifest.numbers import decimal_mark, parse_seconds
+from raypipe.manifest.table import END_NAMES, START_NAMES, Table, check_size, find_column
+
+TIME_ROLES = ("start", "end", "duration", "start_ms", "end_ms", "duration_ms")
+_UNITS = ("", "seconds", "sec", "time")
+_OTHER_START_NAMES = tuple(f"begin{unit}" for unit in _UNITS)
+_OTHER_END_NAMES = tuple(f"{word}{unit}" for word in ("stop", "finish") for unit in _UNITS)
+_WORDS_BY_ROLE = {
+    "start": {"start", "begin", "beginning", "onset", "from", "t0", "tmin", "in", "st"},
+    "end": {"end", "stop", "finish", "offset", "to", "until", "t1", "tmax", "out", "et"},
+    "duration": {"duration", "dur", "length", "len"},
+}
+_MOMENTS = {"time", "timestamp", "seconds", "sec", "secs", "t"}
+_JOINED_WORDS = re.compile(r"(start|begin|end|stop)(?=ms|s$|sec|time|frame)|(time)(?=start|end)")
+_MILLISECONDS = {"ms", "msec", "msecs", "millis", "milliseconds"}
+_PROBED_ROWS = 50
+
+
+def plain_edges(columns: Collection[str], has_youtube_ids: bool) -> dict[str, str | None]:
+    """Return the columns whose names plainly say that they are the start and the end."""
+    if has_youtube_ids:  # The usual columns then refer to the upload, not to the file cut from it.
+        start, end = find_column(columns, ("start",)), find_column(columns, ("end",))
+    else:  # Kinetics' `time_start` and `time_end` do so even beside a path.
+        start, end = find_column(columns, START_NAMES[:-1]), find_column(columns, END_NAMES[:-1])
+    # "stop" or "begin" alone could mean anything, but not as one half of a pair.
+    pair = (
+        start or find_column(columns, _OTHER_START_NAMES),
+        end or find_column(columns, _OTHER_END_NAMES),
+    )
+    return dict(zip(("start", "end"), pair if all(pair) else (start, end), strict=True))
+
+
+def warn_of_unused_times(table: Table, roles: dict[str, str]) -> None:
+    """Warn once if columns that look like times play no part, or only half a span does."""
+    used = {role: roles[role] for role in ("start", "end") if role in roles}
+    if len(used) == 2 or "spans" in roles:
+        return
+    guessed: dict[str, str] = {}
+    for name, cells in table.columns.items():
+        role = None if name in roles.values() else _guess_role(name)
+        if role and role not in used and _holds_times(cells[:_PROBED_ROWS]):
+            guessed.setdefault(role, name)
+    if "end" in guessed and "start" not in used | guessed and "offset" in _words(guessed["end"]):
+        guessed["start"] = guessed.pop("end")  # With no onset beside it, an offset is a start.
+    if "end" in used | guessed or "start" not in used | guessed:
+        guessed.pop("duration", None)  # It is then the length of the file, or of a known span.
+
+    if guessed:
+        chosen = used | {_with_unit(role, name): name for role, name in guessed.items()}
+        line = ", ".join(f"{role}: {_as_yaml(name)}" for role, name in chosen.items())
+        in_frames = any({"frame", "frames"} & _words(name) for name in guessed.values())
+        unit = ", with clip.span_unit: frames" if in_frames else ""
+        names = " and ".join(map(repr, guessed.values()))
+        warn(f"the times in {names} are not used; to use them, set read.columns: {{{line}}}{unit}")
+    elif used:
+        (role, name), other = next(iter(used.items())), "end" if "start" in used else "start"
+        warn(
+            f"{name!r} is only half a span, so each clip runs to its file's {other}; if that is "
+            f"meant, set read.columns: {{{role}: {_as_yaml(name)}, {other}: null}}"
+        )
+
+
+def _words(name: str) -> set[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return set(re.findall(r"[a-z]+\d*", _JOINED_WORDS.sub(r"\1\2 ", spaced)))
+
+
+def _guess_role(name: str) -> str | None:
+    words = _words(name)
+    for role, role_words in _WORDS_BY_ROLE.items():
+        if words & role_words:
+            return role
+    return "start" if words and words - _MILLISECONDS <= _MOMENTS and words & _MOMENTS else None
+
+
+def _with_unit(role: str, name: str) -> str:
+    return f"{role}_ms" if _words(name) & _MILLISECONDS else role
+
+
+def _as_yaml(name: str) -> str:
+    return name if re.fullmatch(r"\w+", name) else json.dumps(name)
+
+
+def _holds_times(cells: list[Any]) -> bool:
+    try:
+        return any([parse_seconds(_without_ms(cell), ".") is not None for cell in cells])  # noqa: C419
+    except ValueError:
+        return False
+
+
+def _without_ms(cell: Any) -> Any:
+    return cell.lower().removesuffix("ms") if isinstance(cell, str) else cell
+
+
+def read_spans(table: Table, roles: dict[str, str]) -> dict[str, list[float | None]]:
+    """Return the `start` and `end` columns in seconds, as far as the roles give them."""
+    names = {role: roles[role] for role in TIME_ROLES if role in roles}
+    cells = itertools.chain.from_iterable(table.columns[name] for name in names.values())
+    mark = decimal_mark(cells, table.separator)
+    times = {
+        role.removesuffix("_ms"): table.convert(
+            name, functools.partial(_seconds, role, mark, table)
+        )
+        for role, name in names.items()
+    }
+    if durations := times.pop("duration", None):
+        starts = times.get("start") or [None] * len(table)
+        times["end"] = [
+            None if duration is None else round((start or 0) + duration, 9)
+            for start, duration in zip(starts, durations, strict=True)
+        ]
+    return times
+
+
+def _seconds(role: str, mark: str | None, table: Table, cell: Any) -> float | None:
+    is_in_ms = role.endswith("_ms")
+    if is_in_ms and re.search(r":|(?<!m)s$", str(cell)):
+        raise ValueError(f"{cell!r} is not a number of milliseconds")
+    number = parse_seconds(_without_ms(cell) if is_in_ms else cell, mark)
+    if number and number < 0 and not table.counts_from_end:
+        raise ValueError("it is negative; leave it empty for none")
+    return number / 1000 if number and is_in_ms else number
+
+
+def spans_column(table: Table) -> str | None:
+    """Return the column that lists several [start, end] pairs for each file, if there is one."""
+    name = find_column(table.columns, ("spans", "clips"))
+    first = next(filter(None, table.columns[name]), "") if name else ""
+    return name if str(first).replace(" ", "").startswith("[[") else None
+
+
+def one_row_per_span(table: Table, roles: dict[str, str]) -> Table:
+    """Repeat each row for its listed spans, and point the roles `start` and `end` at those."""
+    listed = table.convert(roles["spans"], _pairs)
+    check_size(sum(map(len, listed)), len(table.columns))
+    longer = table.take([at for at, pairs in enumerate(listed) for _ in pairs])
+    for at, edge in enumerate(("start", "end")):
+        roles[edge] = f"{roles['spans']} {edge}"
+        longer.columns[roles[edge]] = [pair[at] for pairs in listed for pair in pairs]
+    return longer
+
+
+def _pairs(cell: Any) -> list[Any]:
+    pairs = cell or []
+    if cell and isinstance(cell, str):
+        is_too_deep = re.search(r"\[\s*\[\s*\[|\{|\[[^\]]*\[[^\]]*\[", cell)
+        pairs = None if is_too_deep else json.loads(cell.replace("'", '"'))
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise ValueError(f"{cell!r:.80} is not a list of [start, end] pairs")
+    return pairs or [[None, None]]
