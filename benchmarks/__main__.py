@@ -17,7 +17,7 @@ PARTS = {
     "jobs": "a whole job and a stream, against a DataLoader, plain Ray Data and bare loaders",
     "long": "an hour-long video: spans, memory and cores",
     "start": "from the command to the first clip, with 240,000 and 2.4 million rows",
-    "memory": "a worker's memory over 5,000 clips",
+    "memory": "a worker's memory over 5,000 clips, and the peaks for one large sample",
 }
 
 

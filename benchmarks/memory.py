@@ -1,4 +1,4 @@
-"""Follows one worker, an actor and its decoder process, through 5,000 small clips."""
+"""The memory of one worker, which is an actor and its decoder process."""
 
 import statistics
 import time
@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import av
 import psutil
 
 from benchmarks.common import decoders_of, has_opened_a_clip, heading, job, megabytes, row, running
+from raypipe import read_shards
 from raypipe.synthetic import write_clip
 
 CLIPS = 5000
@@ -33,7 +35,57 @@ def follow(manifest: Path, shard_size: int) -> list[float]:
     return series[:-2]  # the last ones may catch it shutting down
 
 
-def report(paths: list[str], scratch: Path) -> None:
+def worker_megabytes(decoder: psutil.Process) -> float:
+    """Both processes' own memory, and the files in memory through which answers pass."""
+    links = Path(f"/proc/{decoder.pid}/fd").iterdir()
+    files = [each.stat() for each in links if "memfd:" in str(each.readlink())]
+    passing = sum({each.st_ino: each.st_blocks * 512 for each in files}.values()) / 1e6
+    pids = (decoder.pid, decoder.ppid())
+    return passing + sum(megabytes(pid, "RssAnon", "VmSwap") for pid in pids)
+
+
+def peak_and_result(video: Path, output: Path, *settings: str) -> tuple[float, float]:
+    """A worker's peak megabytes in a Parquet job of one video, and those of the sample."""
+    peak, decoders = 0.0, []
+    arguments = job(video, output, "--decoder=cpu", "--split-seconds=none", *settings)
+    with running(*arguments) as driver:
+        while driver.poll() is None:
+            decoders = [each for each in decoders if each.is_running()] or decoders_of(driver)
+            with suppress(psutil.Error, OSError, IndexError):  # it has just ended
+                peak = max([peak, *map(worker_megabytes, decoders)])
+            time.sleep(0.005)
+        assert driver.returncode == 0, "the job failed"
+    (sample,) = read_shards(output, "numpy")
+    return peak, sum(sample[name].nbytes for name in ("video", "audio") if name in sample) / 1e6
+
+
+def repeat_audio(source: Path, target: Path, times: int) -> None:
+    with av.open(source) as old, av.open(target, "w") as new:
+        stream = new.add_stream_from_template(old.streams.audio[0])
+        packets = [each for each in old.demux(audio=0) if each.size]
+        for at, packet in enumerate(packets * times):
+            copy = av.Packet(bytes(packet))
+            copy.stream, copy.time_base = stream, packet.time_base
+            copy.pts = copy.dts = at * packets[0].duration
+            new.mux(copy)
+
+
+def report_large_samples(scratch: Path) -> None:
+    write_clip(short := scratch / "short.mp4", seconds=1)
+    write_clip(large := scratch / "large.mp4", seconds=10, height=720, width=1280)
+    repeat_audio(large, hour := scratch / "hour.m4a", 360)
+    idle, _ = peak_and_result(short, scratch / "idle", "--frames=1", "--audio=vggish")
+    cases = {
+        "An hour of `vggish`": (hour, "--frames=0", "--audio=vggish"),
+        "145 frames of 720p": (large, "--frames=145", "--size=native", "--audio=none"),
+    }
+    heading("One sample in a Parquet job", "Its MB", "Peak MB above idle", "Ratio")
+    for name, (video, *settings) in cases.items():
+        peak, result = peak_and_result(video, scratch / video.stem, *settings)
+        row(name, f"{result:,.0f}", f"{peak - idle:,.0f}", f"{(peak - idle) / result:.1f}")
+
+
+def report_many_clips(scratch: Path) -> None:
     for number in range(8):
         write_clip(
             scratch / f"{number}.mp4", seconds=0.6 + number / 10, height=96 + 16 * number, width=128
@@ -46,3 +98,8 @@ def report(paths: list[str], scratch: Path) -> None:
         tenth = len(series := run.result()) // 10
         early, late = map(statistics.median, (series[tenth : 2 * tenth], series[-tenth:]))
         row(f"{shard_size:,}", f"{early:,.0f}", f"{late:,.0f}", f"{late / early:.2f}")
+
+
+def report(paths: list[str], scratch: Path) -> None:
+    report_many_clips(scratch)
+    report_large_samples(scratch)
