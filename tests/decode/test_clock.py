@@ -44,7 +44,7 @@ def _seek_even_in_short_files(monkeypatch):
     monkeypatch.setattr(seeking, "_MIN_SAVED_SECONDS", 0)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(13), 18, 25])
 def test_recordings_joined_with_any_clocks(seed, decoder, tmp_path):
     draw, parts, clock = random.Random(seed), [], 200 * FPS
     for first_number in range(0, 50 * draw.randint(2, 5), 50):

@@ -66,6 +66,10 @@ def find_parts(
         audio: Every audio stream beside a video, to tell a held frame from a jump.
     """
     pts, dts = (np.array(each, np.float64) * lead.tick_seconds for each in (lead.pts, lead.dts))
+    if is_mpeg:
+        # For a part that stores no decoding times, FFmpeg derives them from the previous part's.
+        is_key = np.isin(np.arange(len(dts)), list(key_frames))
+        dts = np.where((dts > pts) | is_key & (pts - dts > _JUMP_SECONDS), pts, dts)
     dts = without_outliers(pts if np.isnan(dts).all() else dts, RESTART_SECONDS)
     guessed = guessed_positions(lead) if is_mpeg and key_frames else []
     dts[[*hidden, *guessed]] = np.nan
@@ -97,6 +101,8 @@ def find_parts(
             end, start = np.nanmax((pts + lengths)[previous.position : first]), pts[first]
         else:  # There is no exact end to follow, so decoding just goes on.
             end, start = dts[last] + lengths[last] * (first - last), dts[first]
+        if abs(end - start) < _MIN_BREAK_SECONDS:  # Only the decoding times have stepped.
+            continue
         shift = float(previous.shift_seconds + end - start)
         parts.append(Part(int(first), int(offsets[first]), shift, float(pts[first] + shift)))
     return parts
@@ -129,8 +135,8 @@ def place(parts: Sequence[Part], packets: PacketStore) -> tuple[Floats, list[int
     if len(parts) == 1:
         return starts, [0]
     lengths = np.array(packets.durations) * packets.tick_seconds
-    # This is how far the clock jumps before each packet. The stream's two ends count as jumps.
-    jumps = np.abs(np.concatenate([[np.inf], np.diff(starts) - lengths[:-1], [np.inf]]))
+    # This is how far the clock jumps before each packet, and after the last.
+    jumps = np.abs(np.concatenate([[0], np.diff(starts) - lengths[:-1], [0]]))
     # Streams are not interleaved exactly, so a join's place in the file only says where to look.
     places = np.searchsorted(_file_offsets(packets), [part.file_offset for part in parts[1:]])
     middles = [0, *((a + b + 1) // 2 for a, b in pairwise(places)), len(starts)]
@@ -141,9 +147,15 @@ def place(parts: Sequence[Part], packets: PacketStore) -> tuple[Floats, list[int
         nearby = np.arange(low, min(middles[at + 1], near + _MAX_PACKETS_APART) + 1)
         breaks = nearby[jumps[nearby] > abs(step) / 2]
         breaks = breaks if breaks.size else nearby[jumps[nearby] > _MIN_BREAK_SECONDS]
-        firsts.append(max(firsts[-1], int(min(breaks, key=lambda b: abs(b - near), default=near))))
-        # Without a break of its own, this stream's clock has not jumped with the lead's.
-        if breaks.size or abs(step) <= RESTART_SECONDS:
+        if near == 0:  # The stream begins only in this part, or in a later one.
+            first, has_jumped = 0, True
+        elif breaks.size or abs(step) <= RESTART_SECONDS:
+            first, has_jumped = int(min(breaks, key=lambda b: abs(b - near), default=near)), True
+        else:  # This stream's clock runs on, though the lead's has jumped.
+            rising = np.maximum.accumulate(starts + shifts)
+            first, has_jumped = int(np.searchsorted(rising, part.start_seconds)), False
+        firsts.append(max(firsts[-1], first))
+        if has_jumped:
             shifts[firsts[-1] :] += step
     return starts + shifts, firsts
 
