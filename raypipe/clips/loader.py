@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -19,13 +19,19 @@ from raypipe.clips.opening import FileCache
 from raypipe.clips.ordered_map import ordered_map
 from raypipe.clips.sampling import select_frames
 from raypipe.clips.video import VideoPlan, plan_video, video_fields
-from raypipe.config import ClipSpec
+from raypipe.config import ClipSpec, ManifestOptions
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.decoder import Decoder, Frames, check_decoder_name, choose_decoder
 from raypipe.decode.demux.source import Source
 from raypipe.errors import ConfigError, DecodeError, WarnOnce, cuda_errors_as_gpu_errors
 from raypipe.manifest.keys import KeyWatch
-from raypipe.manifest.python_rows import RowLike, as_row, as_rows, has_key
+from raypipe.manifest.python_rows import (
+    RowLike,
+    as_row,
+    has_key,
+    rows_from_python,
+    unused_times_warning,
+)
 from raypipe.sample import ClipRequest, Row, Sample
 from raypipe.synthetic import clip_bytes
 
@@ -102,8 +108,8 @@ class ClipLoader:
             epoch: Selects the random draws.
             threads: How many clips decode at once, each on a decoder of its own.
         """
-        if isinstance(rows, Collection):  # Only all the rows together show which keys clash.
-            rows = as_rows(rows)
+        if isinstance(rows, Sized):  # Only all the rows together show which keys clash.
+            rows = rows_from_python(rows, None, ManifestOptions())
         requests = (self._request(row, epoch) for row in rows)
         return (outcome for _, outcome in self.load_each(requests, threads))
 
@@ -116,6 +122,7 @@ class ClipLoader:
         only_fetch_ahead = decoder.gpu is None and threads == 1
 
         def work_ahead(request: ClipRequest) -> Source | _Clip:
+            """Return the opened file, or the decoded clip where threads speed up decoding too."""
             source = Source(request.row["path"])
             return source if only_fetch_ahead else self._read_clip(request, decoder, source)
 
@@ -136,11 +143,13 @@ class ClipLoader:
 
     def _request(self, given: RowLike, epoch: int) -> ClipRequest:
         row = as_row(given)
-        if not has_key(given) and (other := self._keys.other_path(row["key"], row["path"])):
-            cause = (
-                f"{other} and {row['path']} share the key {row['key']!r}, and so every random draw"
-            )
+        if has_key(given):  # as a manifest's rows have, which were checked when it was read
+            return ClipRequest(row, epoch)
+        if other := self._keys.other_path(row["key"], row["path"]):
+            cause = f"{other} and {row['path']} share the key {row['key']!r}, and so every draw"
             self.warnings({"shared key": f"{cause}; pass rows with a `key`, or a list to `map`"})
+        if warning := unused_times_warning(given):
+            self.warnings({"unused times": warning})
         return ClipRequest(row, epoch)
 
     def _read_clip(self, request: ClipRequest, decoder: Decoder, source: Source) -> _Clip:

@@ -53,8 +53,8 @@ def _report_commented_rows(lines: list[str]) -> None:
         at for at, line in enumerate(lines, 1) if line.startswith("# ") and is_list_line(line)
     ]
     if numbers:
-        rows = f"{len(numbers):,} rows that begin with '# '"
-        warn(f"taking {rows} as comments, from line {numbers[0]} on")
+        where = f"{len(numbers):,} in all, from line {numbers[0]} on"
+        warn(f"taking rows that begin with '# ' as comments: {where}")
 
 
 def _names_a_file(cell: str) -> bool:
@@ -118,6 +118,10 @@ def _from_first_row(lines: list[str], at: int, separators: tuple[str, ...]) -> T
         elif separator in " :" or len(cells) < 2 or not _is_row(lines, at, separator):
             continue
         elif above is not None and len(heading) >= len(cells) and not _is_comment(lines[above]):
+            if not _KNOWN.intersection(map(folded, heading)):
+                warn(
+                    f"taking line {above + 1} of the manifest as its header: {lines[above]!r:.200}"
+                )
             return _with_header(lines, above, separator)
         elif not (columns := _unnamed_columns(lines[at], at + 1, separator)):
             continue

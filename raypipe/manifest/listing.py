@@ -77,7 +77,7 @@ def _keep_media(names: list[str], extensions: Collection[str]) -> list[str]:
             skipped["hidden" if is_hidden else _extension(name)].append(name)
     kinds = sorted(skipped.values(), key=len, reverse=True)
     examples = [f"{len(each):,} like {each[0]!r}" for each in kinds[:_MAX_KINDS_NAMED]]
-    summary = f"skipped {len(names) - len(media):,} files that are hidden or not named as videos"
+    summary = f"skipped {len(names) - len(media):,} of {len(names):,} files as hidden or not video"
     remedy = "to take such files, list them in a manifest, or give a glob such as 'DIR/**/*.EXT'"
     note = f"{summary} ({', '.join(examples)}); {remedy}"
     if not media:

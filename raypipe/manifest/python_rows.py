@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from raypipe.config import ManifestOptions
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, warn
+from raypipe.manifest import spans
 from raypipe.manifest.keys import default_key, tell_apart
 from raypipe.manifest.rows import manifest_from_table
-from raypipe.manifest.table import ManifestProblem, Table
+from raypipe.manifest.table import YOUTUBE_ID_NAMES, ManifestProblem, Table, find_column
 from raypipe.sample import COMPUTED_COLUMNS, Row, rename_reserved
 from raypipe.storage import locations
 
@@ -44,6 +45,29 @@ def as_rows(given: Iterable[RowLike]) -> list[Row]:
     return rows
 
 
+def unused_times_warning(given: RowLike) -> str | None:
+    """Return a warning if a dict has times that are not called `start` and `end`."""
+    if not isinstance(given, Mapping):
+        return None
+    table = Table({str(name): [cell] for name, cell in given.items()}, [0])
+    if find_column(table.columns, YOUTUBE_ID_NAMES):  # Its file is cut from the upload already.
+        return None
+    roles = {edge: edge for edge in ("start", "end") if edge in given}
+    if not (names := " and ".join(map(repr, spans.unused_times(table, roles).values()))):
+        return None
+    return f"the times in {names} are not used; a row's span is its `start` and `end`, in seconds"
+
+
+def _needs_roles(items: list[Any], options: ManifestOptions) -> bool:
+    """Whether these are dicts whose columns have to be renamed, as a manifest file's would be."""
+    if not items or not all(isinstance(item, Mapping) for item in items):
+        return False
+    names = list(map(str, items[0]))
+    edges = spans.plain_edges(names, find_column(names, YOUTUBE_ID_NAMES) is not None)
+    has_other_pair = all(edges.values()) and list(edges) != list(edges.values())
+    return bool(options.columns or options.pattern or (has_other_pair and not has_key(items[0])))
+
+
 def rows_from_python(
     given: Any, root: str | os.PathLike[str] | None, options: ManifestOptions
 ) -> list[Row]:
@@ -53,9 +77,13 @@ def rows_from_python(
         columns = given.to_pydict()
     elif hasattr(given, "notna"):
         columns = given.astype(object).where(given.notna(), None).to_dict("list")
-    elif isinstance(given, Mapping):
-        raise TypeError("expected a manifest, a table, or a list of rows or paths, not one dict")
+    elif isinstance(given, Mapping) and "path" in given:
+        raise TypeError("expected a manifest, a table, or a list of rows or paths, not one row")
+    elif _needs_roles(given := list(given), options):
+        columns = Table.from_records(enumerate(given)).columns
     else:
+        if given and (warning := unused_times_warning(given[0])):
+            warn(warning)
         rows = as_rows(given)
         return [row | {"path": locations.join(base, row["path"])} for row in rows] if root else rows
 

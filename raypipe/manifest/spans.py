@@ -20,11 +20,19 @@ _UNITS = ("", "seconds", "sec", "time")
 _OTHER_START_NAMES = tuple(f"begin{unit}" for unit in _UNITS)
 _OTHER_END_NAMES = tuple(f"{word}{unit}" for word in ("stop", "finish") for unit in _UNITS)
 _WORDS_BY_ROLE = {
-    "start": {"start", "begin", "beginning", "onset", "from", "t0", "tmin", "in", "st"},
-    "end": {"end", "stop", "finish", "offset", "to", "until", "t1", "tmax", "out", "et"},
+    "start": {
+        *("start", "begin", "beginning", "onset", "from", "first", "seek", "in", "inpoint"),
+        *("t0", "tmin", "tstart", "st", "ss"),
+    },
+    "end": {
+        *("end", "ending", "stop", "finish", "offset", "to", "until", "last", "out", "outpoint"),
+        *("t1", "tmax", "tend", "tstop", "et", "te"),
+    },
     "duration": {"duration", "dur", "length", "len"},
 }
-_MOMENTS = {"time", "timestamp", "seconds", "sec", "secs", "t"}
+_MOMENTS = {"time", "timestamp", "seconds", "sec", "secs", "t", "ts"}
+_RANGES = {*_MOMENTS, "times", "timestamps", "segment", "span", "range", "interval", "window"}
+_TWO_TIMES = re.compile(r"[\[(]?[\d:.]+s?\s*(,|-|to)\s*[\d:.]+s?[\])]?")
 _JOINED_WORDS = re.compile(r"(start|begin|end|stop)(?=ms|s$|sec|time|frame)|(time)(?=start|end)")
 _MILLISECONDS = {"ms", "msec", "msecs", "millis", "milliseconds"}
 _PROBED_ROWS = 50
@@ -44,22 +52,28 @@ def plain_edges(columns: Collection[str], has_youtube_ids: bool) -> dict[str, st
     return dict(zip(("start", "end"), pair if all(pair) else (start, end), strict=True))
 
 
+def unused_times(table: Table, roles: dict[str, str]) -> dict[str, str]:
+    """Return the columns that look like a missing part of the span, by their likely role."""
+    used = roles.keys() & {"start", "end"}
+    guessed: dict[str, str] = {}
+    for name, cells in table.columns.items() if len(used) < 2 else ():
+        role = None if name in roles.values() else _guess_role(name)
+        if role and role not in used and _holds_times(cells[:_PROBED_ROWS]):
+            guessed.setdefault(role, name)
+    has_start = "start" in used or "start" in guessed
+    if "end" in guessed and not has_start and "offset" in _words(guessed["end"]):
+        guessed["start"], has_start = guessed.pop("end"), True  # With no onset, it is a start.
+    if "end" in used or "end" in guessed or not has_start:
+        guessed.pop("duration", None)  # It is then the length of the file, or of a known span.
+    return guessed
+
+
 def warn_of_unused_times(table: Table, roles: dict[str, str]) -> None:
     """Warn once if columns that look like times play no part, or only half a span does."""
     used = {role: roles[role] for role in ("start", "end") if role in roles}
     if len(used) == 2 or "spans" in roles:
         return
-    guessed: dict[str, str] = {}
-    for name, cells in table.columns.items():
-        role = None if name in roles.values() else _guess_role(name)
-        if role and role not in used and _holds_times(cells[:_PROBED_ROWS]):
-            guessed.setdefault(role, name)
-    if "end" in guessed and "start" not in used | guessed and "offset" in _words(guessed["end"]):
-        guessed["start"] = guessed.pop("end")  # With no onset beside it, an offset is a start.
-    if "end" in used | guessed or "start" not in used | guessed:
-        guessed.pop("duration", None)  # It is then the length of the file, or of a known span.
-
-    if guessed:
+    if guessed := unused_times(table, roles):
         chosen = used | {_with_unit(role, name): name for role, name in guessed.items()}
         line = ", ".join(f"{role}: {_as_yaml(name)}" for role, name in chosen.items())
         in_frames = any({"frame", "frames"} & _words(name) for name in guessed.values())
@@ -72,6 +86,12 @@ def warn_of_unused_times(table: Table, roles: dict[str, str]) -> None:
             f"{name!r} is only half a span, so each clip runs to its file's {other}; if that is "
             f"meant, set read.columns: {{{role}: {_as_yaml(name)}, {other}: null}}"
         )
+    elif ranges := [name for name, cells in table.columns.items() if _holds_range(name, cells[0])]:
+        warn(f"the times in {ranges[0]!r} are not used; to use them, split it into start and end")
+
+
+def _holds_range(name: str, cell: Any) -> bool:
+    return bool(_words(name) & _RANGES and _TWO_TIMES.fullmatch(str(cell)))
 
 
 def _words(name: str) -> set[str]:

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import re
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
@@ -47,10 +48,14 @@ def _describe(value: Any, seen: dict[int, Any]) -> Iterator[str]:
 
 def _contents(value: Any) -> list[Any] | None:
     """Return the values that an object holds, or None if its `repr` is all there is to it."""
+    if isinstance(value, OrderedDict):  # such as the layers of a torch module
+        return list(value.items())
     if isinstance(value, Mapping):
-        return [
-            each for pair in sorted(value.items(), key=lambda pair: str(pair[0])) for each in pair
-        ]
+        return sorted(value.items(), key=lambda pair: str(pair[0]))
+    if type(value).__module__.startswith(("pandas", "pyarrow")):  # whose `repr` leaves rows out
+        for method in ("to_dict", "to_pylist"):
+            if hasattr(value, method):
+                return [getattr(value, method)()]
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, functools.partial):

@@ -1,5 +1,6 @@
 """Writes one shard and then its receipt, each atomically."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -58,7 +59,7 @@ class ShardWriter:
         """Publish the shard and its receipt, which also records the time that each stage took."""
         start, receipt, folder = time.perf_counter(), self._receipt, self._folder
         self._records.close()
-        receipt.size_bytes = self._draft.tell()
+        receipt.size_bytes = self._draft.seek(0, os.SEEK_END)
         self._draft.seek(0)
         receipt.sha256 = checksum(self._draft)
         if ShardLayout.read(folder) != self._layout:

@@ -42,7 +42,7 @@ def collate(samples: Sequence[Sample]) -> Batch:
     """Join samples into a batch, for a DataLoader's `collate_fn`.
 
     Arrays and numbers become tensors with a first axis of clips, on the device that they were on.
-    Values of unlike types take the type that holds them all. Other values become lists.
+    Values of unlike types are promoted to a common one. Other values become lists.
 
     Arrays of unlike shapes are padded with zeros at the end of each axis. `frame_valid` then marks
     the real frames, and `audio_lengths` gives the real length of each `audio`'s last axis.
@@ -80,6 +80,8 @@ def _stack(arrays: Sequence["Array | None"], known: Sequence[Array]) -> torch.Te
     shape = tuple(max(sizes) for sizes in zip(*(each.shape for each in known), strict=True))
     tensors = [as_tensor(np.empty(0, e.dtype) if isinstance(e, np.ndarray) else e) for e in known]
     dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
+    if dtype.is_floating_point and not all(each.is_floating_point() for each in tensors):
+        dtype = torch.promote_types(dtype, torch.float32)  # An integer could overflow float16.
     out = tensors[0].new_empty((len(arrays), *shape), dtype=dtype)
     for slot, array in zip(out, arrays, strict=True):
         if array is None or array.shape != shape:

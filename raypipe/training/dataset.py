@@ -4,7 +4,7 @@ import copy
 import operator
 import os
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -37,7 +37,7 @@ class ClipDataset(Dataset[Sample]):
             "raise", it raises `DecodeError`. The first few flagged clips are also warned of.
 
     Raises:
-        JobError: With "flag", none of the videos that were looked for is there.
+        JobError: With "flag" and four rows or more, none of a sample of the videos is there.
     """
 
     def __init__(
@@ -74,6 +74,11 @@ class ClipDataset(Dataset[Sample]):
 
     def __len__(self) -> int:
         return len(self._edges) - 1
+
+    def __iter__(self) -> Iterator[Sample]:
+        # Without this method, Python would take any IndexError for the end of the dataset.
+        for index in range(len(self)):
+            yield self[index]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's random draws. Call it before iterating; it reaches running workers."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from raypipe import heartbeat
 from raypipe.config.plugins import short_name
-from raypipe.errors import printable
+from raypipe.errors import DecodeError, printable
 from raypipe.sample import Row
 
 
@@ -13,8 +13,8 @@ from raypipe.sample import Row
 def running_user_code(setting: str, code: object, row: Row | None = None) -> Iterator[None]:
     """Mark the block as the code that a setting names, at work on a row or else being built.
 
-    An exception keeps its type, and gains a note that names both. A supervisor learns the same
-    from the heartbeat, in case the code hangs or crashes.
+    An exception gains a note that names both, and keeps its type unless that would mislead. A
+    supervisor learns the same from the heartbeat, in case the code hangs or crashes.
     """
     name = f"the {setting} {short_name(code)}"
     where = printable(f"on clip {row['key']} ({row['path']})") if row else "while it was built"
@@ -24,5 +24,11 @@ def running_user_code(setting: str, code: object, row: Row | None = None) -> Ite
     except SystemExit as error:
         raise RuntimeError(f"{name} called sys.exit({error.code!r}) {where}") from error
     except Exception as error:
+        # These would pass for the end of the data, and for a failure of this clip's file.
+        is_other_file = isinstance(error, DecodeError) and (not row or error.path != row["path"])
+        if isinstance(error, StopIteration):  # contextlib would unwrap one given as the cause.
+            raise RuntimeError(f"{name} raised {error!r} {where}") from None
+        if is_other_file:
+            raise RuntimeError(f"{name} raised {error!r} {where}") from error
         error.add_note(f"in {name}, {where}")
         raise

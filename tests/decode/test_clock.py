@@ -93,6 +93,20 @@ def test_a_frame_that_is_held_while_the_sound_goes_on_is_no_jump(name, decoder, 
     assert_on_screen_at_the_beeps(path, [38], decoder)
 
 
+def test_sound_that_begins_long_after_the_picture(make_clip):
+    video, audio = Video(size=SMALL, holds=(1,) * 375), Audio(start=12, end=15, beep=13.02)
+    assert_on_screen_at_the_beeps(
+        make_clip(Clip("late.ts", video=video, audio=audio)), [325 % 256], "cpu"
+    )
+
+
+@pytest.mark.parametrize("frames_before_wrap", [5, 20, 29, 30, 31, 32, 40])
+def test_a_part_that_crosses_the_wrap_of_the_33_bit_clock(frames_before_wrap, tmp_path):
+    parts = [Part(0, 50, 10, 100), Part(50, 50, 30, 2**33 // 3600 - frames_before_wrap, 0, 2)]
+    path = cat(tmp_path / "joined.ts", [part.write(tmp_path, "ts") for part in parts])
+    assert_on_screen_at_the_beeps(path, [10, 80], "cpu")
+
+
 def test_a_stream_whose_id_changes_is_refused(tmp_path):
     first = Part(0, 50, 10, 100).write(tmp_path, "ts")
     second = Part(50, 50, 10, 150).write(tmp_path, "ts", mpegts_start_pid="512")

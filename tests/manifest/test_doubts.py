@@ -23,6 +23,8 @@ def test_plain_pairs_are_complete(names, read, caplog):
     ("names", "cells"),
     [
         ("start_s,end_s", "10,12"),
+        ("tstart,tend", "10,12"),
+        ("inpoint,outpoint", "10,12"),
         ("onset,offset", "10,12"),
         ("from,to", "0:10,0:12"),
         ("start_ms,end_ms", "10000,12000"),
@@ -52,6 +54,17 @@ def test_half_a_span_is_warned_of_until_it_is_confirmed(edge, other, read, caplo
 def test_columns_that_are_no_span_raise_no_alarm(read, caplog):
     read("path,duration,from,bus_stop\na.mp4,10,Paris,yes\n")
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(("name", "cell"), [("segment", '"[10, 12]"'), ("time", "00:10-00:12")])
+def test_a_span_in_one_cell_is_warned_of(name, cell, read, caplog):
+    read(f"path,{name}\na.mp4,{cell}\n")
+    assert f"the times in {name!r} are not used" in caplog.text
+
+
+def test_a_header_with_no_known_name_may_be_a_row(read, caplog):
+    read("a,cat\nb.mp4,dog\n")
+    assert "as its header: 'a,cat'" in caplog.text
 
 
 def test_one_edge_takes_one_column():
@@ -86,7 +99,7 @@ def test_the_first_row_does_not_vanish(first, rest, read):
 
 def test_rows_that_are_commented_out_are_counted(read, caplog):
     assert read("# a.mp4\nb.mp4\n") == [{"path": "b.mp4"}]
-    assert "1 rows that begin with '# '" in caplog.text
+    assert "as comments: 1 in all" in caplog.text
 
 
 @pytest.mark.parametrize("pattern", ["", "**/*"])
@@ -100,5 +113,5 @@ def test_a_folder_says_what_it_skipped_and_survives_looping_links(pattern, tmp_p
         str(tmp_path / name) for name in videos
     ]
     (warning,) = caplog.messages
-    assert "skipped 4 files" in warning
+    assert "skipped 4 of 8 files" in warning
     assert "2 like 'e.xyz'" in warning

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -38,6 +39,7 @@ MAKERS = {
     "closure": lambda by: lambda video: video // by,
     "nested": lambda by: Dim({"steps": [Dim(by)]}),
     "long array": lambda by: Dim(np.insert(np.zeros(5000), 2500, by)),
+    "table": lambda by: Dim(pd.DataFrame({"x": np.insert(np.zeros(500), 250, by)})),
     "weights": linear,
 }
 

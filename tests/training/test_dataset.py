@@ -1,6 +1,7 @@
 """`ClipDataset`, `collate` and the order of a stream, none of which needs Ray."""
 
 import itertools
+import re
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from raypipe import ClipDataset, ClipLoader, ClipSpec, DecodeError, GpuError, JobError, collate
+from raypipe.config import ManifestOptions
 from raypipe.training.order import PADDING, Order, Position
 from tests.support.media import numbers_in
 
@@ -155,3 +157,36 @@ def test_files_of_one_name_do_not_share_their_draws(awkward, tmp_path, caplog):
     # One call at a time keeps the released key, as it cannot know what else will come.
     assert [loader(path)["key"] for path in paths] == ["video"] * 2
     assert "share the key 'video'" in caplog.text
+
+
+def test_times_in_dicts_are_used_or_warned_of(awkward, caplog):
+    path, spec = awkward / "plain.mp4", ClipSpec(frames=1, size=None)
+    options = ManifestOptions(columns={"start": "on", "end": "off"})
+    for samples in (
+        ClipDataset([{"path": path, "start": 0.2, "stop": 0.8}], spec),
+        ClipDataset([{"path": path, "on": 0.2, "off": 0.8}], spec, options=options),
+        ClipLoader(spec).map(pd.DataFrame({"path": [path], "begin": [0.2], "end": [0.8]})),
+    ):
+        assert [numbers_in(sample["video"]) for sample in samples] == [[12]]
+    assert "not used" not in caplog.text
+    ClipDataset([{"path": path, "start": 1, "duration": 1}], spec)
+    ClipLoader(spec)({"path": path, "start": 1, "stop": 2})
+    assert re.findall(r"the times in '(\w+)' are not used", caplog.text) == ["duration", "stop"]
+
+
+@pytest.mark.parametrize(
+    "error", [StopIteration(), IndexError(), DecodeError("missing", "other.mp4", "no such file")]
+)
+def test_an_error_in_a_transform_is_neither_the_end_nor_a_failed_clip(error, rows):
+    def transform(sample):
+        raise error
+
+    dataset = ClipDataset(rows[:1], ClipSpec(frames=1, size=32, transform=transform))
+    for samples in (dataset, DataLoader(dataset)):
+        with pytest.raises((RuntimeError, IndexError), match="the transform"):
+            list(samples)
+
+
+def test_collate_does_not_put_integers_into_float16():
+    samples = [{"x": np.float16([1])}, {"x": np.int64([70_001])}]
+    assert collate(samples)["x"].tolist() == [[1], [70_001]]

@@ -134,7 +134,7 @@ def place(parts: Sequence[Part], packets: PacketStore) -> tuple[Floats, list[int
     starts = _start_seconds(packets)
     if len(parts) == 1:
         return starts, [0]
-    lengths = np.array(packets.durations) * packets.tick_seconds
+    lengths = _length_ticks(packets) * packets.tick_seconds
     # This is how far the clock jumps before each packet, and after the last.
     jumps = np.abs(np.concatenate([[0], np.diff(starts) - lengths[:-1], [0]]))
     # Streams are not interleaved exactly, so a join's place in the file only says where to look.
@@ -162,10 +162,19 @@ def place(parts: Sequence[Part], packets: PacketStore) -> tuple[Floats, list[int
 
 def _start_seconds(packets: PacketStore) -> Floats:
     """Return each packet's time on the container's clock. One with no stamp follows on."""
-    ticks = np.array(packets.pts, np.float64)
+    ticks, lengths = np.array(packets.pts, np.float64), _length_ticks(packets)
     for at in np.flatnonzero(np.isnan(ticks)):
-        ticks[at] = ticks[at - 1] + packets.durations[at - 1] if at else 0
+        ticks[at] = ticks[at - 1] + lengths[at - 1] if at else 0
     return ticks * packets.tick_seconds
+
+
+def _length_ticks(packets: PacketStore) -> Floats:
+    """Return how long each packet lasts. FFmpeg does not say for a stream that begins late."""
+    lengths, ticks = np.array(packets.durations, np.float64), np.array(packets.pts, np.float64)
+    stamped = np.flatnonzero(~np.isnan(ticks))
+    if not lengths.all() and len(stamped) > 1:
+        lengths[lengths == 0] = max(0, np.median(np.diff(ticks[stamped]) / np.diff(stamped)))
+    return lengths
 
 
 def _file_offsets(packets: PacketStore) -> NDArray[np.int64]:

@@ -8,7 +8,7 @@ from av.stream import Discard, Stream
 
 from raypipe.decode.demux import clock, streams
 from raypipe.decode.demux.audio_track import AudioTrack
-from raypipe.decode.demux.packets import PacketStore, demux
+from raypipe.decode.demux.packets import MPEG_STREAMS, PacketStore, demux
 from raypipe.decode.demux.seeking import is_worth_seeking, read_span, stated_seconds
 from raypipe.decode.demux.source import Source, SourceLike
 from raypipe.decode.demux.tags import without_inner_tags
@@ -17,7 +17,6 @@ from raypipe.decode.demux.video_track import DecoderOptions, VideoTrack
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would draw the text as a video.
-_MPEG_STREAMS = ("mpegts", "mpeg")  # These can be cut anywhere, and joined end to end.
 
 
 class _Wanted(NamedTuple):
@@ -97,7 +96,7 @@ class MediaFile:
         return video, audio
 
     def _read_whole(self, options: DecoderOptions) -> None:
-        container, is_mpeg = self.container, self.container.format.name in _MPEG_STREAMS
+        container, is_mpeg = self.container, self.container.format.name in MPEG_STREAMS
         video_stream, audio_stream = self._choose_streams()
         video = VideoTrack(self._source, video_stream, options) if video_stream else None
         audio = AudioTrack(self._source, audio_stream) if audio_stream else None

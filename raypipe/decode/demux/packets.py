@@ -20,6 +20,9 @@ KEPT_PACKETS = 8192
 """A stream up to both sizes is read once and held. Later packets are read again on demand."""
 _SEEK_MARGIN_SECONDS = 1
 _MAX_PACKETS_READ_PAST = 256
+MPEG_STREAMS = ("mpegts", "mpeg")
+"""The containers that can be cut anywhere, and joined end to end."""
+_MPEG_CLOCK_TICKS = 1 << 33  # Their clock wraps round to 0 after this, which is 26.5 hours.
 
 
 def demux(container: InputContainer, streams: list[Stream]) -> Iterator[Packet]:
@@ -68,6 +71,8 @@ class PacketStore:
         """Without `hold`, only the facts are kept."""
         self.tick_seconds = float(stream.time_base or 1 / 25)
         self._max_kept = KEPT_PACKETS if hold else 0
+        self._clock_wraps = stream.container.format.name in MPEG_STREAMS
+        self._last_stamp: int | None = None
         self.pts: list[int | None] = []
         self.dts: list[int | None] = []
         self.durations: list[int] = []
@@ -83,8 +88,11 @@ class PacketStore:
         return len(self.pts)
 
     def add(self, packet: Packet) -> None:
-        self.pts.append(packet.pts)
-        self.dts.append(packet.dts)
+        pts, dts = packet.pts, packet.dts
+        if self._clock_wraps:
+            dts, pts = self._unwrapped(dts), self._unwrapped(pts)
+        self.pts.append(pts)
+        self.dts.append(dts)
         self.durations.append(packet.duration or 0)
         offset, size = packet.pos, packet.size
         self.offsets.append(-1 if offset is None else offset)
@@ -92,6 +100,15 @@ class PacketStore:
         self._total_bytes += size
         if self._total_bytes <= KEPT_BYTES and len(self._kept) < self._max_kept:
             self._kept.append(packet)
+
+    def _unwrapped(self, stamp: int | None) -> int | None:
+        """Count on across the clock's wrap. FFmpeg does so only in a file's first recording."""
+        if stamp is None:
+            return None
+        if self._last_stamp is not None:
+            stamp += round((self._last_stamp - stamp) / _MPEG_CLOCK_TICKS) * _MPEG_CLOCK_TICKS
+        self._last_stamp = stamp
+        return stamp
 
     def keep(self, count: int) -> None:
         """Forget all but the first `count` packets."""

@@ -4,6 +4,7 @@ import json
 import struct
 from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from typing import IO, Any
 
 import pyarrow as pa
@@ -70,7 +71,9 @@ class Writer:
         # Pixels do not compress, and statistics or a dictionary would copy them.
         small = [name for name in schema.names if name not in ARRAY_COLUMNS]
         options = {"compression": "none", "use_dictionary": False, "write_statistics": small}
-        self._writer = pq.ParquetWriter(file, schema, **options)
+        # pyarrow gets a handle of its own, as it copies all that it passes to a Python file.
+        self._sink = pa.OSFile(f"/dev/fd/{file.fileno()}", "wb")
+        self._writer = pq.ParquetWriter(self._sink, schema, **options)
 
     def add(self, record: Record) -> None:
         names = record.keys() & self._as_json
@@ -88,8 +91,9 @@ class Writer:
             self._writer.write_table(pa.Table.from_batches(group))
 
     def close(self) -> None:
-        self._flush()
-        self._writer.close()
+        with closing(self._sink):
+            self._flush()
+            self._writer.close()
 
 
 def read(file: IO[bytes]) -> Iterator[Record]:
