@@ -15,6 +15,7 @@ PARTS = {
     "clips": "per-clip work against torchcodec, decord2, OpenCV, SPDL and the floor",
     "gpu": "NVDEC: kept and fresh decoders, engines, memory, and the GPU peers (needs no Ray)",
     "jobs": "a whole job and a stream, against a DataLoader, plain Ray Data and bare loaders",
+    "archives": "a job over tar, tar.gz, zip and Parquet against loose files: rate, bytes, memory",
     "long": "an hour-long video: spans, memory and cores",
     "start": "from the command to the first clip, with 240,000 and 2.4 million rows",
     "memory": "a worker's memory over 5,000 clips, and the peaks for one large sample",
@@ -22,7 +23,7 @@ PARTS = {
 
 
 def main() -> None:
-    listing = "\n".join(f"  {name:7} {text}" for name, text in PARTS.items())
+    listing = "\n".join(f"  {name:8} {text}" for name, text in PARTS.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,

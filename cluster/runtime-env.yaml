@@ -5,6 +5,7 @@ pip:
     - av>=18.1,<19
     - chardet>=7.8,<8
     - fsspec>=2024.6
+    - indexed_gzip>=1.10,<2
     - lazy-loader>=0.4
     - numpy>=2.0
     - pandas

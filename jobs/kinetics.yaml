@@ -3,11 +3,16 @@
 #
 #   raypipe run --config jobs/kinetics.yaml
 #
-# The manifest is the dataset's own train.csv or val.csv, as shipped. Its times are part of each
-# file's name, as in abcdefghijk_000017_000027.mp4, and are not offsets into the file.
+# The manifest is the dataset's own train.csv or val.csv, and the root is its tar.gz parts, all as
+# shipped. The list's times are part of each file's name, as in abcdefghijk_000017_000027.mp4, and
+# are not offsets into the file.
 manifest: data/kinetics/train.csv
 output: data/kinetics/shards
-# root: data/kinetics/train    # if the clips are not in or just below the manifest's folder
+# Archives beside the list or one folder down are found without a root, and so are unpacked clips.
+# root: "data/kinetics/k400_targz/*/*gz"
+# root: data/kinetics/train
+read:
+  prefer: replacement    # K400's extra archive replaces about 1,400 corrupt clips of the parts
 
 clip:
   sampler: window

@@ -2,11 +2,14 @@
 #
 #   raypipe run --config jobs/vggsound.yaml
 #
-# The manifest is the dataset's own vggsound.csv (or test.csv), as shipped. Relative paths here
-# start at the folder you run from, and MANIFEST, OUT and any flag override this file.
+# The manifest is the dataset's own vggsound.csv (or test.csv), and the root is its 20 tar.gz
+# files, all as shipped. Relative paths here start at the folder you run from, and MANIFEST, OUT
+# and any flag override this file.
 manifest: data/vggsound/vggsound.csv
 output: data/vggsound/shards
-# root: data/vggsound/video    # if the clips are not in or just below the manifest's folder
+# Archives beside the list are found without a root, and so are unpacked clips. Otherwise:
+# root: "data/vggsound/parts/*.tar.gz"
+# root: data/vggsound/video
 
 clip:
   sampler: uniform

@@ -17,6 +17,7 @@ FailureKind = Literal[
     "out-of-range",
     "timeout",
     "crashed",
+    "ambiguous",
 ]
 
 
@@ -47,6 +48,7 @@ class DecodeError(Exception):
     """One file cannot give what was asked of it. A job records this and goes on."""
 
     def __init__(self, kind: FailureKind, path: str, cause: str) -> None:
+        path = str(path)  # A manifest's path may carry a whole video along.
         super().__init__(kind, path, cause)  # pickling rebuilds the error from these
         self.kind, self.path, self.cause = kind, path, cause
 

@@ -21,6 +21,18 @@ MAX_DOWNLOAD_BYTES = 64_000_000_000
 MAX_UNSIZED_DOWNLOAD_BYTES, MAX_UNSIZED_DOWNLOAD_SECONDS = 1_000_000_000, 600
 
 
+MAX_INFLATED_MEMBER_BYTES = 1_000_000_000  # A zip's compressed member is unpacked into memory.
+MAX_SIDECAR_BYTES = 4_000_000
+MAX_GZIP_BLOCK_BYTES = 256_000_000
+
+
+def why_too_expanded(size_bytes: int, packed_bytes: int) -> str:
+    """Say so if data unpacks to far more than any real video does, or else return ""."""
+    if size_bytes <= max(GZIP_RATIO_APPLIES_ABOVE_BYTES, MAX_GZIP_RATIO * packed_bytes):
+        return ""
+    return f"unpacks to {size_bytes:,} bytes, over the limit of {MAX_GZIP_RATIO} times its size"
+
+
 def check_frame_size(path: str, height: int, width: int) -> None:
     if height * width > MAX_FRAME_PIXELS:
         cause = f"a frame of {width}x{height} is over the limit of {MAX_FRAME_PIXELS:,} pixels"

@@ -33,6 +33,11 @@ class ClipRequest(NamedTuple):
     epoch: int = 0
 
 
+def plain_row(row: Row) -> Row:
+    """Return a row whose `path` is only text, as samples have it, with no place attached."""
+    return row | {"path": str(row["path"])}
+
+
 def rename_reserved(columns: Mapping[str, _Value], reserved: Container[str]) -> dict[str, _Value]:
     """Prefix the user's columns whose names raypipe needs, so `video` becomes `manifest_video`."""
     renamed = {}

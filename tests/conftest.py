@@ -42,6 +42,12 @@ def _driver(tmp_path_factory):
         return str(error)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps the indexes of archives out of the user's home."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def standin(_driver):
     """The stand-in driver, with no decoder left from an earlier test."""

@@ -11,7 +11,12 @@ Flag = tuple[str, str, str | None, str]
 
 _OTHER_PRESETS = "cavmae, beats, imagebind, whisper, vggish, vggsound, waveform"
 _CLIP_FLAGS: list[Flag] = [
-    ("--root", "root", "DIR", "where relative paths start (default: the manifest's folder)"),
+    (
+        "--root",
+        "root",
+        "DIR",
+        "the folder or archives of the paths (default: the manifest's folder)",
+    ),
     ("--frames", "clip.frames", "N", "frames per clip; 0 for audio only (default: 16)"),
     ("--fps", "clip.fps", "F", "take frames at this rate, instead of spreading them evenly"),
     ("--size", "clip.size", "N|HxW|native", "scale, and crop the centre (default: 224)"),
@@ -74,7 +79,9 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     run = add("run", "turn a manifest of videos into shards; run it again to resume")
-    run.add_argument("manifest", nargs="?", metavar="MANIFEST", help="a file, folder or 'glob'")
+    run.add_argument(
+        "manifest", nargs="?", metavar="MANIFEST", help="a list, archive, folder or 'glob'"
+    )
     run.add_argument("output", nargs="?", metavar="OUT", help="a folder: local, s3:// or gs://")
     _add_job_flags(run, RUN_FLAGS)
 
@@ -102,7 +109,9 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         command.add_argument("output", metavar="OUT")
         command.add_argument("--json", action="store_true")
 
-    probe = add("probe", "show a file's true frame count, duration, rate and streams")
-    probe.add_argument("videos", nargs="+", metavar="VIDEO")
+    probe = add("probe", "show what a video really holds, or survey all those of a manifest")
+    probe.add_argument("videos", nargs="*", metavar="VIDEO|MANIFEST")
     probe.add_argument("--json", action="store_true", help="one JSON object per line")
+    probe.add_argument("--write", metavar="FILE", help="save the survey as a Parquet manifest")
+    _add_job_flags(probe, [flag for flag in RUN_FLAGS if flag[0] in ("--root", "--address")])
     return parser, commands.choices

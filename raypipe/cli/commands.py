@@ -13,6 +13,7 @@ from raypipe.cli.arguments import RUN_FLAGS
 from raypipe.config import Job
 from raypipe.config.yaml_file import parse_yaml, read_yaml
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, printable
+from raypipe.manifest.loading import is_manifest
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import Output
 from raypipe.shards.summary import summarise
@@ -39,11 +40,11 @@ def job_from(options: Namespace) -> Job:
     given = vars(options)
     clip = settings.get("clip")
     if isinstance(clip, dict):  # these two flags replace the file's way of choosing frames
-        if given["clip.fps"] is not None:
+        if given.get("clip.fps") is not None:
             keeps_window = clip.get("sampler") == "window"
             for name in ("stride",) if keeps_window else ("sampler", "frames"):
                 clip.pop(name, None)
-        if given["clip.frames"] == "0":
+        if given.get("clip.frames") == "0":
             for name in ("sampler", "fps", "stride", "windows"):
                 clip.pop(name, None)
     for name in ("manifest", "output", *(setting for _, setting, _, _ in RUN_FLAGS)):
@@ -58,6 +59,8 @@ def job_from(options: Namespace) -> Job:
         _assign(settings, name.strip(), text if is_text else parse_yaml(text, f"--set {name}"))
     if options.command == "preview" and "manifest" not in settings:
         raise ConfigError("preview needs OUT or MANIFEST, or a --config file that sets a manifest")
+    if options.command == "probe" and "manifest" not in settings:
+        raise ConfigError("probe needs VIDEO or MANIFEST, or a --config file that sets a manifest")
     if options.command == "run" and not ("manifest" in settings and "output" in settings):
         raise ConfigError("run needs MANIFEST and OUT, or a --config file that sets both")
     return Job.from_settings(settings)
@@ -131,7 +134,11 @@ def preview(options: Namespace) -> int:
     from raypipe.cli.preview.samples import preview_manifest, preview_shards
 
     target = Path(options.page or "raypipe-preview.html")
-    is_folder = locations.scheme_of(options.manifest or "") not in locations.HTTP_SCHEMES
+    is_folder = locations.scheme_of(options.manifest or "") in (
+        "",
+        "file",
+        *locations.OBJECT_SCHEMES,
+    )
     if options.manifest and is_folder and ShardLayout.read(open_folder(options.manifest)):
         page = preview_shards(Output.open(options.manifest), options.clips)
         local = locations.local_path(locations.absolute(options.manifest))
@@ -145,6 +152,31 @@ def preview(options: Namespace) -> int:
 
 
 def probe(options: Namespace) -> int:
+    is_for_a_job = options.write or options.root or options.config or options.set or options.address
+    if len(options.videos) > 1 and is_for_a_job:
+        raise ConfigError("a survey takes one manifest; put quotes around a glob")
+    if is_for_a_job or not options.videos:
+        return _survey(options)
+    if len(options.videos) == 1 and is_manifest(options.videos[0]):
+        return _survey(options)
+    return _probe_videos(options)
+
+
+def _survey(options: Namespace) -> int:
+    from raypipe.cli import census
+    from raypipe.distributed.batch.survey import survey
+
+    options.manifest = options.videos[0] if options.videos else None
+    destination = census.destination(options.write) if options.write else None
+    manifest, outcomes = survey(job_from(options))
+    counts = census.count(manifest, outcomes)
+    print(json.dumps(counts) if options.json else census.describe(counts), flush=True)
+    if destination:
+        census.write(manifest, outcomes, *destination)
+    return 0
+
+
+def _probe_videos(options: Namespace) -> int:
     from raypipe.cli.probe import describe, probe
 
     exit_status = 0

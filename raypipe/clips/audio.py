@@ -102,6 +102,7 @@ def compute_audio(plan: AudioPlan, media: MediaFile) -> Array:
         if plan.end_seconds < math.inf:
             waveform[round((plan.end_seconds - start_seconds) * rate) :] = 0
         windows.append(plan.features(waveform))
+        del waveform  # An hour of it is larger than its features, which are about to be copied.
     audio = stack(windows)
     limits.check_bytes(media.name, audio.nbytes)
     return audio

@@ -24,15 +24,15 @@ from raypipe.config.base import DecoderChoice
 from raypipe.decode.decoder import Decoder, Frames, check_decoder_name, choose_decoder
 from raypipe.decode.demux.source import Source
 from raypipe.errors import ConfigError, DecodeError, WarnOnce, cuda_errors_as_gpu_errors
+from raypipe.manifest import ManifestReader
 from raypipe.manifest.keys import KeyWatch
 from raypipe.manifest.python_rows import (
     RowLike,
     as_row,
     has_key,
-    rows_from_python,
     unused_times_warning,
 )
-from raypipe.sample import ClipRequest, Row, Sample
+from raypipe.sample import ClipRequest, Row, Sample, plain_row
 from raypipe.synthetic import clip_bytes
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class ClipLoader:
         return vars(self) | {"_transforms": None}
 
     def __call__(self, row: RowLike, epoch: int = 0) -> Sample:
-        """Load one path, URL or manifest row. A bad file raises `DecodeError`."""
+        """Load one path, URL, manifest row or video's bytes. A bad file raises `DecodeError`."""
         request = self._request(row, epoch)
         clip = self._read_clip(request, self._choose_decoder(), Source(request.row["path"]))
         self._files.close()  # Only `map` knows that another span of the file may follow.
@@ -104,12 +104,12 @@ class ClipLoader:
         demuxed and have their audio computed meanwhile, so that the engine never waits for that.
 
         Args:
-            rows: Paths, URLs or manifest rows.
+            rows: Paths, URLs, manifest rows or videos' bytes.
             epoch: Selects the random draws.
             threads: How many clips decode at once, each on a decoder of its own.
         """
         if isinstance(rows, Sized):  # Only all the rows together show which keys clash.
-            rows = rows_from_python(rows, None, ManifestOptions())
+            rows = ManifestReader(None, ManifestOptions(), self.spec.frames == 0).read_rows(rows)
         requests = (self._request(row, epoch) for row in rows)
         return (outcome for _, outcome in self.load_each(requests, threads))
 
@@ -191,7 +191,7 @@ class ClipLoader:
                 arrays = transforms.augment(arrays, request)
             if self.spec.windows == 1:
                 arrays = {name: array[0, ...] for name, array in arrays.items()}
-            sample = request.row | arrays | values | clip.facts
+            sample = plain_row(request.row) | arrays | values | clip.facts
             if transforms:
                 sample = transforms.finish(sample, request.epoch)
             return map_arrays(as_numpy, sample) if self._arrays == "numpy" else sample

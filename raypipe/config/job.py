@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -30,6 +30,16 @@ Layout = Literal["auto", "table", "list", "multilabel", "dali"]
 
 def _location(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
+
+
+def _manifest(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike) and value:
+        return _location(value)
+    if hasattr(value, "columns"):
+        return value
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return list(value)
+    raise ValueError(f"should be a path, a list of paths or rows, or a table, not {value!r:.100}")
 
 
 def _fraction(value: Any) -> Any:
@@ -71,6 +81,12 @@ class ManifestOptions(Settings):
     """Builds a file's name from the row, as in "{label}/{youtube_id}_{start:06d}.mp4"."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """The file's encoding, such as "cp1251", if it is not Unicode or Windows-1252."""
+    label_from_folder: bool = False
+    """Take each video's `label` from the name of the folder that it is in."""
+    prefer: Annotated[str, Field(min_length=1)] | None = None
+    """If a row matches several members of archives, take the one with this text in its path."""
+    index_dir: Location | None = None
+    """Where the indexes of archives are kept. The default is a job's output, or else ~/.cache."""
 
     @model_validator(mode="after")
     def _refuse_two_columns_for_one_edge(self) -> Self:
@@ -84,7 +100,8 @@ class ManifestOptions(Settings):
 class Job(Settings):
     """Everything that `run` and `stream` need. See docs/settings.md."""
 
-    manifest: Location
+    manifest: Annotated[Any, BeforeValidator(_manifest)]
+    """A path, a URL or a glob. In Python, also a list of paths or rows, or a table."""
     output: Location | None = None
     """Only `run` needs one."""
     root: Location | None = None
@@ -117,6 +134,11 @@ class Job(Settings):
     """A Ray cluster to join. The default is the one this job was submitted to, if any."""
     progress: bool = True
     ray_logs: bool = False
+
+    @property
+    def manifest_name(self) -> str:
+        """What messages call the manifest."""
+        return self.manifest if isinstance(self.manifest, str) else "the manifest"
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:

@@ -75,7 +75,7 @@ class Worker:
         """Add an answer's outcome, if it has one, and its times to Ray's metrics."""
         if isinstance(answer.outcome, DecodeError):
             self._failures.inc(tags={"kind": answer.outcome.kind})
-        elif answer.outcome:
+        elif answer.outcome and "decoder" in answer.outcome:
             self._clips.inc(tags={"decoder": answer.outcome["decoder"]})
         for stage, seconds in answer.seconds.items():
             if seconds > 0:

@@ -1,4 +1,4 @@
-"""Tells a manifest's format from its contents, and reads Parquet, JSON and JSON Lines."""
+"""Tells a manifest's format from its contents, and reads JSON and JSON Lines."""
 
 import gzip
 import io
@@ -12,10 +12,12 @@ from typing import Any
 from raypipe import limits
 from raypipe.config import ManifestOptions
 from raypipe.manifest.delimited import read_text_table
-from raypipe.manifest.table import ManifestProblem, Table, check_size, looks_like_media, shared
+from raypipe.manifest.table import ManifestProblem, Table, check_size, looks_like_media
+from raypipe.storage.archives.kinds import looks_like_archive
 from raypipe.storage.text import decode_text
 
 _JSON_OPENING = re.compile(r'\s*(\{\s*["}]|\[\s*["{\[\]])')
+SPREADSHEET = "it is a spreadsheet; save it as CSV"
 _TOO_DEEP = f"it is nested deeper than the limit of {limits.MAX_NESTING} levels"
 
 
@@ -23,9 +25,13 @@ def read_table(data: bytes, location: str, options: ManifestOptions) -> Table:
     if data.startswith(b"\x1f\x8b"):
         data = _unpack(data)
     if data.startswith(b"PAR1"):
-        return _parquet(data)
+        from raypipe.manifest.parquet import read_whole_parquet  # This loads pyarrow.
+
+        return read_whole_parquet(io.BytesIO(data))
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-        raise ManifestProblem("it is a spreadsheet or an archive; save it as CSV")
+        raise ManifestProblem(SPREADSHEET)
+    if looks_like_archive(data[:512]):
+        raise ManifestProblem("it is an archive, and that cannot be read from a pipe")
     check_size(max(data.count(b"\n"), data.count(b"\r")))
     try:
         text = decode_text(data, options.encoding, "set read.encoding, or save the file as UTF-8")
@@ -50,26 +56,6 @@ def _unpack(packed: bytes) -> bytes:
     return data
 
 
-def _parquet(data: bytes) -> Table:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-        check_size(file.metadata.num_rows, file.metadata.num_columns)
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        if sum(group.total_byte_size for group in groups) > limits.MAX_MANIFEST_BYTES:
-            raise ManifestProblem(
-                f"it unpacks to over the limit of {limits.MAX_MANIFEST_BYTES:,} bytes"
-            )
-        table = file.read()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ManifestProblem(f"cannot read it as Parquet: {error}") from None
-    names = [name for name in table.column_names if not name.startswith("__index_level_")]
-    columns = {name: shared(table[name].to_pylist()) for name in names}
-    return Table(columns, range(1, table.num_rows + 1), "row")
-
-
 def _documents(text: str) -> Iterator[tuple[int, Any]]:
     """Yield (line, value) for any number of JSON documents one after another, as in JSON Lines."""
     decoder, skip_space = json.JSONDecoder(), re.compile(r"[\s,]*").match
@@ -85,12 +71,12 @@ def _documents(text: str) -> Iterator[tuple[int, Any]]:
             raise ManifestProblem(f"line {line}: {_TOO_DEEP}") from None
         except ValueError:  # Python refuses to convert thousands of digits.
             raise ManifestProblem(f"line {line}: a number is too long") from None
-        if offset - start > 2 * limits.MAX_NESTING and _is_too_deep(document):
+        if offset - start > 2 * limits.MAX_NESTING and is_too_deep(document):
             raise ManifestProblem(f"line {line}: {_TOO_DEEP}")
         yield line, document
 
 
-def _is_too_deep(document: Any) -> bool:
+def is_too_deep(document: Any) -> bool:
     level = [document]
     for _ in range(limits.MAX_NESTING + 1):
         if not (level := [each for each in level if type(each) in (dict, list)]):

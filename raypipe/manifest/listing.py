@@ -5,48 +5,66 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from raypipe.errors import warn
-from raypipe.manifest.table import AUDIO_EXTENSIONS, VIDEO_EXTENSIONS, ManifestProblem
-from raypipe.storage import locations, remote
-from raypipe.storage.folder import open_folder
+from raypipe.manifest.table import ManifestProblem, media_extensions
+from raypipe.storage import locations
+from raypipe.storage.archives.kinds import kind_by_name
+from raypipe.storage.folder import list_remote
 
 _WILDCARD = re.compile(r"[*?\[]")
-_MANIFEST_EXTENSIONS = ("csv", "tsv", "txt", "json", "jsonl", "parquet", "gz")
+MANIFEST_EXTENSIONS = ("csv", "tsv", "txt", "json", "jsonl", "parquet", "gz")
+_DOCUMENT_EXTENSIONS = ("md", "pdf", "jpg", "jpeg", "png", "xlsx", "docx", "ods", "npz", "pt")
 _MAX_KINDS_NAMED = 8
 
 
-def list_media(location: str, audio_files: bool) -> tuple[str, list[str]] | None:
-    """Return a base folder and the sorted names of the media under it, or None for a manifest."""
-    extensions = {*VIDEO_EXTENSIONS, *(AUDIO_EXTENSIONS if audio_files else ())}
+class Listing(NamedTuple):
+    """The files in a folder, or those that match a glob."""
+
+    base: str
+    names: list[str]
+    """Relative to `base`, and sorted."""
+    extension: str = ""
+    """The one that a glob names, unless it is a manifest's."""
+
+    def paths(self, extensions: Collection[str]) -> list[str]:
+        """Return the full paths of the files with these extensions, without the hidden ones."""
+        names = (name for name in self.names if is_wanted(name, extensions))
+        return locations.join_all(self.base, names)
+
+    def possible_archives(self) -> list[str]:
+        """Return the files whose names do not rule out an archive."""
+        ruled_out = {*MANIFEST_EXTENSIONS, *_DOCUMENT_EXTENSIONS} - {"gz"}
+        return self.paths(set(map(_extension, self.names)) - ruled_out)
+
+
+def list_files(location: str) -> Listing | None:
+    """List a folder or a glob, or return None for a single file."""
     scheme = locations.scheme_of(location)
     bare, options = locations.split_options(location) if scheme else (location, "")
-    is_folder = not scheme and os.path.isdir(location)
+    if not scheme and os.path.isdir(location):
+        return Listing(location, sorted(_walk(location)))
     wildcard = scheme not in locations.HTTP_SCHEMES and _WILDCARD.search(bare)
-
-    if wildcard and not (is_folder or os.path.exists(location)):
+    if wildcard and not os.path.exists(location):
         # A folder such as "clips [2024]" is meant as it is, where it exists.
         base = os.path.dirname(bare[: wildcard.start()])
         parts = bare[len(base) :].lstrip("/").split("/")
         while not scheme and len(parts) > 1 and os.path.isdir(os.path.join(base, parts[0])):
             base = os.path.join(base, parts.pop(0))
-        if (named := _extension(parts[-1])).isalnum() and named not in _MANIFEST_EXTENSIONS:
-            extensions = {named}
-        base += options
-        names = _matching(base, parts)
-    elif not is_folder and _extension(bare) in VIDEO_EXTENSIONS + AUDIO_EXTENSIONS:
-        if not remote.exists(location):
-            raise ManifestProblem("no such file or folder")
-        return locations.parent(location), [location]
-    elif is_folder:
-        base, names = location, list(_walk(location))
-    elif scheme in locations.OBJECT_SCHEMES and _extension(bare) not in _MANIFEST_EXTENSIONS:
-        base, names = location, list(open_folder(location).list(recursive=True))
-        if not names:
-            return None
-    else:
-        return None
-    return base, _keep_media(names, extensions)
+        named = _extension(parts[-1])
+        named = named if named.isalnum() and named not in MANIFEST_EXTENSIONS else ""
+        return Listing(base + options, sorted(_matching(base + options, parts)), named)
+    is_file = _extension(bare) in {*MANIFEST_EXTENSIONS, *media_extensions(audio_files=True)}
+    if locations.has_folders(location) and not is_file and not kind_by_name(location):
+        names = list_remote(location, recursive=True)
+        return Listing(location, sorted(names)) if names else None
+    return None
+
+
+def list_top_levels(folder: str) -> Listing:
+    """List the files in a folder and in its subfolders. It may be a whole disk, so no deeper."""
+    return Listing(folder, sorted(_matching(folder, ["*"]) + _matching(folder, ["*", "*"])))
 
 
 def _matching(base: str, parts: list[str]) -> list[str]:
@@ -55,7 +73,7 @@ def _matching(base: str, parts: list[str]) -> list[str]:
     pattern, is_deep = "/".join(parts), "**" in parts
     listed: Iterable[str]
     if locations.scheme_of(base):
-        listed = open_folder(base).list(recursive=is_deep or len(parts) > 1)
+        listed = list_remote(base, recursive=is_deep or len(parts) > 1)
     elif is_deep:  # `glob` would follow a looping link, and list each file dozens of times.
         listed = _walk(base) if os.path.isdir(base) else ()
     else:
@@ -66,19 +84,27 @@ def _matching(base: str, parts: list[str]) -> list[str]:
     return list(filter(re.compile(glob_translate(simple)).match, listed))
 
 
-def _keep_media(names: list[str], extensions: Collection[str]) -> list[str]:
-    """Return the media files in order, and say what else there was."""
+def is_hidden(name: str) -> bool:
+    """Whether a file is hidden, or is litter that an operating system has left."""
+    parts = name.split("/")
+    return any(part == "__MACOSX" or (part[:1] == "." and part != "..") for part in parts)
+
+
+def is_wanted(name: str, extensions: Collection[str]) -> bool:
+    return _extension(name) in extensions and not is_hidden(name)
+
+
+def keep_media(names: list[str], extensions: Collection[str], remedy: str) -> list[str]:
+    """Return the media files, and say what else there was."""
     media, skipped = [], defaultdict(list)
-    for name in sorted(names):
-        is_hidden = any(part.startswith(".") for part in name.split("/"))
-        if _extension(name) in extensions and not is_hidden:
+    for name in names:
+        if is_wanted(name, extensions):
             media.append(name)
         else:
-            skipped["hidden" if is_hidden else _extension(name)].append(name)
+            skipped["hidden" if is_hidden(name) else _extension(name)].append(name)
     kinds = sorted(skipped.values(), key=len, reverse=True)
     examples = [f"{len(each):,} like {each[0]!r}" for each in kinds[:_MAX_KINDS_NAMED]]
     summary = f"skipped {len(names) - len(media):,} of {len(names):,} files as hidden or not video"
-    remedy = "to take such files, list them in a manifest, or give a glob such as 'DIR/**/*.EXT'"
     note = f"{summary} ({', '.join(examples)}); {remedy}"
     if not media:
         raise ManifestProblem("no video files found" + (f"; {note}" if skipped else ""))

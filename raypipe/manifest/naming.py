@@ -9,8 +9,9 @@ from typing import Any
 
 from raypipe.manifest import table as names
 from raypipe.manifest.numbers import mark_of_whole_seconds, parse_seconds
+from raypipe.manifest.roots import Root
 from raypipe.manifest.table import ManifestProblem, Table, find_column, folded, looks_like_media
-from raypipe.storage import locations, remote
+from raypipe.storage import locations
 
 _ALIASES = {
     "id": names.ID_NAMES,
@@ -20,6 +21,8 @@ _ALIASES = {
     "end": names.END_NAMES,
 }
 _FOLDERS = ("", "{label}/", "{split}/", "{split}/{label}/", "video/", "videos/")
+_AUDIO_FOLDERS = ("", "audio/", "{split}/")
+_YOUTUBE_PAGE = re.compile(r"https?://((www\.|m\.)?youtube\.com|youtu\.be)/")
 _PROBED_ROWS = 16
 
 
@@ -66,7 +69,7 @@ def _is_video_file(cell: str) -> bool:
     return not is_link and cell.rpartition(".")[2].lower() in names.VIDEO_EXTENSIONS
 
 
-def dataset_pattern(table: Table, base: str) -> Pattern | None:
+def dataset_pattern(table: Table, root: Root, audio_files: bool) -> Pattern | None:
     """Return how a known dataset names its files: the first way under which some are found."""
     present = {folded(name) for name in table.columns}
     has_paths = "contenturl" in present
@@ -77,7 +80,9 @@ def dataset_pattern(table: Table, base: str) -> Pattern | None:
     elif {"videoid", "wav", "videopath"} <= present:  # CAV-MAE, whose video_path is a folder
         candidates = ["{id}.mp4"]
     elif present & set(names.ID_NAMES) and not present & set(names.PATH_NAMES) - {"url"}:
-        if "url" in present and not present & set(names.YOUTUBE_ID_NAMES):
+        # A link to a YouTube page, as Panda-70M has beside its ids, is not the video's file.
+        links_to_pages = any(map(_YOUTUBE_PAGE.match, media))
+        if "url" in present and not (present & set(names.YOUTUBE_ID_NAMES) or links_to_pages):
             return None
         if any(map(_is_video_file, media)):  # A column of real paths says more than an id does.
             return None
@@ -90,15 +95,18 @@ def dataset_pattern(table: Table, base: str) -> Pattern | None:
             files.reverse()
         files += ["{id}_{start:d}.mp4", "{id}_{start:d}_{end:d}.mp4", "{id}.mp4", "Y{id}.mp4"]
         candidates = [folder + file for file in files for folder in _FOLDERS]
+        if (audio_files or "positivelabels" in present) and not has_paths:
+            stems = [*(file.removesuffix(".mp4") for file in files), "Y{id}_{start:.3f}_{end:.3f}"]
+            files = [f"{stem}.{extension}" for stem in stems for extension in ("wav", "flac")]
+            candidates += [folder + file for file in files for folder in _AUDIO_FOLDERS]
     else:
         return None
 
-    step = max(1, len(table) // _PROBED_ROWS)
-    sample = table.take(sorted({*range(len(table))[:_PROBED_ROWS], *range(0, len(table), step)}))
+    sample = table.sample(_PROBED_ROWS)
     patterns = (Pattern(text, table.columns) for text in candidates)
     usable = [pattern for pattern in patterns if all(pattern.columns.values())]
     for pattern in usable:
         with suppress(ManifestProblem):  # a column that this pattern needs has gaps
-            if remote.first_existing(locations.join_all(base, pattern.names(sample))):
+            if root.has_any(pattern.names(sample)):
                 return pattern
     return None if has_paths else usable[0]

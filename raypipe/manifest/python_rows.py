@@ -1,19 +1,23 @@
-"""Rows that are passed in Python: paths, dicts, a pandas DataFrame or an Arrow table."""
+"""Rows that are passed in Python: paths, bytes, dicts, a pandas DataFrame or an Arrow table."""
 
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from raypipe.config import ManifestOptions
-from raypipe.errors import ConfigError, warn
-from raypipe.manifest import spans
-from raypipe.manifest.keys import default_key, tell_apart
-from raypipe.manifest.rows import manifest_from_table
-from raypipe.manifest.table import YOUTUBE_ID_NAMES, ManifestProblem, Table, find_column
-from raypipe.sample import COMPUTED_COLUMNS, Row, rename_reserved
-from raypipe.storage import locations
+import numpy as np
 
-RowLike = str | os.PathLike[str] | Mapping[str, Any]
+from raypipe.config import ManifestOptions
+from raypipe.errors import warn
+from raypipe.manifest import spans
+from raypipe.manifest.embedded import bytes_in
+from raypipe.manifest.keys import default_key, tell_apart
+from raypipe.manifest.table import YOUTUBE_ID_NAMES, Table, find_column
+from raypipe.sample import COMPUTED_COLUMNS, Row, rename_reserved
+from raypipe.storage.lookup import split_inside
+from raypipe.storage.places import VideoPath, path_of_bytes
+
+_BYTES_KEYS = ("path", "bytes", "video", "mp4")
+RowLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Mapping[str, Any]
 
 
 def has_key(given: RowLike) -> bool:
@@ -22,16 +26,28 @@ def has_key(given: RowLike) -> bool:
 
 def as_row(given: RowLike) -> Row:
     """Complete one path or dict. Without a key of its own, it is named after its file and span."""
-    given = given if isinstance(given, Mapping) else {"path": given}
+    given = _with_path_for_bytes(given if isinstance(given, Mapping) else {"path": given})
     if not isinstance(given.get("path"), str | os.PathLike):
-        raise TypeError("expected a path, a URL, or a row with a `path`")
+        raise TypeError("expected a path, a URL, a video's bytes, or a row with a `path`")
     row = rename_reserved(given, COMPUTED_COLUMNS) | {"path": os.fspath(given["path"])}
     for edge in ("start", "end"):
         if row.get(edge) != row.get(edge):  # NaN, which is how pandas writes a missing value
             del row[edge]
     if not has_key(given):
-        row["key"] = default_key(os.path.basename(row["path"]), row.get("start"), row.get("end"))
+        path = row["path"]
+        name = path.name if isinstance(path, VideoPath) else (split_inside(path) or [path])[-1]
+        row["key"] = default_key(os.path.basename(name), row.get("start"), row.get("end"))
     return row
+
+
+def _with_path_for_bytes(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Move a video's bytes into the row's `path`, so that they are not copied into the sample."""
+    for key in _BYTES_KEYS:
+        if (data := bytes_in(cell := given.get(key))) is not None:
+            name = (cell if isinstance(cell, dict) else given).get("path")
+            path = path_of_bytes(data, name if isinstance(name, str) else None)
+            return {each: value for each, value in given.items() if each != key} | {"path": path}
+    return given
 
 
 def as_rows(given: Iterable[RowLike]) -> list[Row]:
@@ -65,14 +81,13 @@ def _needs_roles(items: list[Any], options: ManifestOptions) -> bool:
     names = list(map(str, items[0]))
     edges = spans.plain_edges(names, find_column(names, YOUTUBE_ID_NAMES) is not None)
     has_other_pair = all(edges.values()) and list(edges) != list(edges.values())
-    return bool(options.columns or options.pattern or (has_other_pair and not has_key(items[0])))
+    is_unclear = "path" not in _with_path_for_bytes(items[0])
+    is_unclear |= has_other_pair and not has_key(items[0])
+    return bool(options.columns or options.pattern or is_unclear)
 
 
-def rows_from_python(
-    given: Any, root: str | os.PathLike[str] | None, options: ManifestOptions
-) -> list[Row]:
-    """Complete a table or an iterable of rows. Relative paths start at `root`, if it is given."""
-    base = locations.absolute(os.fspath(root or "."))
+def table_or_items(given: Any, options: ManifestOptions) -> Table | list[RowLike]:
+    """Return a table whose columns still need their roles, or else rows that `as_rows` takes."""
     if hasattr(given, "to_pydict"):
         columns = given.to_pydict()
     elif hasattr(given, "notna"):
@@ -84,15 +99,12 @@ def rows_from_python(
     else:
         if given and (warning := unused_times_warning(given[0])):
             warn(warning)
-        rows = as_rows(given)
-        return [row | {"path": locations.join(base, row["path"])} for row in rows] if root else rows
+        return list(given)
+    cells = {str(name): list(map(_plain, column)) for name, column in columns.items()}
+    return Table(cells, range(len(given)), "row")
 
-    # A table's columns get their roles as those of a manifest file do.
-    cells = {
-        str(name): [os.fspath(cell) if isinstance(cell, os.PathLike) else cell for cell in column]
-        for name, column in columns.items()
-    }
-    try:
-        return manifest_from_table(Table(cells, range(len(given)), "row"), base, options).rows()
-    except ManifestProblem as problem:
-        raise ConfigError(f"the table: {problem}") from None
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, np.ndarray) and cell.dtype == object:  # a list that came through pandas
+        return [each.tolist() if isinstance(each, np.ndarray) else each for each in cell]
+    return os.fspath(cell) if isinstance(cell, os.PathLike) else cell

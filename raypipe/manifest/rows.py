@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable
+import posixpath
 from typing import Any
 
 from raypipe.config import ManifestOptions
@@ -12,38 +12,68 @@ from raypipe.manifest import table as names
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.keys import default_key, make_unique, safe_key
 from raypipe.manifest.naming import Pattern, dataset_pattern
-from raypipe.manifest.table import ManifestProblem, Table, find_column, folded, looks_like_media
+from raypipe.manifest.roots import Root, choose_root
+from raypipe.manifest.table import (
+    LOCATED,
+    ManifestProblem,
+    Table,
+    find_column,
+    folded,
+    looks_like_media,
+)
 from raypipe.sample import COMPUTED_COLUMNS, rename_reserved
 from raypipe.storage import locations
+from raypipe.storage.archives.members import Member
+from raypipe.storage.places import VideoPath
 
 _RESERVED = {"key", "path", "label", "start", "end", *COMPUTED_COLUMNS}
 _PROBED_ROWS = 50
 
 
-def manifest_from_listing(base: str, file_names: list[str]) -> Manifest:
-    return _with_keys({"path": locations.join_all(base, file_names)}, None, base)
+def manifest_from_table(
+    table: Table, root: Root, options: ManifestOptions, audio_files: bool = False
+) -> Manifest:
+    def some_names(root: Root) -> list[str]:
+        sample, pattern = table.sample(_PROBED_ROWS), _pattern(table, root, options, audio_files)
+        return _file_names(sample, root, pattern, _roles(table, options, pattern))
 
-
-def manifest_from_table(table: Table, base: str, options: ManifestOptions) -> Manifest:
     if not table:
         raise ManifestProblem("it has no rows")
-    pattern = _pattern(table, base, options)
+    pattern = None
+    if LOCATED not in table.columns:
+        root = choose_root(root, options.prefer, some_names)
+        pattern = _pattern(table, root, options, audio_files)
     roles = _roles(table, options, pattern)
+    _warn_of_unused_times(table, options, pattern, roles)
     if "spans" in roles:
         table = spans.one_row_per_span(table, roles)
 
-    file_names: Iterable[str]
-    if pattern:
-        file_names = pattern.names(table)
-    else:
-        file_names = table.convert(roles["path"], functools.partial(_typed_name, base))
-    columns: dict[str, list[Any]] = {"path": locations.join_all(base, file_names)}
-    if "label" in roles:
+    paths = table.columns.get(LOCATED) or root.locate(_file_names(table, root, pattern, roles))
+    columns: dict[str, list[Any]] = {"path": paths}
+    if options.label_from_folder:
+        columns["label"] = list(map(folder_name, paths))
+    elif "label" in roles:
         columns["label"] = table.columns[roles["label"]]
     columns |= spans.read_spans(table, roles)
     renamed = rename_reserved(table.columns, _RESERVED.difference(roles.values()))
     columns |= {name: column for name, column in renamed.items() if name not in roles.values()}
-    return _with_keys(columns, table.columns[roles["key"]] if "key" in roles else None, base)
+    return _with_keys(columns, table.columns[roles["key"]] if "key" in roles else None, root.base)
+
+
+def folder_name(path: str) -> str | None:
+    """Return the name of the folder that a video is in. In an archive it may be in none."""
+    bare = locations.split_options(path)[0]
+    if isinstance(path, VideoPath):
+        bare = path.place.entry.name if isinstance(path.place, Member) else path.name
+    return posixpath.basename(posixpath.dirname(bare)) or None
+
+
+def _file_names(
+    table: Table, root: Root, pattern: Pattern | None, roles: dict[str, str]
+) -> list[str]:
+    if pattern:
+        return list(pattern.names(table))
+    return table.convert(roles["path"], functools.partial(_typed_name, root.base))
 
 
 def _with_keys(columns: dict[str, list[Any]], given: list[Any] | None, base: str) -> Manifest:
@@ -55,8 +85,11 @@ def _with_keys(columns: dict[str, list[Any]], given: list[Any] | None, base: str
     def relative(path: str) -> str:
         return (path if path[0] == "/" else locations.split_options(path)[0]).removeprefix(prefix)
 
+    def name_of(path: str) -> str:
+        return path.name if isinstance(path, VideoPath) else relative(path)
+
     keys = [
-        default_key(relative(path), start, end) if key in (None, "") else safe_key(str(key))
+        default_key(name_of(path), start, end) if key in (None, "") else safe_key(str(key))
         for path, start, end, key in zip(paths, starts, ends, chosen, strict=True)
     ]
     make_unique(keys, lambda at: f"{chosen[at]} {relative(paths[at])} {starts[at]} {ends[at]}")
@@ -66,9 +99,11 @@ def _with_keys(columns: dict[str, list[Any]], given: list[Any] | None, base: str
     return Manifest({"key": keys, **filled})
 
 
-def _pattern(table: Table, base: str, options: ManifestOptions) -> Pattern | None:
+def _pattern(
+    table: Table, root: Root, options: ManifestOptions, audio_files: bool
+) -> Pattern | None:
     if options.pattern is None:
-        return None if options.columns.get("path") else dataset_pattern(table, base)
+        return None if options.columns.get("path") else dataset_pattern(table, root, audio_files)
     try:
         pattern = Pattern(options.pattern, table.columns)
     except ValueError as error:
@@ -83,22 +118,20 @@ def _pattern(table: Table, base: str, options: ManifestOptions) -> Pattern | Non
 def _roles(table: Table, options: ManifestOptions, pattern: Pattern | None) -> dict[str, str]:
     """Return which column is the path, key, label, start, end and list of spans."""
     find = functools.partial(find_column, table.columns)
-    roles = {
-        "path": None if pattern else _path_column(table),
-        "key": find(("key",)),
-        "label": find(names.LABEL_NAMES),
-        "spans": spans.spans_column(table),
-    }
-    # In a list of YouTube ids the times refer to the upload, and the file is cut from it already.
-    has_ids = find(names.YOUTUBE_ID_NAMES) is not None
-    edges = spans.plain_edges(table.columns, has_ids)
-    named_by = set(pattern.columns.values()) if pattern else set()
-    if not (pattern and (has_ids or edges["start"] in named_by)):
-        roles |= edges
+    roles = {"path": None if pattern else path_column(table), "label": find(names.LABEL_NAMES)}
+    if not table.describes_files:
+        roles |= {"key": find(("key",)), "spans": spans.spans_column(table)}
+        # In a list of YouTube ids the times refer to the upload, and the file is cut from it.
+        has_ids = find(names.YOUTUBE_ID_NAMES) is not None
+        edges = spans.plain_edges(table.columns, has_ids)
+        if not (pattern and (has_ids or edges["start"] in pattern.columns.values())):
+            roles |= edges
     for role in options.columns:  # A role that is asked for replaces the others that give its edge.
         if role in spans.TIME_ROLES:
             roles.pop("start" if role.startswith("start") else "end", None)
     for role, name in options.columns.items():
+        if role == "path" and LOCATED in table.columns:
+            continue
         roles[role] = name and (name if name in table.columns else find((folded(name),)))
         if name and not roles[role]:
             raise ManifestProblem(f"it has no column {name!r}; {suggestion(name, table.columns)}")
@@ -107,14 +140,23 @@ def _roles(table: Table, options: ManifestOptions, pattern: Pattern | None) -> d
             f"none of its columns ({', '.join(table.columns)}) names a video; "
             "name one `path`, or set read.columns.path or read.pattern"
         )
-    found = {role: name for role, name in roles.items() if name}
-    is_cut_already = find(names.START_NAMES) in named_by
+    if options.label_from_folder:
+        del roles["label"]
+    return {role: name for role, name in roles.items() if name}
+
+
+def _warn_of_unused_times(
+    table: Table, options: ManifestOptions, pattern: Pattern | None, roles: dict[str, str]
+) -> None:
+    named_by = set(pattern.columns.values()) if pattern else set()
+    is_cut_already = find_column(table.columns, names.START_NAMES) in named_by
     if not is_cut_already and not options.columns.keys() & set(spans.TIME_ROLES):
-        spans.warn_of_unused_times(table, found)
-    return found
+        spans.warn_of_unused_times(table, roles)
 
 
-def _path_column(table: Table) -> str | None:
+def path_column(table: Table) -> str | None:
+    if LOCATED in table.columns:
+        return LOCATED
     heads = {name: column[:_PROBED_ROWS] for name, column in table.columns.items()}
     with_media = [name for name, cells in heads.items() if any(map(looks_like_media, cells))]
     return (

@@ -4,11 +4,13 @@ Only plainly named columns are used unasked. Any other that looks like a time ge
 ignoring it would silently take the whole file.
 """
 
+import ast
 import functools
 import itertools
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from raypipe.errors import warn
@@ -158,20 +160,53 @@ def _seconds(role: str, mark: str | None, table: Table, cell: Any) -> float | No
 
 def spans_column(table: Table) -> str | None:
     """Return the column that lists several [start, end] pairs for each file, if there is one."""
-    name = find_column(table.columns, ("spans", "clips"))
+    name = find_column(table.columns, ("spans", "clips", "timestamp", "timestamps"))
     first = next(filter(None, table.columns[name]), "") if name else ""
     return name if str(first).replace(" ", "").startswith("[[") else None
 
 
 def one_row_per_span(table: Table, roles: dict[str, str]) -> Table:
-    """Repeat each row for its listed spans, and point the roles `start` and `end` at those."""
+    """Repeat each row for its listed spans, and point the roles `start` and `end` at those.
+
+    A column that has one element for each span, such as a list of captions, is dealt out too.
+    """
     listed = table.convert(roles["spans"], _pairs)
     check_size(sum(map(len, listed)), len(table.columns))
     longer = table.take([at for at, pairs in enumerate(listed) for _ in pairs])
+    counts = [0 if pairs == [[None, None]] else len(pairs) for pairs in listed]
+    for name, cells in table.columns.items():
+        is_own = name in (roles["spans"], "times", "indices")
+        if not is_own and (elements := _parallel_elements(name, cells, counts)):
+            longer.columns[name] = elements
     for at, edge in enumerate(("start", "end")):
         roles[edge] = f"{roles['spans']} {edge}"
         longer.columns[roles[edge]] = [pair[at] for pairs in listed for pair in pairs]
     return longer
+
+
+def _parallel_elements(name: str, cells: list[Any], counts: list[int]) -> list[Any] | None:
+    """Return an element for each span, or None unless every row lists as many as it has spans."""
+    if not _as_list(next(filter(None, cells), None)):
+        return None
+    lists = list(map(_as_list, cells))
+    fitting = [len(each) == count for each, count in zip(lists, counts, strict=True) if each]
+    if all(fitting) and all(
+        each is not None for each, cell in zip(lists, cells, strict=True) if cell
+    ):
+        filled = (each or [None] * max(1, count) for each, count in zip(lists, counts, strict=True))
+        return list(itertools.chain.from_iterable(filled))
+    if sum(fitting) >= len(fitting) / 2:
+        warn(f"{name!r} does not always list one value for each span, so each span gets all of it")
+    return None
+
+
+def _as_list(cell: Any) -> list[Any] | None:
+    """Read a list, or text that holds one as JSON or as Python prints it."""
+    if isinstance(cell, str) and cell.startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return list(parse(cell))
+    return cell if isinstance(cell, list) else None
 
 
 def _pairs(cell: Any) -> list[Any]:

@@ -41,6 +41,8 @@ ID_NAMES = (*YOUTUBE_ID_NAMES, "videoid")
 LABEL_NAMES = ("label", "labels", "positivelabels", "class", "category")
 START_NAMES = ("start", "startseconds", "startsec", "starttime", "timestart")
 END_NAMES = ("end", "endseconds", "endsec", "endtime", "timeend")
+LOCATED = "\0located"
+"""The column of a table whose videos are found already. It holds each one's full path."""
 
 
 class ManifestProblem(Exception):
@@ -60,6 +62,8 @@ class Table:
     separator: str = ""
     counts_from_end: bool = False
     """Whether a negative start or end has DALI's meaning."""
+    describes_files: bool = False
+    """Whether the columns came with the files, so that their times and keys are only facts."""
 
     @classmethod
     def from_records(cls, records: Iterable[tuple[int, dict[str, Any]]], **facts: Any) -> Self:
@@ -78,6 +82,21 @@ class Table:
             lines.extend(numbers)
         return cls(columns, lines, **facts)
 
+    @classmethod
+    def joined(cls, tables: Iterable[Self]) -> Self:
+        """Put tables one after another, whatever columns each has."""
+        columns: dict[str, list[Any]] = {}
+        rows = 0
+        for table in tables:
+            check_size(rows + len(table), len(columns.keys() | table.columns.keys()))
+            for name in table.columns:
+                if name not in columns:
+                    columns[name] = [None] * rows
+            for name, column in columns.items():
+                column += table.columns.get(name) or [None] * len(table)
+            rows += len(table)
+        return cls(columns, range(1, rows + 1), "row")
+
     def __len__(self) -> int:
         return len(self.lines)
 
@@ -85,13 +104,18 @@ class Table:
         columns = {name: [column[at] for at in rows] for name, column in self.columns.items()}
         return replace(self, columns=columns, lines=[self.lines[at] for at in rows])
 
+    def sample(self, count: int) -> Self:
+        """Return the first `count` rows, and about as many from all through the table."""
+        step = max(1, len(self) // count)
+        return self.take(sorted({*range(len(self))[:count], *range(0, len(self), step)}))
+
     def convert(self, name: str, conversion: Callable[[Any], _Value]) -> list[_Value]:
         """Map a column. A ValueError becomes a problem that names the row."""
         remembering = functools.lru_cache(_CHUNK_ROWS)(conversion)
         values: list[_Value] = []
         try:
             for cell in self.columns[name]:
-                values.append(remembering(cell) if isinstance(cell, str) else conversion(cell))
+                values.append(remembering(cell) if type(cell) is str else conversion(cell))
         except ValueError as error:
             where = f"{self.unit} {self.lines[len(values)]}"
             raise ManifestProblem(f"{where}: {name}: {error}") from None
@@ -128,12 +152,16 @@ def chunks(items: Iterable[_Value]) -> Iterator[list[_Value]]:
 def shared(cells: Iterable[Any]) -> list[Any]:
     """Return the cells, with one object for equal texts, such as labels."""
     seen: dict[str, str] = {}
-    return [seen.setdefault(cell, cell) if isinstance(cell, str) else cell for cell in cells]
+    return [seen.setdefault(cell, cell) if type(cell) is str else cell for cell in cells]
 
 
 def folded(name: str) -> str:
     """Return a column's name without case, spaces, punctuation or a unit in brackets."""
     return re.sub(r"[(\[](s|sec|seconds)[)\]]|[\W_]", "", name.lower())
+
+
+def media_extensions(audio_files: bool) -> set[str]:
+    return {*VIDEO_EXTENSIONS, *(AUDIO_EXTENSIONS if audio_files else ())}
 
 
 def looks_like_media(cell: object) -> bool:

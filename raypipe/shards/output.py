@@ -16,6 +16,7 @@ from raypipe.shards.receipts import RECEIPTS, Receipt, checksum, receipt_name, s
 from raypipe.storage.folder import FileFacts, Folder, open_folder
 
 FAILURES_FILE = "_failures.jsonl"
+INDEX_FOLDER = "_index"
 SHARD_NAME = re.compile(rf"shard-(\d{{5,}})\.({'|'.join(BY_EXTENSION)})")
 _RECEIPT_NAME = re.compile(r"shard-\d{5,}\.(json|suspect)")
 _PARALLEL_READS = 16

@@ -70,6 +70,8 @@ def _set_extras_aside(record: Record, row: Row, arrays: list[str]) -> None:
             continue
         if isinstance(value, VALUE_COLUMNS.get(name, ())) or (name in row and value is row[name]):
             continue
+        if name == "path" and isinstance(value, str) and value == row["path"]:
+            continue
         if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
             raise JobError(f"a transform's key must be letters, digits, _ and -, not {name!r}")
         try:

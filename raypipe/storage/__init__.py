@@ -1,1 +1,1 @@
-"""Local disks, `s3://` and `gs://` through `pyarrow.fs`, and reading over `http(s)://`."""
+"""Where bytes are: files and URLs through `pyarrow.fs` or HTTP, archives, and Parquet cells."""

@@ -165,6 +165,11 @@ class ObjectFolder(Folder):
         with_retries(url, upload)
 
 
+def list_remote(url: str, recursive: bool) -> list[str]:
+    """List the files under a URL of any store that has folders."""
+    return list(ObjectFolder(url).list(recursive=recursive))
+
+
 def open_folder(location: str | os.PathLike[str]) -> Folder:
     location = locations.absolute(os.fspath(location))
     scheme = locations.scheme_of(location)

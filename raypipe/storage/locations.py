@@ -15,13 +15,33 @@ _OPTIONS = re.compile(r"\?(?:endpoint_override|region|scheme|project_id|allow_\w
 _needs_care = re.compile(r"^[/~.]|/[/.]|/$").search
 HTTP_SCHEMES = ("http", "https")
 OBJECT_SCHEMES = ("s3", "gs", "gcs")
-READABLE_SCHEMES = ("", *HTTP_SCHEMES, *OBJECT_SCHEMES)
+INSIDE = "::"
+"""Stands between a file and the name of a video within it, as in `videos.tar::cats/1.mp4`."""
 
 
 def scheme_of(location: str) -> str:
     """Return a URL's scheme in lower case, or "" for a path."""
     found = _SCHEME.match(location)
     return found[1].lower() if found else ""
+
+
+def is_readable_scheme(scheme: str) -> bool:
+    if scheme in ("", *HTTP_SCHEMES, *OBJECT_SCHEMES):
+        return True
+    import fsspec
+
+    return scheme.removeprefix("fsspec+") in fsspec.available_protocols()
+
+
+def has_folders(location: str) -> bool:
+    """Whether this is a URL of a store that can list its files, as a web server cannot."""
+    return scheme_of(location) not in ("", *HTTP_SCHEMES)
+
+
+def extension_of(location: str) -> str:
+    """Return the last extension in lower case, without its dot."""
+    bare = split_options(location)[0] if scheme_of(location) else location
+    return os.path.splitext(bare)[1][1:].lower()
 
 
 def local_path(location: str) -> str | None:
@@ -39,14 +59,20 @@ def split_options(url: str) -> tuple[str, str]:
 
 
 def absolute(location: str) -> str:
-    path = local_path(location)
-    return location if path is None else os.path.abspath(os.path.expanduser(path))
+    if (path := local_path(location)) is None:
+        return location
+    # A member's name is only text, so a ".." in it must not lead out of its archive.
+    file, mark, member = path.partition(INSIDE)
+    return os.path.abspath(os.path.expanduser(file + mark)) + member.rstrip("/")
 
 
 def join(folder: str, name: str) -> str:
     """`name` inside an absolute `folder`, unless it is absolute itself."""
     if scheme_of(name) or name.startswith(("/", "~/")):
         return absolute(name)
+    if INSIDE in name:
+        file, _, member = name.partition(INSIDE)
+        return join(folder, file + "\0").replace("\0", INSIDE + member)
     if not scheme_of(folder):
         # Collapsing ".." would be wrong behind a symbolic link.
         joined = os.path.join(folder, name)
@@ -67,4 +93,4 @@ def parent(location: str) -> str:
         return os.path.dirname(location)
     bare, options = split_options(location)
     folder = bare.rstrip("/").rpartition("/")[0]
-    return folder + options if scheme_of(bare) in OBJECT_SCHEMES else folder
+    return folder + options if has_folders(bare) else folder

@@ -4,9 +4,7 @@ from collections.abc import Callable
 
 from fsspec.spec import AbstractBufferedFile
 
-from raypipe import heartbeat
-from raypipe.errors import StorageError
-from raypipe.storage.retry import with_retries
+from raypipe.storage.retry import read_exactly
 
 BLOCK_BYTES = 8 << 20
 _CACHE = {"cache_type": "blockcache", "cache_options": {"maxblocks": 4}}
@@ -20,16 +18,4 @@ class RangedFile(AbstractBufferedFile):  # type: ignore[misc]
         self._read_range = read_range
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        count = min(end, self.size) - start
-
-        def request() -> bytes:
-            # A short answer would otherwise pass for a truncated video.
-            if len(data := self._read_range(start, count)) != count:
-                raise OSError(f"got {len(data)} of {count} bytes")
-            return data
-
-        heartbeat.beat()
-        try:
-            return with_retries(self.path, request) if count > 0 else b""
-        except (FileNotFoundError, PermissionError) as error:
-            raise StorageError(f"{self.path}: it went away while it was being read") from error
+        return read_exactly(self.path, self._read_range, start, min(end, self.size) - start)

@@ -8,12 +8,13 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, Any
 
 from raypipe import heartbeat, limits
+from raypipe.errors import ConfigError
 from raypipe.storage import locations
 from raypipe.storage.retry import with_retries
 
@@ -29,12 +30,17 @@ class TooLargeError(ValueError):
     """A download is past a limit. Trying again would not help."""
 
 
+class NoRangesError(ValueError):
+    """A web server gives only whole files."""
+
+
 def object_filesystem(url: str) -> tuple[Any, str]:
     """The `pyarrow.fs` file system for an object-store URL, and the path within it."""
     bare, options = locations.split_options(url)
     scheme, _, rest = bare.partition("://")
     if scheme.lower() not in locations.OBJECT_SCHEMES:
-        raise ValueError(f"{scheme}:// is not supported")
+        filesystem = _connect_fsspec(scheme.lower(), rest.partition("/")[0], os.getpid())
+        return filesystem, filesystem.handler.fs._strip_protocol(url.removeprefix("fsspec+"))
     authority, _, key = rest.partition("/")
     filesystem = _connect(f"{scheme.lower()}://{authority}{options}", os.getpid())
     return filesystem, f"{authority.rpartition('@')[2]}/{key}".rstrip("/")
@@ -45,6 +51,20 @@ def _connect(bucket_url: str, process_id: int) -> Any:
     import pyarrow.fs
 
     return with_retries(bucket_url, lambda: pyarrow.fs.FileSystem.from_uri(bucket_url)[0])
+
+
+@functools.cache
+def _connect_fsspec(scheme: str, authority: str, process_id: int) -> Any:
+    import pyarrow.fs
+
+    if not locations.is_readable_scheme(scheme):
+        raise ValueError(f"{scheme}:// is not supported")
+    protocol = scheme.removeprefix("fsspec+")
+    try:
+        return pyarrow.fs.FileSystem.from_uri(f"fsspec+{protocol}://{authority}")[0]
+    except ImportError as error:
+        remedy = "pip install 'raypipe[hf]'" if protocol == "hf" else error
+        raise ConfigError(f"{protocol}:// needs a package that is missing: {remedy}") from None
 
 
 def open_remote(url: str, max_download_bytes: int = limits.MAX_DOWNLOAD_BYTES) -> IO[bytes]:
@@ -92,6 +112,8 @@ def exists(location: str) -> bool:
         filesystem, path = object_filesystem(location)
         found = with_retries(location, lambda: filesystem.get_file_info(path))
         return bool(found.type.name != "NotFound")
+    except ConfigError:
+        raise
     except (FileNotFoundError, ValueError):
         return False
     except PermissionError:
@@ -147,19 +169,38 @@ def _open_http(url: str, max_bytes: int) -> IO[bytes]:
         if size_bytes is None or size_bytes <= WHOLE_FILE_BYTES:  # or the server has no ranges
             stated_bytes = size_bytes or int(response.headers.get("Content-Length", 0))
             return _download(response, stated_bytes, max_bytes)
+    return RangedFile(url, size_bytes, functools.partial(_read_http_range, url))
 
-    def read_range(start: int, count: int) -> bytes:
-        with _get(url, start, count) as part:
-            if not part.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-                raise OSError("the server did not honour a range request")
-            data = bytearray()
-            for chunk in part.iter_content(count):
-                data += chunk
-                if len(data) > count:  # The answer need not ever end.
-                    break
-            return bytes(data)
 
-    return RangedFile(url, size_bytes, read_range)
+def _read_http_range(url: str, start: int, count: int) -> bytes:
+    with _get(url, start, count) as part:
+        if not part.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+            raise OSError("the server did not honour a range request")
+        data = bytearray()
+        for chunk in part.iter_content(count):
+            data += chunk
+            if len(data) > count:  # The answer need not ever end.
+                break
+        return bytes(data)
+
+
+def open_ranges(url: str) -> tuple[int, str, Callable[[int, int], bytes]]:
+    """Return a URL's size, a text that changes when the file does, and `read(start, count)`."""
+    if locations.scheme_of(url) in locations.HTTP_SCHEMES:
+        with _get(url, 0, 1) as response:
+            headers, is_empty = response.headers, response.status_code == 416
+        if not (stated := re.search(r"/(\d+)$", headers.get("Content-Range", ""))) and not is_empty:
+            raise NoRangesError("its server takes no range requests; download it first")
+        version = headers.get("ETag") or headers.get("Last-Modified", "")
+        return int(stated[1]) if stated else 0, version, functools.partial(_read_http_range, url)
+    filesystem, path = object_filesystem(url)
+    if not (facts := filesystem.get_file_info(path)).is_file:
+        raise FileNotFoundError(errno.ENOENT, "no such file", url)
+    if hasattr(filesystem, "handler"):  # An open fsspec file would read megabytes ahead.
+        fetch = functools.partial(filesystem.handler.fs.cat_file, path)
+        return facts.size, str(facts.mtime_ns), lambda at, count: fetch(start=at, end=at + count)
+    file = filesystem.open_input_file(path)
+    return facts.size, str(facts.mtime_ns), lambda at, count: file.read_at(count, at)
 
 
 def _download(response: "requests.Response", stated_bytes: int, max_bytes: int) -> IO[bytes]:

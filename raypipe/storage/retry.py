@@ -15,7 +15,9 @@ _FINAL_ANSWERS = ("ACCESS_DENIED", "PERMISSION_DENIED", "INVALID_ACCESS_KEY", "N
 
 
 def _may_pass(error: BaseException) -> bool:
-    is_final = isinstance(error, _ABOUT_ONE_FILE) or any(x in str(error) for x in _FINAL_ANSWERS)
+    if isinstance(error, (*_ABOUT_ONE_FILE, StorageError)):  # The latter has had its retries.
+        return False
+    is_final = any(answer in str(error) for answer in _FINAL_ANSWERS)
     return isinstance(error, OSError) and not is_final
 
 
@@ -36,7 +38,23 @@ def with_retries(url: str, request: Callable[[], _Result]) -> _Result:
     )
     try:
         return retrying(request)
-    except _ABOUT_ONE_FILE:
+    except (*_ABOUT_ONE_FILE, StorageError):
         raise
     except OSError as error:
         raise StorageError(f"{url}: {' '.join(str(error).split())}") from error
+
+
+def read_exactly(url: str, read: Callable[[int, int], bytes], start: int, count: int) -> bytes:
+    """Call `read(start, count)` with retries, on a file that is known to hold that range."""
+
+    def request() -> bytes:
+        # A short answer would otherwise pass for a truncated video.
+        if len(data := read(start, count)) != count:
+            raise OSError(f"got {len(data)} of {count} bytes")
+        return data
+
+    heartbeat.beat()
+    try:
+        return with_retries(url, request) if count > 0 else b""
+    except _ABOUT_ONE_FILE as error:
+        raise StorageError(f"{url}: it went away while it was being read") from error

@@ -9,7 +9,7 @@ import torch
 
 from raypipe.arrays import Array, as_tensor, is_array
 from raypipe.errors import DecodeError
-from raypipe.sample import Row, Sample, rename_reserved
+from raypipe.sample import Row, Sample, plain_row, rename_reserved
 
 Batch = dict[str, Any]
 _OWN_KEYS = ("row", "ok", "error", "epoch", "audio_lengths")
@@ -27,7 +27,7 @@ def flag_failed(error: DecodeError, number: int, row: Row, blank: Sample) -> Sam
     # Where a user's transform changes a column's type, the blank shows what it becomes.
     kept = {
         name: value
-        for name, value in row.items()
+        for name, value in plain_row(row).items()
         if blank.get(name) is None or isinstance(value, type(blank[name]))
     }
     return flag_loaded(blank | kept, number) | {"ok": False, "error": f"{error.kind}: {error}"}

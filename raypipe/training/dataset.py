@@ -4,7 +4,7 @@ import copy
 import operator
 import os
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -15,8 +15,7 @@ from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec, ManifestOptions
 from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, DecodeError
-from raypipe.manifest import read_manifest
-from raypipe.manifest.python_rows import RowLike, rows_from_python
+from raypipe.manifest import ManifestLike, ManifestReader
 from raypipe.sample import Row, Sample
 from raypipe.training.batches import blank_candidates, flag_failed, flag_loaded
 from raypipe.training.failures import FailureLog
@@ -27,11 +26,11 @@ class ClipDataset(Dataset[Sample]):
     """Samples as `ClipLoader` gives them, with `row`, `ok` and `error`. Batch them with `collate`.
 
     Args:
-        manifest: What `read_manifest` takes, or rows, paths, a DataFrame or an Arrow table.
+        manifest: Anything that `read_manifest` takes.
         spec: What a sample holds.
         decoder: "cpu", "nvdec" or "auto". NVDEC needs workers that are spawned, not forked.
         device: Where the frames and the audio go.
-        root: Where relative paths start.
+        root: The folder or the archives in which relative paths start.
         options: How to read the manifest.
         errors: With "flag", a clip that fails has zeros for its arrays and is not `ok`. With
             "raise", it raises `DecodeError`. The first few flagged clips are also warned of.
@@ -42,7 +41,7 @@ class ClipDataset(Dataset[Sample]):
 
     def __init__(
         self,
-        manifest: str | os.PathLike[str] | Iterable[RowLike],
+        manifest: ManifestLike,
         spec: ClipSpec | None = None,
         decoder: DecoderChoice = "cpu",
         device: str | torch.device = "cpu",
@@ -55,10 +54,8 @@ class ClipDataset(Dataset[Sample]):
             raise ConfigError(f"errors should be 'flag' or 'raise', not {errors!r}")
         self._loader, self._errors = ClipLoader(spec, decoder, device), errors
         spec = self._loader.spec
-        if isinstance(manifest, str | os.PathLike):
-            rows = read_manifest(manifest, root, options, audio_files=spec.frames == 0)
-        else:
-            rows = rows_from_python(manifest, root, options or ManifestOptions())
+        reader = ManifestReader(root, options or ManifestOptions(), audio_files=spec.frames == 0)
+        rows = reader.read_rows(manifest)
         if errors == "flag" and rows:  # A wrong root would otherwise give nothing but zeros.
             find_videos([row["path"] for row in rows], max_failed=0, root_setting="root")
         # The rows share one buffer, as forked workers would copy every Python object they touch.

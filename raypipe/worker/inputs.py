@@ -7,7 +7,9 @@ from raypipe import limits
 from raypipe.clips.chunks import Chunks, chunk_seconds, split_rows
 from raypipe.config import Job
 from raypipe.errors import ConfigError
-from raypipe.manifest import Manifest, load_manifest
+from raypipe.manifest import Manifest, ManifestReader
+from raypipe.storage.archives.index import default_index_dir
+from raypipe.storage.archives.indexer import Indexer
 from raypipe.worker.preflight import check_settings
 from raypipe.worker.supervisor import run_in_children
 from raypipe.worker.work import CountChunks
@@ -24,10 +26,14 @@ class JobInput(NamedTuple):
     """The length of a long video's chunks, or None if this job splits nothing."""
 
     @classmethod
-    def load(cls, job: Job) -> Self:
+    def load(cls, job: Job, indexer: Indexer | None = None) -> Self:
         """Read the manifest, or raise `ConfigError`. No video is opened."""
-        manifest = load_manifest(job.manifest, job.root, job.read, job.clip.frames == 0)
-        check_settings(job.clip, manifest, job.manifest)
+        indexer = indexer or Indexer(job.read.index_dir or default_index_dir(), job.progress)
+        reader = ManifestReader(job.root, job.read, job.clip.frames == 0, indexer=indexer)
+        manifest = reader.read(job.manifest)
+        check_settings(job.clip, manifest, job.manifest_name)
+        # The job travels to other processes, which have no use for a table that is in memory.
+        job = job.model_copy(update={"manifest": job.manifest_name})
         return cls(job, manifest, chunk_seconds(job.clip, job.split_seconds, len(manifest)))
 
     def split(self, chunks: Chunks | None = None) -> Manifest:

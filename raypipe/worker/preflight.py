@@ -36,8 +36,9 @@ def check_settings(clip: ClipSpec, manifest: Manifest, name: str) -> None:
         limit = f"the limit is {limits.MAX_SAMPLE_BYTES:,}"
         raise ConfigError(f"every sample would take {size_bytes:,} bytes, and {limit}")
     urls = (path for path in manifest.columns["path"] if not path.startswith("/"))
-    for scheme in set(map(locations.scheme_of, urls)).difference(locations.READABLE_SCHEMES):
-        raise ConfigError(f"{name}: videos at {scheme}:// cannot be read")
+    for scheme in set(map(locations.scheme_of, urls)):
+        if not locations.is_readable_scheme(scheme):
+            raise ConfigError(f"{name}: videos at {scheme}:// cannot be read")
     if (column := str(clip.sampler)) in ("times", "indices"):
         cells = manifest.columns.get(column, [None])
         for key, cell in zip(manifest.columns["key"], cells, strict=False):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from raypipe.errors import DecodeError, JobError, printable
 from raypipe.storage import locations, remote
+from raypipe.storage.places import InMemory, VideoPath
 
 _REMEDY = "keep it on a file system that all nodes share, or in s3:// or gs://"
 _SHARED_DISK_LAG_SECONDS = 65  # NFS may cache a folder's listing for a minute.
@@ -38,17 +39,20 @@ def find_videos(
     paths: list[str], max_failed: float, root_setting: str = "--root"
 ) -> LocalVideos | None:
     """Look for some of the videos, and raise `JobError` if none is where the manifest says."""
-    probed = paths[:_PROBED_ROWS] + paths[_PROBED_ROWS :: max(1, len(paths) // (2 * _PROBED_ROWS))]
-    found = remote.first_existing(probed)
+    files = [path.place.file if isinstance(path, VideoPath) else path for path in paths]
+    files = list(filter(None, files))
+    probed = files[:_PROBED_ROWS] + files[_PROBED_ROWS :: max(1, len(files) // (2 * _PROBED_ROWS))]
+    found = remote.first_existing(list(dict.fromkeys(probed)))
     if found and found.startswith("/"):
-        local = [path for path in paths if path.startswith("/")]
+        local = [file for file in files if file.startswith("/")]
         ends = [os.path.dirname(min(local)), os.path.dirname(max(local))]
         return LocalVideos(os.path.commonpath(ends), found)
-    if found or max_failed == 1 or len(paths) < _MIN_ROWS_FOR_ROOT_CHECK:
+    is_in_memory = any(isinstance(getattr(path, "place", None), InMemory) for path in paths)
+    if found or is_in_memory or max_failed == 1 or len(paths) < _MIN_ROWS_FOR_ROOT_CHECK:
         return None
     raise JobError(
         f"the first videos are all missing, such as {printable(paths[0])}; "
-        f"set {root_setting} to the folder that the manifest's paths start at"
+        f"set {root_setting} to the folder or the archives that the manifest's paths start at"
     )
 
 

@@ -59,6 +59,10 @@ class Supervisor:
             # The child works ahead, so this clip is only a suspect until it has been tried alone.
             return self._ask_alone(requests[0])
 
+    def answer_all(self, requests: Sequence[ClipRequest]) -> list[Answer]:
+        starts = range(len(requests))
+        return [self.answer_first(requests[at : at + _MAX_REQUESTS_AHEAD]) for at in starts]
+
     def _ask(self, requests: Sequence[ClipRequest]) -> Answer:
         try:
             return self._ready_child().answer_first(requests, self._timeout_seconds)
@@ -136,7 +140,7 @@ def run_in_children(
 
     def work_through(first: int, supervisor: Supervisor) -> None:
         requests = [ClipRequest(row) for row in rows[first::count]]
-        answers = [supervisor.answer_first(requests[at:]) for at in range(len(requests))]
+        answers = supervisor.answer_all(requests)
         outcomes[first::count] = [answer.outcome for answer in answers]
         for answer in answers:
             warn_once(answer.warnings)

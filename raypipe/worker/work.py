@@ -8,6 +8,7 @@ from typing import Self
 
 from raypipe.clips.chunks import count_chunks
 from raypipe.clips.loader import ClipLoader
+from raypipe.clips.survey import survey_file
 from raypipe.config import ClipSpec, Job
 from raypipe.config.base import DecoderChoice
 from raypipe.errors import DecodeError
@@ -68,4 +69,21 @@ class CountChunks:
                 yield Answer(error, {})
 
 
-Work = LoadClips | CountChunks
+@dataclass
+class Survey:
+    """Answers with the facts about each row's file."""
+
+    spec: ClipSpec
+
+    def prepare(self, decoder: DecoderChoice) -> None:
+        pass
+
+    def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
+        for row, _ in requests:
+            try:
+                yield Answer(survey_file(self.spec, row["path"]), {})
+            except DecodeError as error:
+                yield Answer(error, {})
+
+
+Work = LoadClips | CountChunks | Survey

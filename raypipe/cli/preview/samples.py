@@ -46,4 +46,4 @@ def preview_manifest(job: Job, count: int) -> str:
     ]
     samples = [each for each in outcomes if not isinstance(each, DecodeError)]
     summary = f"{len(rows):,} clips from {len(manifest):,} rows, of which {len(failures):,} failed"
-    return render(job.manifest, summary, job.clip.model_dump(mode="json"), samples, failures)
+    return render(job.manifest_name, summary, job.clip.model_dump(mode="json"), samples, failures)

@@ -61,6 +61,7 @@ class MediaFile:
             self._source = source if isinstance(source, Source) else Source(source)
             stack.callback(self._source.close)
             self.name, self.identity = self._source.name, self._source.identity
+            self.size_bytes = self._source.size_bytes
             self.container = stack.enter_context(self._source.open_container(quickly, audio))
             if self.container.format.name in _TEXT_FORMATS:
                 raise DecodeError("unreadable", self.name, "it is a text file")

@@ -13,8 +13,10 @@ from av.container import InputContainer
 
 from raypipe import heartbeat
 from raypipe.decode.demux.sps import usual_format
-from raypipe.errors import DecodeError, raise_if_out_of_memory
+from raypipe.errors import ConfigError, DecodeError, raise_if_out_of_memory
 from raypipe.storage import locations, remote
+from raypipe.storage.archives.kinds import looks_like_archive
+from raypipe.storage.lookup import place_of
 
 SourceLike = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
@@ -35,9 +37,9 @@ class Source:
         self._owned = True
         self._file: IO[bytes]
         if isinstance(source, str | os.PathLike):
-            self.name = os.fspath(source)
+            self.name = str(path := os.fspath(source))
             with heartbeat.waiting_for_storage():
-                self._file = self._open(locations.local_path(self.name))
+                self._file = self._open(path)
         elif isinstance(source, bytes | bytearray | memoryview):
             self.name, self._file = bytes_name, io.BytesIO(source)
         elif hasattr(source, "read"):
@@ -53,17 +55,26 @@ class Source:
         """For a path or URL, this stays equal until the file changes. For bytes it is None."""
         if isinstance(source, str | os.PathLike):
             changed_ns = os.fstat(self._descriptor).st_mtime_ns if self._descriptor else None
-            self.identity = (self.name, self.size_bytes, changed_ns)
+            self.identity = (self.name, self.size_bytes, changed_ns, getattr(source, "place", None))
         if not self.size_bytes:
             self.close()
             raise DecodeError("empty", self.name, "the file is empty")
+        # FFmpeg would play all the MPEG streams in a tar as one video.
+        if looks_like_archive(self.read_at(0, 512)):
+            self.close()
+            cause = "it is an archive, not a video; give it as the manifest, or as the root"
+            raise DecodeError("unreadable", self.name, cause)
 
-    def _open(self, path: str | None) -> IO[bytes]:
+    def _open(self, location: str) -> IO[bytes]:
         try:
-            if path is None:
+            if place := place_of(location):
+                return place.open(self.name)
+            if (path := locations.local_path(location)) is None:
                 return remote.open_remote(self.name)
             # Without O_NONBLOCK, opening a named pipe would wait for a writer for ever.
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except ConfigError:
+            raise
         except remote.TooLargeError as error:
             raise DecodeError("too-large", self.name, str(error)) from None
         except ValueError as error:

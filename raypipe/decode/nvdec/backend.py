@@ -11,7 +11,8 @@ from raypipe.decode.geometry import Framing
 from raypipe.decode.nvdec.damage import listen_for_damage
 from raypipe.decode.nvdec.driver import RefusedError
 from raypipe.decode.nvdec.session import CodedFrame, Session, borrow_session
-from raypipe.decode.nvdec.surfaces import surface_format, surface_layout, to_rgb
+from raypipe.decode.nvdec.support import surface_format
+from raypipe.decode.nvdec.surfaces import surface_layout, to_rgb
 from raypipe.decode.plan import DecodePlan, Run, plan_runs
 from raypipe.errors import cuda_errors_as_gpu_errors
 

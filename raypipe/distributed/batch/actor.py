@@ -1,8 +1,9 @@
-"""The one Ray Data operator: a shard's rows in, the shard written, a receipt out."""
+"""The actors of the one Ray Data operator. Each takes a task, and gives back one small result."""
 
 import pickle
 import time
 import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +12,7 @@ import pyarrow as pa
 from raypipe.distributed.actor import Worker, WorkerConfig
 from raypipe.errors import DecodeError
 from raypipe.manifest import Manifest
-from raypipe.sample import ClipRequest
+from raypipe.sample import ClipRequest, Row
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.reader import read_records
 from raypipe.shards.receipts import Receipt
@@ -36,7 +37,7 @@ class Destination(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One shard to write."""
+    """One shard to write, or as many rows to survey."""
 
     shard: int
     packed_rows: bytes
@@ -51,31 +52,53 @@ class Task(NamedTuple):
         packed = zlib.compress(pickle.dumps(rows), level=1)
         return cls(shard, packed, len(earlier.failures if earlier else rows), earlier)
 
+    def rows(self) -> list[Row]:
+        manifest: Manifest = pickle.loads(zlib.decompress(self.packed_rows))
+        return manifest.rows()
 
-class ShardActor:
-    """Writes whole shards. `tally` is the handle of the actor that counts progress, or None."""
 
-    def __init__(self, config: WorkerConfig, destination: Destination, tally: Any) -> None:
-        self._worker, self._destination, self._tally = Worker(config), destination, tally
-        self._unseen_marker = destination.marker
-        self._tallied_at = 0.0
+class TaskActor(ABC):
+    def __init__(self, config: WorkerConfig) -> None:
+        self._worker = Worker(config)
+
+    @abstractmethod
+    def work(self, task: Task) -> Any: ...
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         """Give exactly one row back, so that a task which Ray repeats cannot double or lose any."""
-        result: Receipt | Exception
         try:
-            if self._unseen_marker:
-                wait_for_marker(self._unseen_marker, str(self._destination.folder))
-                self._unseen_marker = None
-            result = self.write_shard(pickle.loads(batch["task"][0].as_py()))
+            result = self.work(pickle.loads(batch["task"][0].as_py()))
         except Exception as error:  # noqa: BLE001 - the driver raises it, without Ray's wrapping
             result = portable(error)
         return pa.table({"result": [pickle.dumps((result, self._worker.warnings))]})
 
+
+class SurveyActor(TaskActor):
+    def work(self, task: Task) -> tuple[int, list[Any]]:
+        """Return the task's number, and each row's outcome."""
+        queue = [ClipRequest(row) for row in task.rows()]
+        return task.shard, [self._worker.load_first(queue[at:]).outcome for at in range(len(queue))]
+
+
+class ShardActor(TaskActor):
+    """Writes whole shards. `tally` is the handle of the actor that counts progress, or None."""
+
+    def __init__(self, config: WorkerConfig, destination: Destination, tally: Any) -> None:
+        super().__init__(config)
+        self._destination, self._tally = destination, tally
+        self._unseen_marker = destination.marker
+        self._tallied_at = 0.0
+
+    def work(self, task: Task) -> Receipt:
+        if self._unseen_marker:
+            wait_for_marker(self._unseen_marker, str(self._destination.folder))
+            self._unseen_marker = None
+        return self.write_shard(task)
+
     def write_shard(self, task: Task) -> Receipt:
         """Load each of the shard's rows, feed it to a `ShardWriter`, and commit."""
         folder, layout, schema, _, refused = self._destination
-        rows = pickle.loads(zlib.decompress(task.packed_rows)).rows()
+        rows = task.rows()
         keys_to_try = {row["key"] for row in (task.earlier.failures if task.earlier else rows)}
         keys_to_load = keys_to_try.difference(refused)
         queue = [ClipRequest(row) for row in rows if row["key"] in keys_to_load]

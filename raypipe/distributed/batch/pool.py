@@ -9,13 +9,11 @@ import ray
 import ray.data
 
 from raypipe.distributed import ray_private
-from raypipe.distributed.actor import WorkerConfig
-from raypipe.distributed.batch.actor import Destination, ShardActor, Task
+from raypipe.distributed.batch.actor import Task, TaskActor
 from raypipe.distributed.batch.sizing import PoolSize
 from raypipe.distributed.capacity import actor_options, on_node, own_node_id
 from raypipe.errors import JobError, WarnOnce
 from raypipe.shards.progress import Counts, Tally
-from raypipe.shards.receipts import Receipt
 
 _SHORT_SHARD_ROWS = 32
 
@@ -35,13 +33,9 @@ def read_tally(tally: Any) -> Counts:
 
 
 def run_tasks(
-    tasks: Sequence[Task],
-    pool: PoolSize,
-    config: WorkerConfig,
-    destination: Destination,
-    tally: Any,
-) -> Generator[Receipt, None, None]:
-    """Yield each shard's receipt as it is published. A bad machine raises its error."""
+    tasks: Sequence[Task], pool: PoolSize, actor: type[TaskActor], *actor_arguments: Any
+) -> Generator[Any, None, None]:
+    """Yield each task's result as it ends. A bad machine raises its error."""
     # Each task is a block, as a block is Ray's unit of work.
     dataset = ray.data.from_blocks([pa.table({"task": [pickle.dumps(task)]}) for task in tasks])
     context = dataset.context
@@ -67,8 +61,8 @@ def run_tasks(
         max_tasks_in_flight_per_actor=queued,
     )
     dataset = dataset.map_batches(
-        ShardActor,
-        fn_constructor_args=(config, destination, tally),
+        actor,
+        fn_constructor_args=actor_arguments,
         batch_size=1,
         batch_format="pyarrow",
         compute=compute,

@@ -10,13 +10,15 @@ from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine
 from raypipe.distributed import ray_private
 from raypipe.distributed.cluster import check_address, cluster_address, ray_session
+from raypipe.distributed.indexing import indexer_for
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError, printable
 from raypipe.shards import lock, resume
 from raypipe.shards.layout import ShardLayout
-from raypipe.shards.output import FAILURES_FILE, Output, Report
+from raypipe.shards.output import FAILURES_FILE, INDEX_FOLDER, Output, Report
 from raypipe.shards.progress import Progress
 from raypipe.shards.records import RecordFormat
 from raypipe.shards.summary import describe_bytes
+from raypipe.storage import locations
 from raypipe.storage.folder import open_folder
 from raypipe.worker import preflight
 from raypipe.worker.inputs import JobInput
@@ -46,8 +48,8 @@ def run(job: Job) -> Report:
     """
     if job.output is None:
         raise ConfigError("output: is required to run a job")
-    inputs = JobInput.load(job)
     folder = open_folder(job.output)
+    inputs = JobInput.load(job, indexer_for(job, locations.join(folder.location, INDEX_FOLDER)))
     layout = ShardLayout.of(job, inputs.manifest, inputs.chunk_seconds)
     output = resume.existing_output(job, folder, layout)
     if output is None or _shards_to_write(job, output):
@@ -151,7 +153,7 @@ def _write_shards(
         # These import Ray, which reads its settings then, so they come after `ray_session`.
         from raypipe.distributed.actor import WorkerConfig
         from raypipe.distributed.batch import pool, sizing
-        from raypipe.distributed.batch.actor import Destination, Task
+        from raypipe.distributed.batch.actor import Destination, ShardActor, Task
 
         earlier = output.finished.get
         tasks = [Task.of(at, manifest.take(layout.rows_of(at)), earlier(at)) for at in shards]
@@ -169,7 +171,7 @@ def _write_shards(
         retrying = {task.shard for task in tasks if task.earlier}
         unfinished = functools.partial(pool.read_tally, tally)
         progress = stack.enter_context(Progress(sum(clips.values()), job.progress, unfinished))
-        receipts = pool.run_tasks(tasks, size, config, destination, tally)
+        receipts = pool.run_tasks(tasks, size, ShardActor, config, destination, tally)
         listed_at = time.monotonic()
         for receipt in stack.enter_context(closing(receipts)):
             check_lock()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from raypipe.config import Job
 from raypipe.distributed.cluster import connect_until_exit
+from raypipe.distributed.indexing import indexer_for
 from raypipe.distributed.ray_private import TrainDataset
 from raypipe.errors import ConfigError
 from raypipe.training.order import Order
@@ -54,7 +55,7 @@ def stream(
             raise ConfigError(
                 f"{name} should be a whole number from 1 to {_MAX_ARGUMENT:,}, not {value!r}"
             )
-    inputs = JobInput.load(job)
+    inputs = JobInput.load(job, indexer_for(job))
     videos = find_videos(inputs.manifest.columns["path"], job.max_failed)
     manifest = inputs.split()
     connect_until_exit(job)
@@ -70,7 +71,9 @@ def stream(
     identity = f"{hashlib.sha256(keys).hexdigest()[:16]} seed={job.clip.seed} shuffle={shuffle}"
     config, seed = StreamConfig(job.clip, job.max_failed, identity), job.clip.seed
     order = Order(len(manifest), seed, shuffle=shuffle, drop_last=drop_last, batch_size=batch_size)
-    return ClipStream(config, order, PoolOptions(job, packed_manifest, videos, actors, request))
+    return ClipStream(
+        config, order, PoolOptions(inputs.job, packed_manifest, videos, actors, request)
+    )
 
 
 def _count_actors(

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from raypipe.manifest import Manifest
 from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN, VALUE_COLUMNS
 from raypipe.shards.records import FORMAT_VERSION, Record, RecordFormat
+from raypipe.storage.places import VideoPath
 
 _ROW_GROUP_BYTES = 16 << 20  # what a writer or a reader holds at once
 _JSON_TEXT = {b"raypipe.encoding": b"json"}
@@ -20,7 +21,7 @@ _JSON_TEXT = {b"raypipe.encoding": b"json"}
 
 def schema_for(manifest: Manifest, stored_as: RecordFormat) -> pa.Schema:
     """Derive the schema from the whole manifest, so that all shards read as one table."""
-    fields = [_field_for(name, column) for name, column in manifest.columns.items()]
+    fields = [field_for(name, column) for name, column in manifest.columns.items()]
     for name, kind in VALUE_COLUMNS.items():
         fields.append((name, pa.bool_() if kind is bool else pa.string()))
     for name in stored_as.array_names:
@@ -31,10 +32,10 @@ def schema_for(manifest: Manifest, stored_as: RecordFormat) -> pa.Schema:
     return pa.schema(fields, metadata={"raypipe.format_version": str(FORMAT_VERSION)})
 
 
-def _field_for(name: str, values: list[Any]) -> pa.Field:
+def field_for(name: str, values: list[Any]) -> pa.Field:
     """Give a column its own type if that keeps every value, and otherwise store JSON text."""
     try:
-        if set(map(type, values)) <= {str, type(None)}:
+        if set(map(type, values)) <= {str, VideoPath, type(None)}:
             deque(map(str.encode, filter(None, values)), maxlen=0)  # a path need not be UTF-8
             return pa.field(name, pa.string())
         array = pa.array(values)

@@ -1,0 +1,59 @@
+"""The facts about one file that a survey of a dataset records. They come from its packets."""
+
+from typing import Any
+
+from raypipe.config import ClipSpec
+from raypipe.decode.demux.media import MediaFile
+from raypipe.decode.demux.video_track import VideoTrack
+from raypipe.decode.nvdec.driver import RefusedError
+from raypipe.decode.nvdec.support import surface_format
+
+SURVEY_COLUMNS = {
+    "source_fps": float,
+    "source_frames": int,
+    "source_duration": float,
+    "source_height": int,
+    "source_width": int,
+    "source_codec": str,
+    "source_has_audio": bool,
+    "source_bytes": int,
+    "source_nvdec_fallback": str,
+    "source_error": str,
+}
+Facts = dict[str, Any]
+
+
+def survey_file(spec: ClipSpec, path: str) -> Facts:
+    """Return those of `SURVEY_COLUMNS` that apply to a file, or raise `DecodeError`."""
+    with MediaFile(
+        path,
+        audio=True,
+        video_stream=spec.video_stream,
+        audio_stream=spec.audio_stream,
+        keep_truncated=spec.keep_truncated,
+    ) as media:
+        facts: Facts = {"source_has_audio": media.has_audio, "source_bytes": media.size_bytes}
+        if not media.video and media.audio:
+            return facts | {"source_duration": media.audio_seconds()}
+        track = media.require_video()
+        return facts | video_facts(track) | {"source_nvdec_fallback": _why_not_nvdec(track)}
+
+
+def video_facts(track: VideoTrack) -> Facts:
+    timeline, (height, width) = track.index.timeline, track.native_shape
+    return {
+        "source_fps": len(timeline) / timeline.duration,
+        "source_frames": len(timeline),
+        "source_duration": timeline.duration,
+        "source_height": height,
+        "source_width": width,
+        "source_codec": track.codec,
+    }
+
+
+def _why_not_nvdec(track: VideoTrack) -> str:
+    try:
+        surface_format(track, gpu=None)
+    except RefusedError as refusal:
+        return str(refusal)
+    return ""

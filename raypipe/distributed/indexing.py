@@ -1,0 +1,44 @@
+"""Indexes a job's archives on its cluster, one archive to a task."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import suppress
+
+from raypipe.config import Job
+from raypipe.distributed.cluster import check_address, cluster_address, ray_session
+from raypipe.errors import ConfigError
+from raypipe.storage.archives.index import IndexFiles, default_index_dir
+from raypipe.storage.archives.indexer import Indexer
+
+
+def indexer_for(job: Job, default_dir: str | None = None) -> Indexer:
+    """Use the cluster if there is one, and if the indexes go where all its nodes can see them."""
+    index_dir = job.read.index_dir or default_dir
+    if index_dir is None or cluster_address(job.address) is None:
+        return Indexer(index_dir or default_index_dir(), job.progress)
+    return Indexer(index_dir, job.progress, functools.partial(_build_on_cluster, job))
+
+
+def _build(files: IndexFiles) -> IndexFiles | None:
+    # After any error the driver builds this index itself, and reports what it meets.
+    with suppress(OSError, ConfigError):
+        files.build()
+        return files
+    return None
+
+
+def _build_on_cluster(job: Job, archives: list[IndexFiles]) -> Iterator[IndexFiles]:
+    check_address(cluster_address(job.address))
+    with ray_session(job, None):
+        import ray
+
+        from raypipe.distributed.capacity import Capacity
+
+        capacity = Capacity.read()
+        if not (capacity.total("CPU") or capacity.autoscales):
+            return
+        task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_build)
+        running = [task.remote(files) for files in archives]
+        while running:
+            done, running = ray.wait(running)
+            yield from filter(None, ray.get(done))

@@ -1,0 +1,227 @@
+"""Finds out what kind of thing a manifest is, and hands it to the code that reads that kind."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from raypipe import limits
+from raypipe.config import ManifestOptions
+from raypipe.errors import ConfigError
+from raypipe.manifest import python_rows
+from raypipe.manifest.archives import read_archives
+from raypipe.manifest.columns import Manifest
+from raypipe.manifest.embedded import locate_bytes
+from raypipe.manifest.formats import SPREADSHEET, read_table
+from raypipe.manifest.keys import make_unique, safe_key
+from raypipe.manifest.listing import MANIFEST_EXTENSIONS, Listing, keep_media, list_files
+from raypipe.manifest.roots import FolderRoot, Root, choose_root, open_root
+from raypipe.manifest.rows import folder_name, manifest_from_table
+from raypipe.manifest.table import LOCATED, ManifestProblem, Table, media_extensions
+from raypipe.sample import Row
+from raypipe.storage import locations, remote
+from raypipe.storage.archives.index import IndexFiles, default_index_dir
+from raypipe.storage.archives.indexer import Indexer
+from raypipe.storage.archives.kinds import ZIP_MAGIC, kind_by_name
+from raypipe.storage.lookup import split_inside
+from raypipe.storage.random_access import RandomAccessFile
+
+ManifestLike = str | os.PathLike[str] | Iterable[Any]
+"""A path, a URL or a glob; or a list of paths or rows, a DataFrame or an Arrow table."""
+_OTHER_FILES = "to take such files, list them in a manifest, or give a glob such as 'DIR/**/*.EXT'"
+_PROBED_ROWS = 32
+
+
+class ManifestReader:
+    """Reads any kind of manifest. `read_manifest` explains the first three arguments.
+
+    Args:
+        indexer: Makes and keeps the indexes of archives.
+        may_list_root: Whether a root on object storage may be searched for archives.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str] | None,
+        options: ManifestOptions,
+        audio_files: bool = False,
+        *,
+        indexer: Indexer | None = None,
+        may_list_root: bool = True,
+    ) -> None:
+        self._root = None if root is None else locations.absolute(os.fspath(root))
+        self._options, self._audio_files, self._may_list_root = options, audio_files, may_list_root
+        self._indexer = indexer or Indexer(options.index_dir or default_index_dir())
+
+    def read(self, manifest: ManifestLike) -> Manifest:
+        """Return the rows, with full paths and with keys that are unique and safe in a shard."""
+        if isinstance(manifest, str | os.PathLike):
+            with _naming(os.fspath(manifest)):
+                return self._read_location(locations.absolute(os.fspath(manifest)))
+        rows = self._read_python(manifest, root=self._root or os.getcwd())
+        if not rows:
+            raise ConfigError("the manifest has no rows")
+        columns = Table.from_records(enumerate(rows)).columns
+        keys = columns["key"] = [safe_key(str(key)) for key in columns["key"]]
+        make_unique(keys, lambda at: f"{rows[at]['key']} {rows[at]['path']}")
+        return Manifest({"key": keys, **columns})
+
+    def read_rows(self, manifest: ManifestLike) -> list[Row]:
+        """Do as `read` does, but leave the keys and paths of Python's own rows as they are."""
+        if isinstance(manifest, str | os.PathLike):
+            return self.read(manifest).rows()
+        return self._read_python(manifest, self._root)
+
+    def _open_root(self, default: str, may_hold_archives: bool = False) -> Root:
+        if self._root is None:
+            return FolderRoot(default, self._indexer, may_hold_archives)
+        return open_root(self._root, self._indexer, self._options.prefer, self._may_list_root)
+
+    def _finish(self, table: Table, root: Root) -> Manifest:
+        if LOCATED not in table.columns:
+            table = locate_bytes(table, root, self._options, self._audio_files)
+        return manifest_from_table(table, root, self._options, self._audio_files)
+
+    def _read_python(self, given: Any, root: str | None) -> list[Row]:
+        with _naming("the table"):
+            found = python_rows.table_or_items(given, self._options)
+            if isinstance(found, Table):
+                return self._finish(found, self._open_root(os.getcwd())).rows()
+            files = [os.fspath(each) for each in found if isinstance(each, str | os.PathLike)]
+            if found and len(files) == len(found) and all(map(_is_named_like_a_dataset, files)):
+                paths = locations.join_all(root or os.getcwd(), files)
+                return self._read_datasets(paths, os.getcwd()).rows()
+            rows = python_rows.as_rows(found)
+            paths = [row["path"] for row in rows]
+            if root:
+                some = paths[:: max(1, len(paths) // _PROBED_ROWS)]
+                opened, prefer = self._open_root(root), self._options.prefer
+                paths = choose_root(opened, prefer, lambda _: some).locate(paths)
+            for row, path in zip(rows, paths, strict=True):
+                row["path"] = path
+                if self._options.label_from_folder:
+                    row["label"] = folder_name(path)
+            return rows
+
+    def _read_location(self, location: str) -> Manifest:
+        base, extension = locations.parent(location), locations.extension_of(location)
+        if split_inside(location):
+            return self._one_row_each(FolderRoot(base, self._indexer).locate([location]), base)
+        if listing := list_files(location):
+            return self._read_listing(listing)
+        is_media = extension in media_extensions(audio_files=True)
+        # A remote file is taken at its name, where looking inside would cost further requests.
+        is_named = is_media or extension in set(MANIFEST_EXTENSIONS) - {"gz", "parquet"}
+        if not (is_named and locations.scheme_of(location)) and _is_dataset(
+            location, self._indexer
+        ):
+            return self._read_datasets([location], base)
+        if is_media:
+            if not remote.exists(location):
+                raise FileNotFoundError(location)
+            return self._one_row_each([location], base)
+        table = read_table(_read_whole(location), location, self._options)
+        is_local_file = os.path.isfile(location)
+        return self._finish(table, self._open_root(base, may_hold_archives=is_local_file))
+
+    def _read_listing(self, listing: Listing) -> Manifest:
+        extensions = media_extensions(self._audio_files)
+        if not listing.paths(extensions):
+            candidates = listing.possible_archives()
+            # Looking into each of a million other files would take long, and find nothing.
+            is_worth_a_look = any(map(kind_by_name, candidates)) or self._indexer.find(
+                candidates[:1]
+            )
+            if archives := is_worth_a_look and self._indexer.find(candidates):
+                return self._read_archives(archives, listing.base)
+            if files := listing.paths({"parquet"}):
+                return self._read_parquet(files, listing.base)
+        extensions = {listing.extension} if listing.extension else extensions
+        names = keep_media(listing.names, extensions, _OTHER_FILES)
+        return self._one_row_each(locations.join_all(listing.base, names), listing.base)
+
+    def _one_row_each(self, paths: list[str], base: str) -> Manifest:
+        table = Table({LOCATED: paths}, range(len(paths)))
+        options = ManifestOptions(label_from_folder=self._options.label_from_folder)
+        return manifest_from_table(table, FolderRoot(base, self._indexer), options)
+
+    def _read_datasets(self, files: list[str], base: str) -> Manifest:
+        """Read files that are either all archives or all Parquet."""
+        if not (archives := self._indexer.find(files)):
+            return self._read_parquet(files, base)
+        if len(archives) < len(files):
+            raise ManifestProblem("it mixes archives with other files")
+        return self._read_archives(archives, base)
+
+    def _read_archives(self, archives: list[IndexFiles], base: str) -> Manifest:
+        table = read_archives(self._indexer.load(archives), media_extensions(self._audio_files))
+        return self._finish(table, FolderRoot(base, self._indexer))
+
+    def _read_parquet(self, files: list[str], base: str) -> Manifest:
+        from raypipe.manifest.parquet import read_parquet_files  # This loads pyarrow.
+
+        root = self._open_root(base)
+        table = read_parquet_files(files, root, self._options, self._audio_files)
+        return manifest_from_table(table, root, self._options, self._audio_files)
+
+
+def is_manifest(location: str) -> bool:
+    """Whether a location stands for a set of videos, and not for one."""
+    location, extension = locations.absolute(location), locations.extension_of(location)
+    if split_inside(location):
+        return False
+    with _naming(location):
+        if extension in MANIFEST_EXTENSIONS or kind_by_name(location) or list_files(location):
+            return True
+    is_local_file = os.path.isfile(location) and os.access(location, os.R_OK)
+    return is_local_file and _is_dataset(location, Indexer())
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Raise what is wrong with a manifest as a `ConfigError` that names it."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise ConfigError(f"{name}: no such file or folder") from None
+    except PermissionError as error:
+        raise ConfigError(f"{error.filename or name}: {os.strerror(errno.EACCES)}") from None
+    except (ManifestProblem, remote.NoRangesError) as problem:
+        raise ConfigError(f"{name}: {problem}") from None
+
+
+def _is_named_like_a_dataset(path: str) -> bool:
+    is_named = bool(kind_by_name(path)) or locations.extension_of(path) == "parquet"
+    return is_named and locations.INSIDE not in path
+
+
+def _is_dataset(location: str, indexer: Indexer) -> bool:
+    """Whether a file is an archive or Parquet, and can be read by ranges."""
+    try:
+        with RandomAccessFile(location) as file:
+            head = file.read_at(0, 64)
+    except (FileNotFoundError, ValueError):  # It may be a pipe, or on a server with no ranges.
+        if kind_by_name(location):
+            raise
+        return False
+    # Excel and LibreOffice save their files as zips.
+    is_named_a_table = locations.extension_of(location) in ("csv", "xlsx", "xlsm", "ods")
+    if head.startswith(ZIP_MAGIC) and (is_named_a_table or b"[Content_Types].xml" in head):
+        raise ManifestProblem(SPREADSHEET)
+    return head.startswith(b"PAR1") or bool(indexer.find([location]))
+
+
+def _read_whole(location: str) -> bytes:
+    path, limit_bytes = locations.local_path(location), limits.MAX_MANIFEST_BYTES
+    try:
+        with open(path, "rb") if path else remote.open_remote(location, limit_bytes) as file:
+            # A pipe or a device has no size, and is read only up to the limit.
+            is_too_large = file.seekable() and file.seek(0, os.SEEK_END) > limit_bytes
+            if file.seekable():
+                file.seek(0)
+            if is_too_large or len(data := file.read(limit_bytes + 1)) > limit_bytes:
+                raise ManifestProblem(f"it is over the limit of {limit_bytes:,} bytes; split it up")
+            return data
+    except ValueError as error:
+        raise ManifestProblem(str(error)) from None

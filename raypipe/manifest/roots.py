@@ -1,0 +1,139 @@
+"""Where a list's relative paths lead: into a folder, or into a set of archives."""
+
+import os
+import posixpath
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from raypipe.errors import warn
+from raypipe.manifest.listing import is_hidden, list_files, list_top_levels
+from raypipe.manifest.table import ManifestProblem
+from raypipe.storage import locations, remote
+from raypipe.storage.archives.entries import Contents
+from raypipe.storage.archives.index import ArchiveIndex, IndexFiles
+from raypipe.storage.archives.indexer import Indexer
+from raypipe.storage.archives.kinds import kind_by_name
+from raypipe.storage.lookup import absent_from, with_places
+from raypipe.storage.places import Unavailable, VideoPath
+
+
+class FolderRoot(NamedTuple):
+    base: str
+    indexer: Indexer
+    may_hold_archives: bool = False
+    """Whether to look for archives in the folder, if the videos are not there themselves."""
+
+    def has_any(self, names: Iterable[str]) -> bool:
+        return remote.first_existing(locations.join_all(self.base, names)) is not None
+
+    def locate(self, names: list[str]) -> list[str]:
+        """Return each name's full path."""
+        joined = zip(names, locations.join_all(self.base, names), strict=True)
+        paths = [name if isinstance(name, VideoPath) else path for name, path in joined]
+        return with_places(paths, self.indexer)
+
+    def archives(self, prefer: str | None) -> "ArchiveRoot | None":
+        named = list_top_levels(self.base).possible_archives()
+        archives = self.indexer.find([each for each in named if kind_by_name(each)])
+        return ArchiveRoot(self, archives, prefer) if archives else None
+
+
+class ArchiveRoot:
+    """Matches a name to the member whose path ends with it, whatever folders lie above."""
+
+    def __init__(self, folder: FolderRoot, archives: list[IndexFiles], prefer: str | None) -> None:
+        self.base, self._folder, self._prefer = folder.base, folder, prefer
+        self._by_file_name: defaultdict[str, list[VideoPath]] = defaultdict(list)
+        damaged: list[ArchiveIndex] = []
+        for index in folder.indexer.load(archives):
+            for path in index.paths():
+                if not is_hidden(path.name):
+                    self._by_file_name[_comparable(posixpath.basename(path.name))].append(path)
+            damaged.append(ArchiveIndex(index.archive, Contents(losses=index.contents.losses), []))
+        self._absent = absent_from(damaged)
+        only = archives[0].archive.location
+        self._any_archive = only if len(archives) == 1 else locations.join(self.base, "*")
+
+    def has_any(self, names: Iterable[str]) -> bool:
+        return any(map(self._matches, names))
+
+    def locate(self, names: list[str]) -> list[str]:
+        """Return each name's member. A name that is a full path stays one."""
+        paths = self._folder.locate(
+            [each if _is_full(each) else self._find(each) for each in names]
+        )
+        places = (path.place for path in paths if isinstance(path, VideoPath))
+        unclear = [e for e in places if isinstance(e, Unavailable) and e.kind == "ambiguous"]
+        if unclear:
+            warn(f"{len(unclear):,} rows will fail as ambiguous. For the first, {unclear[0].cause}")
+        return paths
+
+    def _find(self, listed: str) -> VideoPath:
+        name, matches = posixpath.normpath(listed), self._matches(listed)
+        if len(matches) == 1:
+            return VideoPath.of(matches[0], matches[0].place, name)
+        place = self._absent
+        if matches:
+            cause = f"{len(matches):,} members match, such as {matches[0]} and {matches[1]}"
+            remedy = "list more of its path, or set read.prefer to a part of the right one's"
+            place = Unavailable("ambiguous", f"{cause}; {remedy}", matches[0].place.file)
+        return VideoPath.of(f"{self._any_archive}{locations.INSIDE}{name}", place, name)
+
+    def _matches(self, listed: str) -> list[VideoPath]:
+        name = _comparable(posixpath.normpath(listed))
+        alike = self._by_file_name.get(posixpath.basename(name), ())
+        matches = [each for each in alike if f"/{_comparable(each.name)}".endswith(f"/{name}")]
+        if self._prefer:
+            matches = [each for each in matches if self._prefer in each] or matches
+        # Within one archive, a member's whole path says more than the end of another's.
+        if len(matches) > 1 and len({each.place.file for each in matches}) == 1:
+            matches = [each for each in matches if _comparable(each.name) == name] or matches
+        return matches
+
+
+Root = FolderRoot | ArchiveRoot
+
+
+def open_root(location: str, indexer: Indexer, prefer: str | None, may_list_remote: bool) -> Root:
+    """Open what the user has given as the root: a folder, an archive, or a glob of archives."""
+    is_remote = bool(locations.scheme_of(location))
+    if is_remote:
+        is_glob = "*" in locations.split_options(location)[0]
+        is_folder = not (is_glob or kind_by_name(location))
+    else:
+        is_glob = not os.path.exists(location) and any(each in location for each in "*?[")
+        is_folder = not (is_glob or os.path.isfile(location) or kind_by_name(location))
+    if is_folder:
+        can_list = not is_remote or (may_list_remote and locations.has_folders(location))
+        return FolderRoot(location, indexer, can_list)
+    listing = list_files(location) if is_glob else None
+    try:
+        archives = indexer.find(listing.possible_archives() if listing else [location])
+    except FileNotFoundError:
+        archives = []
+    if not archives:
+        raise ManifestProblem(f"the root {location} is no folder, and names no tar, tar.gz or zip")
+    base = listing.base if listing else locations.parent(location)
+    return ArchiveRoot(FolderRoot(base, indexer), archives, prefer)
+
+
+def choose_root(root: Root, prefer: str | None, some_names: Callable[[Root], list[str]]) -> Root:
+    """Turn from a folder to the archives in it, if only they have any of `some_names`."""
+    if not (isinstance(root, FolderRoot) and root.may_hold_archives):
+        return root
+    relative = [name for name in some_names(root) if not _is_full(name)]
+    if not relative or root.has_any(relative):
+        return root
+    archives = root.archives(prefer)
+    return archives if archives and archives.has_any(some_names(archives)) else root
+
+
+def _is_full(name: str) -> bool:
+    return bool(locations.scheme_of(name)) or name.startswith(("/", "~/", "<bytes "))
+
+
+def _comparable(name: str) -> str:
+    """macOS stores an accented letter as two characters, and a list usually has it as one."""
+    return unicodedata.normalize("NFC", name)

@@ -1,0 +1,1 @@
+"""tar, tar.gz and zip archives, whose members are read in place."""

@@ -1,0 +1,74 @@
+"""What scanning an archive finds, whatever its kind."""
+
+import posixpath
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from raypipe import limits
+from raypipe.errors import FailureKind
+from raypipe.storage.archives.kinds import ArchiveRefusedError
+
+Problem = tuple[FailureKind, str]
+ReportProgress = Callable[[int], None]
+"""Is told, again and again, how many of the archive's bytes have been passed."""
+SIDECAR_EXTENSIONS = ("json", "txt", "cls")
+LINK: Problem = ("unsupported", "it is a link, and links in archives are not followed")
+
+
+class Entry(NamedTuple):
+    """One file in an archive."""
+
+    name: str
+    offset: int
+    """Where its header is: in the unpacked stream of a tar, or in the file of a zip."""
+    size_bytes: int
+    checksum: int
+    """The CRC-32 of a tar member's header, or of a zip member's contents."""
+    packed_bytes: int = 0
+    method: int = 0
+    """How a zip member is compressed, by the format's own number."""
+    problem: Problem | None = None
+
+
+@dataclass
+class Contents:
+    """An archive's entries, in their order."""
+
+    entries: list[Entry] = field(default_factory=list)
+    sidecars: dict[str, str] = field(default_factory=dict)
+    """The text of each JSON, .txt and .cls entry, by name, as WebDataset keeps labels in those."""
+    losses: list[Problem] = field(default_factory=list)
+    """One for each damaged stretch, in which entries may have been lost."""
+    doubt: str = ""
+    """What is known of damage that cannot be located."""
+    _sidecar_bytes: int = 0
+
+    def add(self, entry: Entry, read: Callable[[Entry], bytes]) -> None:
+        """Append an entry. `read` is called at once if its contents are needed."""
+        name = posixpath.normpath(entry.name.replace("\\", "/")).lstrip("/")
+        entry = entry._replace(name=name)
+        if name.rpartition(".")[2].lower() in SIDECAR_EXTENSIONS and not entry.problem:
+            if entry.size_bytes > limits.MAX_SIDECAR_BYTES:
+                cause = f"it is over the limit of {limits.MAX_SIDECAR_BYTES:,} bytes"
+                entry = entry._replace(problem=("too-large", cause))
+            elif len(data := read(entry)) < entry.size_bytes:
+                entry = entry._replace(problem=("unreadable", "it is damaged"))
+            else:
+                self.sidecars[name] = data.decode("utf-8-sig", "surrogateescape")
+                self._sidecar_bytes += len(data)
+        self.entries.append(entry)
+        if len(self.entries) > limits.MAX_MANIFEST_ROWS:
+            raise ArchiveRefusedError(
+                f"it is over the limit of {limits.MAX_MANIFEST_ROWS:,} members"
+            )
+        if self._sidecar_bytes > limits.MAX_MANIFEST_BYTES:
+            limit = f"the limit of {limits.MAX_MANIFEST_BYTES:,} bytes"
+            raise ArchiveRefusedError(f"its JSON and text members are over {limit}")
+
+    def add_loss(self, kind: FailureKind, what: str) -> None:
+        where = f"after {self.entries[-1].name}" if self.entries else "at its beginning"
+        self.losses.append((kind, f"the archive {what} {where}"))
+
+    def fail_last(self, problem: Problem) -> None:
+        self.entries[-1] = self.entries[-1]._replace(problem=problem)

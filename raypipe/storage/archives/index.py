@@ -1,0 +1,118 @@
+"""An archive's index, which is made once and kept in a folder."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from raypipe.errors import ConfigError
+from raypipe.storage import locations
+from raypipe.storage.archives.entries import Contents, Entry, ReportProgress
+from raypipe.storage.archives.gzip_scan import Part, parts_of, scan_gzip_tar
+from raypipe.storage.archives.kinds import ArchiveRefusedError, kind_of
+from raypipe.storage.archives.members import Archive, Member
+from raypipe.storage.archives.tar_scan import BLOCK_BYTES, scan_plain_tar
+from raypipe.storage.archives.zip_scan import scan_zip
+from raypipe.storage.folder import Folder, LocalFolder, open_folder
+from raypipe.storage.places import Place, Unavailable, VideoPath
+from raypipe.storage.random_access import RandomAccessFile
+
+_FORMAT = 1  # This is part of an index's name, so an index in another format is simply made again.
+
+
+class ArchiveIndex(NamedTuple):
+    archive: Archive
+    contents: Contents
+    parts: list[Part]
+
+    def paths(self) -> Iterator[VideoPath]:
+        """Yield the path of each entry, in order."""
+        for entry in self.contents.entries:
+            text = f"{self.archive.location}{locations.INSIDE}{entry.name}"
+            yield VideoPath.of(text, self._place_of(entry), entry.name)
+
+    def _place_of(self, entry: Entry) -> Place:
+        if entry.problem:
+            return Unavailable(*entry.problem, self.archive.location)
+        if self.archive.kind != "tar.gz":
+            return Member(self.archive, entry)
+        parts = parts_of(self.parts, entry.offset, BLOCK_BYTES + entry.size_bytes)
+        return Member(self.archive, entry, parts)
+
+
+class IndexFiles(NamedTuple):
+    """Where the index of one archive, as it is now, belongs."""
+
+    archive: Archive
+    folder: Folder
+    name: str
+
+    @classmethod
+    def of(cls, location: str, index_dir: str) -> Self | None:
+        """Look at a file, and return None if it is no archive."""
+        with RandomAccessFile(location) as file:
+            try:
+                kind = kind_of(file)
+            except ArchiveRefusedError as refusal:
+                raise ConfigError(f"{location}: {refusal}") from None
+        if kind is None:
+            return None
+        identity = [_FORMAT, locations.split_options(location)[0], file.size_bytes, file.version]
+        name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
+        folder = open_folder(index_dir)
+        windows = locations.join(folder.location, f"{name}.windows") if kind == "tar.gz" else ""
+        return cls(Archive(location, kind, file.size_bytes, file.version, windows), folder, name)
+
+    def is_kept(self) -> bool:
+        try:
+            for needed in filter(None, [f"{self.name}.index", self.archive.windows]):
+                RandomAccessFile(locations.join(self.folder.location, needed)).close()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def build(self, report: ReportProgress = lambda position: None) -> None:
+        """Scan the archive, and store its index."""
+        self._create_folder()
+        archive, parts = self.archive, list[Part]()
+        try:
+            with RandomAccessFile(archive.location) as file, self.folder.drafting() as windows:
+                if archive.kind == "tar.gz":
+                    contents, parts = scan_gzip_tar(file, windows, report)
+                    self.folder.publish(windows, f"{self.name}.windows")
+                else:
+                    contents = (scan_zip if archive.kind == "zip" else scan_plain_tar)(file, report)
+        except ArchiveRefusedError as refusal:
+            raise ConfigError(f"{archive.location}: {refusal}") from None
+        stored = [contents.entries, contents.sidecars, contents.losses, contents.doubt, parts]
+        self.folder.write(f"{self.name}.index", zlib.compress(json.dumps(stored).encode(), 1))
+
+    def _create_folder(self) -> None:
+        if not isinstance(self.folder, LocalFolder):
+            return
+        try:
+            os.makedirs(self.folder.location, exist_ok=True)
+            with self.folder.drafting():
+                pass
+        except OSError as error:
+            cause = f"cannot keep an archive's index in {self.folder}: {error.strerror}"
+            raise ConfigError(f"{cause}; set read.index_dir") from None
+
+    def load(self) -> ArchiveIndex:
+        """Read the kept index. One that is damaged is made again."""
+        try:
+            data = zlib.decompress(self.folder.read(f"{self.name}.index"))
+        except zlib.error:
+            self.build()
+            data = zlib.decompress(self.folder.read(f"{self.name}.index"))
+        rows, sidecars, losses, doubt, parts = json.loads(data)
+        entries = [Entry._make([*row[:-1], row[-1] and tuple(row[-1])]) for row in rows]
+        contents = Contents(entries, sidecars, losses, doubt)
+        return ArchiveIndex(self.archive, contents, list(map(Part._make, parts)))
+
+
+def default_index_dir() -> str:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(cache, "raypipe", "index")

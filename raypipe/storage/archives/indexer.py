@@ -1,0 +1,95 @@
+"""Indexes many archives at once, with a progress bar."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from raypipe.errors import warn
+from raypipe.storage import locations
+from raypipe.storage.archives.index import ArchiveIndex, IndexFiles, default_index_dir
+
+_PARALLEL_REQUESTS = 16
+_LOG_LINE_SECONDS = 30
+_QUIET_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Gives the indexes of archives, and makes those that are not in `index_dir` yet."""
+
+    index_dir: str = field(default_factory=default_index_dir)
+    progress: bool = True
+    build_elsewhere: Callable[[list[IndexFiles]], Iterable[IndexFiles]] | None = None
+    """Builds indexes on a cluster, and yields each as it ends. This machine builds any others."""
+
+    def find(self, files: Sequence[str]) -> list[IndexFiles]:
+        """Return those of the files that are archives."""
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
+            found = threads.map(lambda file: IndexFiles.of(file, self.index_dir), files)
+            return [each for each in found if each]
+
+    def load(self, archives: list[IndexFiles]) -> Iterator[ArchiveIndex]:
+        """Yield each archive's index, in order, and warn of its damage."""
+        if unindexed := _without_index(archives):
+            self._build(unindexed)
+        for files in archives:
+            index = files.load()
+            causes = [cause for _, cause in index.contents.losses[:1]] or [index.contents.doubt]
+            if causes[0]:
+                warn(f"{files.archive.location}: {causes[0]}")
+            yield index
+
+    def _build(self, archives: list[IndexFiles]) -> None:
+        from tqdm import tqdm
+
+        with tqdm(
+            desc=f"Indexing {len(archives):,} archive{'s' if len(archives) > 1 else ''}",
+            total=sum(each.archive.size_bytes for each in archives),
+            unit="B",
+            unit_scale=True,
+            disable=not self.progress,
+            delay=_QUIET_SECONDS,
+            mininterval=0.2 if sys.stderr.isatty() else _LOG_LINE_SECONDS,
+        ) as bar:
+            if self.build_elsewhere:
+                for built in self.build_elsewhere(archives):
+                    bar.update(built.archive.size_bytes)
+                archives = _without_index(archives)
+            _build_here(archives, bar)
+
+
+def _without_index(archives: list[IndexFiles]) -> list[IndexFiles]:
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
+        are_kept = threads.map(IndexFiles.is_kept, archives)
+        return [each for each, is_kept in zip(archives, are_kept, strict=True) if not is_kept]
+
+
+def _build_here(archives: list[IndexFiles], bar: Any) -> None:
+    """Use threads, as inflating and waiting for storage both release the GIL."""
+    is_over, lock = threading.Event(), threading.Lock()
+
+    def build(files: IndexFiles) -> None:
+        shown = 0
+
+        def report(position: int) -> None:
+            nonlocal shown
+            if is_over.is_set():
+                raise CancelledError
+            with lock:
+                bar.update(max(0, position - shown))
+            shown = max(shown, position)
+
+        files.build(report)
+        report(files.archive.size_bytes)
+
+    is_remote = any(locations.scheme_of(each.archive.location) for each in archives)
+    count = _PARALLEL_REQUESTS if is_remote else min(_PARALLEL_REQUESTS, os.cpu_count() or 1)
+    with ThreadPoolExecutor(count) as threads:
+        try:
+            list(threads.map(build, archives))
+        finally:
+            is_over.set()  # After an error or Ctrl-C, the other scans stop too.

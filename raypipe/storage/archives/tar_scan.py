@@ -1,0 +1,107 @@
+"""Lists a tar's members from their headers, and goes on past damage."""
+
+import io
+import math
+import tarfile
+import zlib
+from collections.abc import Callable
+from typing import IO, Protocol, cast
+
+from raypipe.storage.archives.entries import LINK, Contents, Entry, Problem, ReportProgress
+from raypipe.storage.random_access import RandomAccessFile
+
+BLOCK_BYTES = tarfile.BLOCKSIZE
+# tarfile reads the previous member's last byte, and then usually three blocks at most.
+_HEADER_READ_BYTES = 1 + 3 * BLOCK_BYTES
+_MAX_PADDING_BYTES = 1 << 20  # More zeros than this are a hole, as a broken download leaves.
+_MAX_READ_BYTES = 16 << 20
+
+
+class TarStream(Protocol):
+    """A tar's unpacked bytes. Where they are damaged beyond reading, they just end."""
+
+    def read(self, count: int, /) -> bytes: ...
+    def seek(self, offset: int, /) -> int: ...
+    def tell(self) -> int: ...
+
+
+class _WatchedStream:
+    """Shows what `tarfile` passes over in silence as it looks for the next header."""
+
+    def __init__(self, stream: TarStream) -> None:
+        self._stream, self.tell = stream, stream.tell
+        self.last_block = b""
+        self.members_end = 0
+        """Where the latest member ends, and so where the next header should be."""
+        self.first_data: float = math.inf
+        """The first block from there on that is not all zeros."""
+
+    def seek(self, offset: int) -> int:
+        return self._stream.seek(offset)
+
+    def read(self, count: int) -> bytes:
+        start, data = self.tell(), self._stream.read(min(max(count, 0), _MAX_READ_BYTES))
+        if start >= self.members_end and data.strip(b"\0"):
+            self.first_data = min(self.first_data, start)
+        self.last_block = data
+        return data
+
+    def has_skipped_damage(self, until: int) -> bool:
+        return self.first_data < until or until - self.members_end > _MAX_PADDING_BYTES
+
+
+def scan_plain_tar(file: RandomAccessFile, report: ReportProgress) -> Contents:
+    """List a tar that is not compressed, reading little more than its headers."""
+    stream = io.BufferedReader(file, _HEADER_READ_BYTES)
+    try:
+        return scan_tar(stream, lambda: file.size_bytes, report)
+    finally:
+        stream.detach()
+
+
+def scan_tar(
+    stream: TarStream, readable_bytes: Callable[[], int], on_header: Callable[[int], None]
+) -> Contents:
+    """List a tar's files, only ever seeking forwards.
+
+    Args:
+        stream: The tar, at its beginning.
+        readable_bytes: Gives the stream's length, once it has been read to its end.
+        on_header: Is told where each file's header is.
+    """
+    contents, watched = Contents(), _WatchedStream(stream)
+    try:
+        # With `ignore_zeros`, tarfile reads on through joined tars, and past damaged headers.
+        tar = tarfile.TarFile(fileobj=cast(IO[bytes], watched), ignore_zeros=True, encoding="utf-8")
+        while (member := tar.next()) and member.size >= 0:
+            tar.members.clear()  # type: ignore[attr-defined]
+            # A global header, as `git archive` writes, comes before a member and is no damage.
+            if watched.has_skipped_damage(member.offset) and not tar.pax_headers:
+                contents.add_loss("unreadable", "is damaged")
+            watched.members_end, watched.first_data = tar.offset, math.inf
+            if not member.isdir():
+                offset, checksum = member.offset_data - BLOCK_BYTES, zlib.crc32(watched.last_block)
+                on_header(offset)
+                entry = Entry(member.name, offset, member.size, checksum, problem=_problem(member))
+                contents.add(entry, lambda each: stream.read(each.size_bytes))
+    except (tarfile.TarError, ValueError, OverflowError):
+        pass  # Where the stream has stopped says what is wrong.
+
+    length = readable_bytes()
+    last = contents.entries[-1] if contents.entries else None
+    if last and last.offset + BLOCK_BYTES + last.size_bytes > length:
+        contents.fail_last(("truncated", "the archive stops in the middle of it"))
+        contents.add_loss("truncated", "stops early,")
+    elif length < watched.members_end + BLOCK_BYTES:  # A whole tar ends with blocks of zeros.
+        contents.add_loss("truncated", "stops early,")
+    elif watched.has_skipped_damage(length):
+        contents.add_loss("unreadable", "is damaged")
+    return contents
+
+
+def _problem(member: tarfile.TarInfo) -> Problem | None:
+    if member.issym() or member.islnk():
+        return LINK
+    if member.issparse():
+        return "unsupported", "it is stored as a sparse file"
+    return None if member.isreg() else ("unsupported", "it is a device or a pipe")

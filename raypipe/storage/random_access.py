@@ -1,0 +1,80 @@
+"""A file of which only the bytes that are asked for are read, on a disk or at a URL."""
+
+import errno
+import functools
+import io
+import os
+import stat
+from typing import Any
+
+from raypipe.storage import locations, remote
+from raypipe.storage.retry import read_exactly, with_retries
+
+
+class RandomAccessFile(io.RawIOBase):
+    """Reads nothing ahead, and caches nothing. `read_at` is safe on several threads.
+
+    Opening raises `FileNotFoundError`, `PermissionError` or `remote.NoRangesError` for a problem
+    with this one file, and `StorageError` for a failing server.
+    """
+
+    def __init__(self, location: str) -> None:
+        self.location, self._offset = location, 0
+        self._local: io.FileIO | None = None
+        if (path := locations.local_path(location)) is None:
+            opened = with_retries(location, lambda: remote.open_ranges(location))
+            self.size_bytes, self.version, self._read_remote = opened
+            return
+        if not stat.S_ISREG((facts := os.stat(path)).st_mode):  # Opening a pipe could use it up.
+            raise FileNotFoundError(errno.ENOENT, "it is not a file", location)
+        self._local = io.FileIO(path)
+        self.size_bytes, self.version = facts.st_size, str(facts.st_mtime_ns)
+
+    def read_at(self, start: int, count: int) -> bytes:
+        """Return `count` bytes from `start`, or as many as the file has."""
+        count = min(count, self.size_bytes - start)
+        if count <= 0 or start < 0:
+            return b""
+        if self._local:
+            return os.pread(self._local.fileno(), count, start)
+        return read_exactly(self.location, self._read_remote, start, count)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def read(self, count: int = -1) -> bytes:
+        data = self.read_at(self._offset, self.size_bytes if count < 0 else count)
+        self._offset += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = max(0, offset + (0, self._offset, self.size_bytes)[whence])
+        return self._offset
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        if self._local:
+            self._local.close()
+        super().close()
+
+
+def open_shared(location: str, version: str) -> RandomAccessFile:
+    """Open a file for `read_at` alone. A URL is opened once in a process, as that takes a request.
+
+    The caller does not close it. `version` is the one that the caller expects.
+    """
+    if locations.local_path(location) is not None:
+        return RandomAccessFile(location)
+    return _open_url(location, version, os.getpid())
+
+
+@functools.lru_cache(4096)
+def _open_url(url: str, version: str, process_id: int) -> RandomAccessFile:
+    return RandomAccessFile(url)
