@@ -33,7 +33,7 @@ def with_torchcodec(path: str) -> dict[str, np.ndarray]:
     return {"video": video.numpy(), "audio": peers.ast_features(path).numpy()}
 
 
-class _Clips(list):
+class TorchcodecClips(list):
     def __getitem__(self, at: int) -> dict[str, np.ndarray]:
         return with_torchcodec(super().__getitem__(at))
 
@@ -44,7 +44,7 @@ def data_loader(paths: list[str], out: Path) -> None:
 
     out.mkdir()
     with tarfile.open(out / "clips.tar", "w") as tar:
-        for at, sample in enumerate(DataLoader(_Clips(paths), None, num_workers=CORES)):
+        for at, sample in enumerate(DataLoader(TorchcodecClips(paths), None, num_workers=CORES)):
             for name, tensor in sample.items():
                 np.save(file := io.BytesIO(), tensor.numpy())
                 (member := tarfile.TarInfo(f"{at}.{name}.npy")).size = file.tell()

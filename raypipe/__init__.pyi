@@ -2,7 +2,9 @@ from .clips.loader import ClipLoader as ClipLoader
 from .config import Augment as Augment
 from .config import ClipSpec as ClipSpec
 from .config import Job as Job
+from .config import PackSpec as PackSpec
 from .decode.reader import VideoReader as VideoReader
+from .distributed.batch.run import pack as pack
 from .distributed.batch.run import run as run
 from .distributed.dataset import read_dataset as read_dataset
 from .distributed.streaming.stream import stream as stream

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import raypipe
-from raypipe.config import ClipSpec, Job, KaldiFbank, ManifestOptions, MelSpectrogram
+from raypipe.config import ClipSpec, Job, KaldiFbank, ManifestOptions, MelSpectrogram, PackSpec
 from tests.support.jobs import REPOSITORY, helper
 from tests.support.jobs import raypipe as command
 
@@ -19,7 +19,17 @@ MODULES = {
 # Each may import only those before it. docs/architecture.md lists them in reverse.
 PARTS = [
     *("errors", "limits", "sample", "arrays", "heartbeat", "synthetic", "storage", "config"),
-    *("manifest", "audio", "decode", "transforms", "clips", "shards", "worker", "training"),
+    *(
+        "manifest",
+        "audio",
+        "decode",
+        "transforms",
+        "clips",
+        "packing",
+        "shards",
+        "worker",
+        "training",
+    ),
     *("compat", "distributed", "cli", "__main__"),
 ]
 
@@ -89,7 +99,7 @@ def test_every_public_name_resolves():
 
 def test_every_setting_is_documented():
     docs = "".join(path.read_text() for path in (REPOSITORY / "docs").glob("*.md"))
-    for model in (Job, ClipSpec, ManifestOptions, KaldiFbank, MelSpectrogram):
+    for model in (Job, ClipSpec, ManifestOptions, KaldiFbank, MelSpectrogram, PackSpec):
         assert not [name for name in model.model_fields if not re.search(rf"[`.]{name}`", docs)]
 
 

@@ -35,7 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("raypipe:", "\n".join(map(printable, lines)), file=sys.stderr)
         status = 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt as interruption:
-        hint = "; run the same command to go on" if options.command in ("run", "demo") else ""
+        hint = (
+            "; run the same command to go on" if options.command in ("run", "pack", "demo") else ""
+        )
         print(f"raypipe: interrupted{hint}", file=sys.stderr)
         status = 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
     finally:

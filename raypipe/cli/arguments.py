@@ -10,31 +10,40 @@ Flag = tuple[str, str, str | None, str]
 """The flag, the setting it stands for, its value in the help (None for a switch), and the help."""
 
 _OTHER_PRESETS = "cavmae, beats, imagebind, whisper, vggish, vggsound, waveform"
+_ROOT_HELP = "the folder or archives where relative paths start (default: the manifest's folder)"
+_ROOT_FLAG: Flag = ("--root", "root", "DIR", _ROOT_HELP)
 _CLIP_FLAGS: list[Flag] = [
-    (
-        "--root",
-        "root",
-        "DIR",
-        "the folder or archives of the paths (default: the manifest's folder)",
-    ),
     ("--frames", "clip.frames", "N", "frames per clip; 0 for audio only (default: 16)"),
     ("--fps", "clip.fps", "F", "take frames at this rate, instead of spreading them evenly"),
     ("--size", "clip.size", "N|HxW|native", "scale, and crop the centre (default: 224)"),
     ("--audio", "clip.audio", "PRESET", f"ast (default), {_OTHER_PRESETS} or none"),
 ]
-RUN_FLAGS: list[Flag] = [
-    *_CLIP_FLAGS,
-    ("--format", "format", "parquet|webdataset", "shard format (default: parquet)"),
+_JOB_FLAGS: list[Flag] = [
     ("--decoder", "decoder", "auto|nvdec|cpu", "(default: auto, which is NVDEC if there is one)"),
     ("--engines-per-gpu", "engines_per_gpu", "N", "actors per GPU (default: its NVDEC engines)"),
     ("--hybrid", "hybrid", None, "decode on spare cores as well as on NVDEC"),
-    ("--split-seconds", "split_seconds", "S|auto|none", "cut long videos into chunks"),
     ("--shard-size", "shard_size", "N", "rows per shard (default: up to 256)"),
     ("--max-failed", "max_failed", "FRACTION", "share of rows that may fail (default: 0.25)"),
     ("--address", "address", "ADDRESS", "a Ray cluster to join (default: RAY_ADDRESS, else none)"),
     ("--retry-failed", "retry_failed", None, "try the rows that failed earlier again"),
     ("--overwrite", "overwrite", None, "remove the job that OUT holds, and start afresh"),
     ("--ray-logs", "ray_logs", None, "show Ray's own log"),
+]
+RUN_FLAGS: list[Flag] = [
+    _ROOT_FLAG,
+    *_CLIP_FLAGS,
+    ("--format", "format", "parquet|webdataset", "shard format (default: parquet)"),
+    ("--split-seconds", "split_seconds", "S|auto|none", "cut long videos into chunks"),
+    *_JOB_FLAGS,
+]
+PACK_FLAGS: list[Flag] = [
+    _ROOT_FLAG,
+    ("--short-side", "pack.short_side", "N", "scale larger videos down to this (default: 256)"),
+    ("--crf", "pack.crf", "Q", "x264's quality; lower is better and larger (default: 22)"),
+    ("--key-frame-interval", "pack.key_frame_interval", "N", "in frames (default: 24)"),
+    ("--max-fps", "pack.max_fps", "F", "leave frames out of faster videos (default: keep all)"),
+    ("--audio", "pack.audio", "copy|HZ|none", "as it is (default), or mono at this sample rate"),
+    *_JOB_FLAGS,
 ]
 
 
@@ -78,12 +87,16 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    run = add("run", "turn a manifest of videos into shards; run it again to resume")
-    run.add_argument(
-        "manifest", nargs="?", metavar="MANIFEST", help="a list, archive, folder or 'glob'"
-    )
-    run.add_argument("output", nargs="?", metavar="OUT", help="a folder: local, s3:// or gs://")
-    _add_job_flags(run, RUN_FLAGS)
+    for name, summary, flags in [
+        ("run", "turn a manifest of videos into shards; run it again to resume", RUN_FLAGS),
+        ("pack", "encode each video once as a small one that loads far faster", PACK_FLAGS),
+    ]:
+        job = add(name, summary)
+        job.add_argument(
+            "manifest", nargs="?", metavar="MANIFEST", help="a list, archive, folder or 'glob'"
+        )
+        job.add_argument("output", nargs="?", metavar="OUT", help="a folder: local, s3:// or gs://")
+        _add_job_flags(job, flags)
 
     preview = add("preview", "write a page that shows what the model will see")
     preview.add_argument(
@@ -93,7 +106,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     preview.add_argument(
         "--page", metavar="FILE", help="(default: OUT/_preview.html, else raypipe-preview.html)"
     )
-    _add_job_flags(preview, _CLIP_FLAGS)
+    _add_job_flags(preview, [_ROOT_FLAG, *_CLIP_FLAGS])
 
     doctor = add("doctor", "check the packages, the driver and each GPU's decoding")
     doctor.add_argument("--json", action="store_true")

@@ -1,6 +1,5 @@
 """What `raypipe probe MANIFEST` shows and saves."""
 
-import json
 import os
 from bisect import bisect_right
 from collections import Counter
@@ -14,7 +13,7 @@ from raypipe.clips.survey import SURVEY_COLUMNS, Facts
 from raypipe.decode.nvdec.support import TYPICAL_GPUS
 from raypipe.errors import ConfigError, DecodeError, printable
 from raypipe.manifest import Manifest
-from raypipe.shards.formats.parquet import field_for
+from raypipe.manifest.arrow import field_for, to_array
 from raypipe.shards.summary import describe_bytes
 from raypipe.storage import locations
 from raypipe.storage.folder import Folder, LocalFolder, open_folder
@@ -101,11 +100,10 @@ def write(manifest: Manifest, outcomes: Outcomes, folder: Folder, name: str) -> 
     """Save the rows with their files' facts, as a Parquet manifest."""
     arrays = {}
     for column, cells in manifest.columns.items():
-        if (field := field_for(column, cells)).metadata:  # No Arrow type holds these values.
-            if column == "path":
-                raise ConfigError("a path is not valid UTF-8, so Parquet cannot hold it")
-            cells = [None if each is None else json.dumps(each, default=str) for each in cells]
-        arrays[column] = pa.array(cells, field.type)
+        field = field_for(column, cells)
+        if column == "path" and field.metadata:
+            raise ConfigError("a path is not valid UTF-8, so Parquet cannot hold it")
+        arrays[column] = to_array(field, cells)
     facts = [_as_facts(outcomes[path]) for path in manifest.columns["path"]]
     for column, kind in SURVEY_COLUMNS.items():
         arrays[column] = pa.array([each.get(column) for each in facts], _TYPES[kind])

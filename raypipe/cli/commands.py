@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from raypipe.cli.arguments import RUN_FLAGS
+from raypipe.cli.arguments import PACK_FLAGS, RUN_FLAGS
 from raypipe.config import Job
 from raypipe.config.yaml_file import parse_yaml, read_yaml
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, printable
@@ -47,7 +47,7 @@ def job_from(options: Namespace) -> Job:
         if given.get("clip.frames") == "0":
             for name in ("sampler", "fps", "stride", "windows"):
                 clip.pop(name, None)
-    for name in ("manifest", "output", *(setting for _, setting, _, _ in RUN_FLAGS)):
+    for name in ("manifest", "output", *(setting for _, setting, _, _ in RUN_FLAGS + PACK_FLAGS)):
         if given.get(name) is not None:
             _assign(settings, name, given[name])
     for assignment in options.set:
@@ -61,17 +61,19 @@ def job_from(options: Namespace) -> Job:
         raise ConfigError("preview needs OUT or MANIFEST, or a --config file that sets a manifest")
     if options.command == "probe" and "manifest" not in settings:
         raise ConfigError("probe needs VIDEO or MANIFEST, or a --config file that sets a manifest")
-    if options.command == "run" and not ("manifest" in settings and "output" in settings):
-        raise ConfigError("run needs MANIFEST and OUT, or a --config file that sets both")
+    if options.command in ("run", "pack") and not ("manifest" in settings and "output" in settings):
+        raise ConfigError(
+            f"{options.command} needs MANIFEST and OUT, or a --config file that sets both"
+        )
     return Job.from_settings(settings)
 
 
-def _run_and_summarise(job: Job) -> None:
-    from raypipe.distributed.batch.run import run
+def _run_and_summarise(job: Job, is_pack: bool = False) -> None:
+    from raypipe.distributed.batch.run import pack, run
 
     start = time.monotonic()
     try:
-        report = run(job)
+        report = pack(job) if is_pack else run(job)
     except FailureBudgetError as error:
         print(summarise(error.report), flush=True)
         raise
@@ -80,6 +82,11 @@ def _run_and_summarise(job: Job) -> None:
 
 def run(options: Namespace) -> int:
     _run_and_summarise(job_from(options))
+    return 0
+
+
+def pack(options: Namespace) -> int:
+    _run_and_summarise(job_from(options), is_pack=True)
     return 0
 
 
@@ -131,7 +138,7 @@ def verify(options: Namespace) -> int:
 
 
 def preview(options: Namespace) -> int:
-    from raypipe.cli.preview.samples import preview_manifest, preview_shards
+    from raypipe.cli.preview.samples import preview_manifest, preview_pack, preview_shards
 
     target = Path(options.page or "raypipe-preview.html")
     is_folder = locations.scheme_of(options.manifest or "") in (
@@ -140,7 +147,11 @@ def preview(options: Namespace) -> int:
         *locations.OBJECT_SCHEMES,
     )
     if options.manifest and is_folder and ShardLayout.read(open_folder(options.manifest)):
-        page = preview_shards(Output.open(options.manifest), options.clips)
+        output = Output.open(options.manifest)
+        if output.layout.is_pack:
+            page = preview_pack(output, job_from(options), options.clips)
+        else:
+            page = preview_shards(output, options.clips)
         local = locations.local_path(locations.absolute(options.manifest))
         if local and not options.page and os.access(local, os.W_OK):
             target = Path(local, "_preview.html")

@@ -8,9 +8,9 @@ import numpy as np
 from raypipe import limits
 from raypipe.arrays import Array, stack
 from raypipe.audio import AudioFeatures, features_for
+from raypipe.clips.opening import Media
 from raypipe.clips.sampling import Selection, Span, has_span, row_span, span_seconds
 from raypipe.config import ClipSpec
-from raypipe.decode.demux.media import MediaFile
 from raypipe.errors import DecodeError
 from raypipe.sample import Row
 
@@ -35,9 +35,7 @@ class AudioPlan(NamedTuple):
         return 4 * len(self.starts_seconds) * self.samples
 
 
-def plan_audio(
-    spec: ClipSpec, row: Row, media: MediaFile, selection: Selection | None
-) -> AudioPlan:
+def plan_audio(spec: ClipSpec, row: Row, media: Media, selection: Selection | None) -> AudioPlan:
     """Cover each sampled window, or else the row's whole span."""
     assert spec.audio is not None
     features = features_for(spec.audio)
@@ -48,29 +46,28 @@ def plan_audio(
         if row.get("end") is not None:
             end_seconds = selection.span.end
     else:
-        spans = [_whole_span(spec, row, media)]
+        spans = [whole_span(spec, row, media)]
         # Each end is rounded by itself, so that spans which meet share no sample and lose none.
         samples = round(spans[0].end * rate) - round(spans[0].start * rate)
     needed = max(1, int(min(samples, features.max_samples)))
     return AudioPlan(features, [span.start for span in spans], needed, samples / rate, end_seconds)
 
 
-def _whole_span(spec: ClipSpec, row: Row, media: MediaFile) -> Span:
+def whole_span(spec: ClipSpec, row: Row, media: Media) -> Span:
     if has_span(row) and spec.span_unit == "frames":
         return span_seconds(spec, row, media.require_video().index.timeline)
-    if not (media.video or media.audio):
+    if not (media.video_seconds or media.has_audio):
         raise DecodeError("unreadable", media.name, "it has neither sound nor video")
-    video_seconds = media.video.duration_seconds if media.video else 0.0
-    audio_seconds = media.audio_seconds()
+    video_seconds, audio_seconds = media.video_seconds, media.audio_seconds()
     if not has_span(row):
         return Span(0, audio_seconds if audio_seconds > 0 else video_seconds)
     counts_from_end = any(float(row.get(name) or 0) < 0 for name in ("start", "end"))
-    if counts_from_end and media.video:
+    if counts_from_end and video_seconds:
         return row_span(row, video_seconds)
     return row_span(row, max(video_seconds, audio_seconds))
 
 
-def audio_warnings(spec: ClipSpec, plan: AudioPlan, media: MediaFile) -> dict[str, str]:
+def audio_warnings(spec: ClipSpec, plan: AudioPlan, media: Media) -> dict[str, str]:
     """Return, by topic, what a user should know about the features that were just computed."""
     warnings = {}
     heard_seconds = plan.samples / plan.features.input.sample_rate_hz
@@ -89,7 +86,7 @@ def audio_warnings(spec: ClipSpec, plan: AudioPlan, media: MediaFile) -> dict[st
     return warnings
 
 
-def compute_audio(plan: AudioPlan, media: MediaFile) -> Array:
+def compute_audio(plan: AudioPlan, media: Media) -> Array:
     """Decode the audio and compute its features, as float32 (windows, ...) on the CPU."""
     rate = plan.features.input.sample_rate_hz
     windows = []

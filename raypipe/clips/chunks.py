@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from typing import Literal
 
 from raypipe.audio import features_for
+from raypipe.clips.opening import open_packed
 from raypipe.clips.sampling import row_span
 from raypipe.config import ClipSpec
 from raypipe.decode.demux.media import MediaFile
@@ -48,22 +49,12 @@ def chunk_seconds(
 def count_chunks(spec: ClipSpec, row: Row, seconds: float, is_auto: bool) -> int:
     """Return how many chunks of this length a row needs. It is 1 for a row that stays whole."""
     above_seconds = max(seconds, _AUTO_ABOVE_SECONDS) if is_auto else seconds
-    with ExitStack() as stack:
-        source = stack.enter_context(closing(Source(row["path"])))
-        with source.open_container() as container:
-            stated = stated_seconds(container)
-            if has_table(container) and stated and stated <= above_seconds:
-                return 1
-        stack.pop_all()
-    with MediaFile(
-        source,
-        audio=spec.frames == 0,
-        video_stream=spec.video_stream,
-        audio_stream=spec.audio_stream,
-        keep_truncated=spec.keep_truncated,
-        span=(max(0, stated - 1), math.inf) if stated else None,
-    ) as media:
-        if spec.frames == 0 and media.audio:
+    source = Source(row["path"])
+    media = open_packed(spec, row, source) or _open_end(spec, source, above_seconds)
+    if media is None:
+        return 1
+    with closing(media):
+        if spec.frames == 0 and media.has_audio:
             length, slack = media.audio_seconds(), 1e-3
         else:
             timeline = media.require_video().index.timeline
@@ -71,6 +62,25 @@ def count_chunks(spec: ClipSpec, row: Row, seconds: float, is_auto: bool) -> int
     start, end = row_span(row, length)
     length = end - slack - start
     return math.ceil(length / seconds) if length > above_seconds else 1
+
+
+def _open_end(spec: ClipSpec, source: Source, above_seconds: float) -> MediaFile | None:
+    """Read a file's last second, or close it and return None if its header says it is short."""
+    with ExitStack() as stack:
+        stack.callback(source.close)
+        with source.open_container() as container:
+            stated = stated_seconds(container)
+            if has_table(container) and stated and stated <= above_seconds:
+                return None
+        stack.pop_all()
+    return MediaFile(
+        source,
+        audio=spec.frames == 0,
+        video_stream=spec.video_stream,
+        audio_stream=spec.audio_stream,
+        keep_truncated=spec.keep_truncated,
+        span=(max(0, stated - 1), math.inf) if stated else None,
+    )
 
 
 def split_rows(manifest: Manifest, chunks: Chunks, seconds: float) -> Manifest:

@@ -1,11 +1,10 @@
 """`ClipLoader`: a manifest row in, a sample out. `_read_clip` is the route that a clip takes."""
 
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,12 +16,15 @@ from raypipe.clips.audio import AudioPlan, audio_warnings, compute_audio, plan_a
 from raypipe.clips.blank import zeros_like
 from raypipe.clips.opening import FileCache
 from raypipe.clips.ordered_map import ordered_map
+from raypipe.clips.pack_limits import pack_warnings
 from raypipe.clips.sampling import select_frames
+from raypipe.clips.timing import timing
 from raypipe.clips.video import VideoPlan, plan_video, video_fields
 from raypipe.config import ClipSpec, ManifestOptions
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.decoder import Decoder, Frames, check_decoder_name, choose_decoder
 from raypipe.decode.demux.source import Source
+from raypipe.decode.packed.media import PackedMedia
 from raypipe.errors import ConfigError, DecodeError, WarnOnce, cuda_errors_as_gpu_errors
 from raypipe.manifest import ManifestReader
 from raypipe.manifest.keys import KeyWatch
@@ -157,7 +159,7 @@ class ClipLoader:
         spec, row = self.spec, request.row
         selection = video_plan = frames = audio_plan = audio = None
         with ExitStack() as open_file:
-            with self._timing("read"):
+            with timing(self.seconds, "read"):
                 media = open_file.enter_context(self._files.open(row, source))
                 if spec.frames != 0:
                     track = media.require_video()
@@ -167,12 +169,14 @@ class ClipLoader:
                     audio_plan = plan_audio(spec, row, media, selection)
                 _check_size(media.name, video_plan, audio_plan)
             if video_plan:
-                with decoder.slots, self._timing("decode"):
+                with decoder.slots, timing(self.seconds, "decode"):
                     frames = decoder.decode(video_plan.decode)
             if audio_plan:
-                with self._timing("audio"):
+                with timing(self.seconds, "audio"):
                     audio = compute_audio(audio_plan, media)
                 self.warnings(audio_warnings(spec, audio_plan, media))
+        if isinstance(media, PackedMedia):
+            self.warnings(pack_warnings(spec, media.table, selection))
         facts = {"has_audio": media.has_audio, "truncated": media.truncated}
         return _Clip(video_plan, frames, audio, facts)
 
@@ -180,7 +184,7 @@ class ClipLoader:
     def _finish_sample(self, request: ClipRequest, clip: _Clip) -> Sample:
         """Augment the arrays, add the row's columns, and apply the user's transforms."""
         transforms = self._get_transforms()
-        with self._timing("augment"):
+        with timing(self.seconds, "augment"):
             arrays: dict[str, Array] = {}
             values: Sample = {"frames_counted": True, "decoder": "cpu", "fallback_reason": ""}
             if clip.plan and clip.frames:
@@ -253,15 +257,6 @@ class ClipLoader:
             with _building_lock:
                 self._transforms = self._transforms or Transforms(spec, self._device)
         return self._transforms
-
-    @contextmanager
-    def _timing(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            elapsed = time.perf_counter() - start
-            self.seconds[stage] += elapsed
 
 
 def _check_size(path: str, *plans: VideoPlan | AudioPlan | None) -> None:

@@ -3,17 +3,21 @@
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from raypipe.clips.pack_limits import check_pack
 from raypipe.clips.sampling import has_span
 from raypipe.config import ClipSpec
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.video_track import DecoderOptions
+from raypipe.decode.packed.media import PackedMedia
+from raypipe.decode.packed.table import ClipTable
 from raypipe.sample import Row
 from raypipe.transforms.crops import largest_zoomed_side
 
+Media = MediaFile | PackedMedia
 _FAST_MIN_REDUCTION = 1.15  # Nearer to the output's size, the missing deblocking would show.
 _LONG_SECONDS = 30
 
@@ -28,6 +32,20 @@ def seekable_span(spec: ClipSpec, row: Row) -> tuple[float, float] | None:
     return span if 0 <= span[0] < span[1] else None
 
 
+def open_packed(spec: ClipSpec, row: Row, source: Source) -> PackedMedia | None:
+    """Open a pack's clip, or return None for any other file. An error closes `source`."""
+    with ExitStack() as stack:
+        stack.callback(source.close)
+        table = ClipTable.read(source)
+        # Taken out of its pack, and so without its row's span, it is an ordinary short video.
+        if table and table.source.span and not has_span(row):
+            table = None
+        if table:
+            check_pack(spec, row, table, source.name)
+        stack.pop_all()
+    return PackedMedia(source, table, audio=spec.audio is not None) if table else None
+
+
 class FileCache:
     """Opens files. A long one that had to be read whole stays open while rows are spans of it."""
 
@@ -40,8 +58,12 @@ class FileCache:
         return FileCache, (self._spec,)
 
     @contextmanager
-    def open(self, row: Row, source: Source) -> Iterator[MediaFile]:
+    def open(self, row: Row, source: Source) -> Iterator[Media]:
         """Give the demuxed file for use within the block. This takes over `source`."""
+        if packed := open_packed(self._spec, row, source):
+            with closing(packed):
+                yield packed
+            return
         media = self._reuse(source) or self._demux(row, source)
         with ExitStack() as stack:
             stack.callback(media.close)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from raypipe import limits
 from raypipe.config import ClipSpec
-from raypipe.decode.demux.index import FrameIndex
+from raypipe.decode.demux.index import FrameIndex, nearest
 from raypipe.decode.demux.timeline import Timeline
 from raypipe.decode.plan import BLACK
 from raypipe.decode.tolerance import cheapest_frames
@@ -42,6 +42,8 @@ class Selection(NamedTuple):
     """What each window covers, all equally long. None for the samplers that have no window."""
     span: Span
     """The row's span, within the video."""
+    has_substitutes: bool = False
+    """Whether a pack lacks some of the chosen frames, so that its nearest ones were taken."""
 
 
 def has_span(row: Mapping[str, Any]) -> bool:
@@ -88,7 +90,7 @@ def listed_numbers(row: Mapping[str, Any], column: str) -> NDArray[np.float64]:
     return numbers
 
 
-def _timeline_for(spec: ClipSpec, row: Row, timeline: Timeline, audio_seconds: float) -> Timeline:
+def timeline_for(spec: ClipSpec, row: Row, timeline: Timeline, audio_seconds: float) -> Timeline:
     """Fit a video's timeline to the times that a row names."""
     times = listed_numbers(row, "times").tolist() if spec.sampler == "times" else []
     if spec.span_unit == "seconds":
@@ -115,7 +117,7 @@ def select_frames(
     `audio_seconds` is when the file's audio ends. The last frame stays on screen until then.
     """
     row, path = request.row, request.row["path"]
-    timeline = _timeline_for(spec, row, index.timeline, audio_seconds)
+    timeline = timeline_for(spec, row, index.timeline, audio_seconds)
     generator = generator_for(spec.seed, request.epoch, row["key"])
     span = span_seconds(spec, row, timeline)
     # Samplers see only the span, and count from its first frame.
@@ -132,12 +134,14 @@ def select_frames(
         picks, spans = _windows(spec, part, generator, moved)
         windows = [Span(span.start + each.start, span.start + each.end) for each in spans]
     elif spec.sampler in ("times", "indices"):
-        picks = [_listed(spec.sampler, row, timeline, span) - first]
+        before = index.frames_before if spec.sampler == "indices" else 0
+        picks = [_listed(spec.sampler, row, timeline, span) - before - first]
     else:
         picks = [_pick(spec, row, part, generator)]
     for pick in picks:
         if (outside := pick[(pick < 0) | (pick >= len(part))]).size:
-            cause = f"frame {first + outside[0]} is outside {first} to {first + len(part) - 1}"
+            low = index.frames_before + first
+            cause = f"frame {low + outside[0]} is outside {low} to {low + len(part) - 1}"
             raise OutOfRangeError.of(path, cause)
     if windows is None:
         picks = [moved(picks[0][: spec.frames], len(part) - 1)]
@@ -146,7 +150,12 @@ def select_frames(
     limits.check_frames(path, count * len(picks))
     indices = np.stack([_pad(path, first + pick[:count], count, spec.pad) for pick in picks])
     valid = np.arange(count) < np.array([[len(pick)] for pick in picks])
-    return Selection(indices, valid, windows, span)
+    if index.held is None:
+        return Selection(indices, valid, windows, span)
+    within = index.held[(index.held >= first) & (index.held < first + len(part))]
+    held = within if within.size else index.held
+    taken = np.where(indices == BLACK, BLACK, held[nearest(held, indices)])
+    return Selection(taken, valid, windows, span, bool((taken != indices).any()))
 
 
 def _pick(spec: ClipSpec, row: Row, part: Timeline, generator: np.random.Generator) -> Indices:

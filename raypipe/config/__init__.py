@@ -4,6 +4,7 @@ from raypipe.config.audio import KaldiFbank, MelSpectrogram, Waveform
 from raypipe.config.augment import Augment
 from raypipe.config.clip import ClipSpec
 from raypipe.config.job import Job, ManifestOptions
+from raypipe.config.pack import PackSpec
 
 __all__ = [
     "Augment",
@@ -12,5 +13,6 @@ __all__ = [
     "KaldiFbank",
     "ManifestOptions",
     "MelSpectrogram",
+    "PackSpec",
     "Waveform",
 ]

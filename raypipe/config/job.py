@@ -18,6 +18,7 @@ from raypipe.config.base import (
     one_line,
 )
 from raypipe.config.clip import ClipSpec
+from raypipe.config.pack import PackSpec
 from raypipe.config.yaml_file import read_yaml
 from raypipe.errors import ConfigError
 
@@ -98,15 +99,17 @@ class ManifestOptions(Settings):
 
 
 class Job(Settings):
-    """Everything that `run` and `stream` need. See docs/settings.md."""
+    """Everything that `run`, `pack` and `stream` need. See docs/settings.md."""
 
     manifest: Annotated[Any, BeforeValidator(_manifest)]
     """A path, a URL or a glob. In Python, also a list of paths or rows, or a table."""
     output: Location | None = None
-    """Only `run` needs one."""
+    """Only `run` and `pack` need one."""
     root: Location | None = None
     read: Annotated[ManifestOptions, BeforeValidator(empty_is_default)] = ManifestOptions()
     clip: Annotated[ClipSpec, BeforeValidator(empty_is_default)] = ClipSpec()
+    pack: Annotated[PackSpec, BeforeValidator(empty_is_default)] = PackSpec()
+    """Only `pack` uses these."""
     split_seconds: Annotated[Literal["auto"] | float | None, BeforeValidator(_split)] = "auto"
     """Cut each video into chunks of this length, each a sample. See docs/long-videos.md."""
     format: ShardFormat = "parquet"

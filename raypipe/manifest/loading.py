@@ -1,9 +1,10 @@
 """Finds out what kind of thing a manifest is, and hands it to the code that reads that kind."""
 
 import errno
+import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from raypipe import limits
@@ -126,6 +127,10 @@ class ManifestReader:
         return self._finish(table, self._open_root(base, may_hold_archives=is_local_file))
 
     def _read_listing(self, listing: Listing) -> Manifest:
+        if job := _job_of_pack(listing):
+            from raypipe.manifest.pack_index import read_pack  # This loads pyarrow.
+
+            return read_pack(listing, job)
         extensions = media_extensions(self._audio_files)
         if not listing.paths(extensions):
             candidates = listing.possible_archives()
@@ -189,6 +194,17 @@ def _naming(name: str) -> Iterator[None]:
         raise ConfigError(f"{error.filename or name}: {os.strerror(errno.EACCES)}") from None
     except (ManifestProblem, remote.NoRangesError) as problem:
         raise ConfigError(f"{name}: {problem}") from None
+
+
+def _job_of_pack(listing: Listing) -> dict[str, Any] | None:
+    """Return what a folder's `_job.json` holds, if the folder is a pack."""
+    if "_job.json" not in listing.names:
+        return None
+    with suppress(ValueError, KeyError, TypeError):  # It is then some other program's file.
+        job: dict[str, Any] = json.loads(_read_whole(locations.join(listing.base, "_job.json")))
+        if job["settings"]["format"] == "pack":
+            return job
+    return None
 
 
 def _is_named_like_a_dataset(path: str) -> bool:

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 from raypipe.config import Job
 from raypipe.config.clip import USER_CODE_SETTINGS
+from raypipe.config.pack import clip_settings_of_pack
 from raypipe.errors import ConfigError
 from raypipe.manifest import Manifest
+from raypipe.manifest.pack_index import PACK_FORMAT_VERSION
 from raypipe.shards.fingerprint import fingerprint
-from raypipe.shards.formats import FORMATS, Format
+from raypipe.shards.formats import FORMATS, PACK, Format
 from raypipe.shards.records import FORMAT_VERSION
 from raypipe.storage.folder import Folder
 
@@ -48,11 +50,6 @@ class ShardLayout:
 
     @classmethod
     def of(cls, job: Job, manifest: Manifest, chunk_seconds: float | None = None) -> Self:
-        digest = hashlib.sha256()
-        for name, column in sorted(manifest.columns.items()):
-            for start in range(0, len(column), _HASHED_ROWS):
-                cells = column[start : start + _HASHED_ROWS]
-                digest.update(json.dumps([name, cells], default=str).encode())
         names = {"clip", "format", "frame_format", "audio_dtype"}
         names |= {"jpeg_quality"} if job.frame_format == "jpeg" else set()
         settings = job.model_dump(mode="json", include=names)
@@ -61,7 +58,22 @@ class ShardLayout:
         code = {name: getattr(job.clip, name) for name in USER_CODE_SETTINGS}
         if digests := {name: fingerprint(each) for name, each in code.items() if callable(each)}:
             settings[_ARGUMENTS] = digests
-        return cls(len(manifest), digest.hexdigest(), settings)
+        return cls(len(manifest), _hash_of(manifest), settings)
+
+    @classmethod
+    def of_pack(cls, job: Job, manifest: Manifest) -> Self:
+        clip = clip_settings_of_pack(job.clip)
+        settings: dict[str, Any] = {
+            "format": "pack",
+            "pack": job.pack.model_dump(mode="json"),
+            "clip": clip,
+        }
+        settings["shard_size"] = job.shard_size or default_shard_size(len(manifest))
+        return cls(len(manifest), _hash_of(manifest), settings, PACK_FORMAT_VERSION)
+
+    @property
+    def is_pack(self) -> bool:
+        return bool(self.settings["format"] == "pack")
 
     def with_chunks(self, chunks: Sequence[Sequence[int]], shard_size: int | None) -> Self:
         """Return the layout once these videos are split. `shard_size` is the job's setting."""
@@ -81,7 +93,7 @@ class ShardLayout:
         """Read a folder's layout, or return None if it holds no job."""
         try:
             stored = json.loads(folder.read(JOB_FILE))
-            if stored["format_version"] > FORMAT_VERSION:
+            if stored["format_version"] > PACK_FORMAT_VERSION:
                 raise ConfigError(f"{folder} was written by a newer raypipe; upgrade to read it")
             return cls(chunks=stored.pop("windows", []), **stored)
         except (FileNotFoundError, NotADirectoryError):
@@ -105,7 +117,7 @@ class ShardLayout:
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.settings["format"]]
+        return PACK if self.is_pack else FORMATS[self.settings["format"]]
 
     def rows_of(self, shard: int) -> range:
         size = self.settings["shard_size"]
@@ -115,8 +127,10 @@ class ShardLayout:
         return f"shard-{shard:05d}.{self.format.extension}"
 
     def differences_from(self, earlier: Self) -> list[str]:
+        if self.is_pack != earlier.is_pack:
+            return ["it is a pack" if earlier.is_pack else "it holds samples, and is not a pack"]
         # A setting that is newer than the earlier run counts as having had its default there.
-        defaults = Job(manifest="any").model_dump(mode="json", include={"clip"})
+        defaults = Job(manifest="any").model_dump(mode="json", include={"clip", "pack"})
         old, new = dict(earlier.settings), dict(self.settings)
         # Older releases recorded no arguments, so their jobs are taken on trust.
         old_arguments, new_arguments = old.pop(_ARGUMENTS, {}), new.pop(_ARGUMENTS, {})
@@ -132,6 +146,15 @@ class ShardLayout:
         elif self.manifest_sha256 != earlier.manifest_sha256:
             found.append("the manifest's rows, or the root that their paths start at, differ")
         return found
+
+
+def _hash_of(manifest: Manifest) -> str:
+    digest = hashlib.sha256()
+    for name, column in sorted(manifest.columns.items()):
+        for start in range(0, len(column), _HASHED_ROWS):
+            cells = column[start : start + _HASHED_ROWS]
+            digest.update(json.dumps([name, cells], default=str).encode())
+    return digest.hexdigest()
 
 
 def _differences(

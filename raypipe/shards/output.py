@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from raypipe.errors import ConfigError
+from raypipe.manifest import pack_index
 from raypipe.shards.formats import BY_EXTENSION
 from raypipe.shards.layout import JOB_FILE, ShardLayout
 from raypipe.shards.receipts import RECEIPTS, Receipt, checksum, receipt_name, suspicion_name
@@ -45,6 +46,15 @@ class Report:
     """What is wrong with each damaged shard. Their rows count as pending."""
 
 
+@dataclass(frozen=True)
+class PackReport(Report):
+    source_bytes: int
+    """The size of what was packed: whole files, and the packets within spans."""
+    psnr_db: float | None
+    """The mean over the clips, each measured on a few frames at the pack's own size."""
+    min_psnr_db: float | None
+
+
 Checksums = Literal["none", "suspect", "all"]
 
 
@@ -62,6 +72,7 @@ class Output:
         # Receipts first: a running job publishes each after its shard.
         self._receipt_files = folder.list(RECEIPTS)
         self._files = folder.list()
+        self._index_files = _index_files(folder) if layout.is_pack else set()
         listed = [at for at in range(layout.shard_count) if receipt_name(at) in self._receipt_files]
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             for shard, found in zip(listed, pool.map(self._examine, listed), strict=True):
@@ -87,6 +98,8 @@ class Output:
             return "it is gone"
         if facts.size_bytes != receipt.size_bytes:
             return f"it has {facts.size_bytes:,} bytes, not {receipt.size_bytes:,}"
+        if receipt.pack and pack_index.index_name(shard) not in self._index_files:
+            return "its index is gone"
         is_marked = suspicion_name(shard) in self._receipt_files
         if is_marked and self._checksums == "none":
             return "it failed verification"
@@ -95,6 +108,10 @@ class Output:
             with self.folder.open(name) as file:
                 if checksum(file) != receipt.sha256:
                     return "its checksum differs"
+        if receipt.pack and self._checksums != "none":
+            with self.folder.open(pack_index.index_name(shard)) as file:
+                if checksum(file) != receipt.pack["index_sha256"]:
+                    return "the checksum of its index differs"
         return receipt
 
     @property
@@ -140,7 +157,7 @@ class Output:
 
         kinds = Counter(failure["kind"] for failure in self.failures)
         ok = sum(receipt.ok for receipt in receipts)
-        return Report(
+        report = Report(
             output=str(self.folder),
             rows=self.layout.rows,
             ok=ok,
@@ -156,6 +173,24 @@ class Output:
             seconds={name: round(seconds, 3) for name, seconds in total("seconds").items()},
             damaged={self.layout.shard_name(at): cause for at, cause in self.damaged.items()},
         )
+        packs = [receipt.pack for receipt in receipts if receipt.pack]
+        return _pack_report(report, packs) if self.layout.is_pack else report
+
+
+def _pack_report(report: Report, totals: list[dict[str, Any]]) -> PackReport:
+    measured = [each for each in totals if each["measured"]]
+    clips = sum(each["measured"] for each in measured)
+    return PackReport(
+        **vars(report),
+        source_bytes=sum(each["source_bytes"] for each in totals),
+        psnr_db=round(sum(each["psnr_sum_db"] for each in measured) / clips, 2) if clips else None,
+        min_psnr_db=min((each["psnr_min_db"] for each in measured), default=None),
+    )
+
+
+def _index_files(folder: Folder) -> set[str]:
+    names = filter(SHARD_NAME.fullmatch, folder.list(pack_index.INDEX_FOLDER))
+    return {f"{pack_index.INDEX_FOLDER}/{name}" for name in names}
 
 
 def own_files(folder: Folder) -> list[str]:
@@ -163,4 +198,5 @@ def own_files(folder: Folder) -> list[str]:
     files, receipt_files = folder.list(), folder.list(RECEIPTS)
     receipts = [f"{RECEIPTS}/{name}" for name in receipt_files if _RECEIPT_NAME.fullmatch(name)]
     shards = [name for name in files if SHARD_NAME.fullmatch(name)]
+    shards += sorted(_index_files(folder))
     return receipts + shards + [name for name in (FAILURES_FILE, JOB_FILE) if name in files]

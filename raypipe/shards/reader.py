@@ -55,6 +55,9 @@ def find_shards(out: str | os.PathLike[str]) -> tuple[Folder, list[str]]:
         if not (names := [each[0] for each in sorted(found, key=lambda each: int(each[1]))]):
             raise ConfigError(f"{folder} holds no shards")
         return folder, names
+    if layout.is_pack:
+        remedy = "give it as the manifest to `ClipDataset`, `stream` or `run`"
+        raise ConfigError(f"{folder} is a pack, which holds videos and not samples; {remedy}")
     output = Output(folder, layout)
     report = output.report()
     for name, cause in report.damaged.items():

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from raypipe.errors import DecodeError
 
@@ -24,13 +24,16 @@ class Receipt:
     seconds: dict[str, float] = field(default_factory=dict)
     actor: str = ""
     """Where it was made, as "HOST process PID gpu ID"."""
+    pack: dict[str, Any] | None = None
+    """In a pack: the checksum of the shard's index, the size of its sources, and its loss."""
 
     @property
     def ok(self) -> int:
         return sum(self.decoders.values())
 
     def to_json(self) -> bytes:
-        return json.dumps(asdict(self)).encode() + b"\n"
+        fields = {name: value for name, value in asdict(self).items() if value is not None}
+        return json.dumps(fields).encode() + b"\n"
 
     @classmethod
     def from_json(cls, data: bytes) -> Self | None:

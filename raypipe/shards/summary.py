@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from raypipe.errors import printable
-from raypipe.shards.output import FAILURES_FILE, Report
+from raypipe.shards.output import FAILURES_FILE, PackReport, Report
 
 
 def describe_bytes(size_bytes: float) -> str:
@@ -26,11 +26,21 @@ def summarise(report: Report) -> str:
         f"{report.rows:,} rows: {report.ok:,} ok, {report.failed:,} failed{pending}",
         f"Shards:    {finished}{report.shards:,}, {size}, in {report.output}",
     ]
+    if isinstance(report, PackReport) and report.source_bytes:
+        share, source = report.size_bytes / report.source_bytes, describe_bytes(report.source_bytes)
+        lines.append(f"Pack:      {share:.2f} times the size of its sources, which take {source}")
+        if report.psnr_db is not None:
+            lines.append(
+                f"Loss:      a PSNR of {report.psnr_db:.1f} dB on average, and "
+                f"{report.min_psnr_db:.1f} dB in the worst clip, at the pack's own size"
+            )
     if report.ok:
         lines.append(f"Decoders:  {_counts(report.clips_by_decoder)}")
     lines += [f"Fell back: {count:,}, as {reason}" for reason, count in report.fallbacks.items()]
     if total := sum(report.seconds.values()):
-        stages = ("read", "decode", "audio", "augment", "write")
+        stages: tuple[str, ...] = ("read", "decode", "audio", "augment", "write")
+        if isinstance(report, PackReport):
+            stages = ("read", "decode", "encode", "write")
         shares = (f"{stage} {report.seconds.get(stage, 0) / total:.0%}" for stage in stages)
         lines.append(f"Time:      {', '.join(shares)} of {total:,.1f} actor-seconds")
     if report.failed:

@@ -1,5 +1,6 @@
 """Writes one shard and then its receipt, each atomically."""
 
+import io
 import os
 import time
 from collections import Counter
@@ -8,6 +9,8 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from raypipe.errors import DecodeError, JobError
+from raypipe.manifest.pack_index import index_name
+from raypipe.shards.formats import pack
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.receipts import RECEIPTS, Receipt, checksum, describe_failure, receipt_name
 from raypipe.shards.records import Record
@@ -65,6 +68,10 @@ class ShardWriter:
         if ShardLayout.read(folder) != self._layout:
             raise JobError(f"{folder} no longer holds this job, or this node cannot see it")
         folder.publish(self._draft, self._layout.shard_name(receipt.shard))
+        if isinstance(self._records, pack.Writer):
+            index = self._records.index(receipt.size_bytes)
+            folder.write(index_name(receipt.shard), index)
+            receipt.pack = self._records.totals() | {"index_sha256": checksum(io.BytesIO(index))}
         self.write_seconds += time.perf_counter() - start
         receipt.seconds = dict(Counter(loading_seconds) + Counter({"write": self.write_seconds}))
         folder.write(f"{RECEIPTS}/{receipt_name(receipt.shard)}", receipt.to_json())

@@ -56,6 +56,10 @@ class Folder(ABC):
     def clear_drafts(self) -> None:  # noqa: B027
         """Remove what killed writers left behind."""
 
+    def scratch_folder(self) -> str | None:
+        """Return a folder for temporary files that `clear_drafts` empties, if there is one."""
+        return None
+
     def create_marker(self) -> str | None:
         """Create a file by which other machines can tell that they share this folder.
 
@@ -112,6 +116,9 @@ class LocalFolder(Folder):
         target = Path(self.location, name)
         target.parent.mkdir(exist_ok=True)
         os.replace(draft.name, target)
+
+    def scratch_folder(self) -> str | None:
+        return os.path.join(self.location, SCRATCH)
 
     def create_marker(self) -> str | None:
         with self.draft() as marker:

@@ -13,8 +13,16 @@ _CACHE = {"cache_type": "blockcache", "cache_options": {"maxblocks": 4}}
 class RangedFile(AbstractBufferedFile):  # type: ignore[misc]
     """A seekable file over `read_range(start, count)`, which keeps the latest blocks in memory."""
 
-    def __init__(self, url: str, size_bytes: int, read_range: Callable[[int, int], bytes]) -> None:
-        super().__init__(None, url, block_size=BLOCK_BYTES, size=size_bytes, **_CACHE)
+    def __init__(
+        self,
+        url: str,
+        size_bytes: int,
+        read_range: Callable[[int, int], bytes],
+        block_bytes: int | None = None,
+    ) -> None:
+        super().__init__(
+            None, url, block_size=block_bytes or BLOCK_BYTES, size=size_bytes, **_CACHE
+        )
         self._read_range = read_range
 
     def _fetch_range(self, start: int, end: int) -> bytes:

@@ -17,7 +17,7 @@ def draw_framing(
 ) -> tuple[Framing, bool]:
     """Draw a clip's framing, and say whether it is mirrored."""
     native, turn, augment = track.native_shape, track.orientation, spec.augment
-    output = output_shape(spec.size, native)
+    output = output_shape(spec.size, track.full_shape)
     flipped = bool(generator.random() < augment.flip)
     region = None
     if augment.crops:

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from raypipe.config.base import DecoderChoice
-from raypipe.errors import GpuError, JobError, StorageError
+from raypipe.errors import ConfigError, GpuError, JobError, StorageError
 from raypipe.sample import ClipRequest
 
 SLOTS = 2
@@ -72,7 +72,7 @@ def portable(error: BaseException) -> Exception:
     """
     # A note says in which of the user's functions, and on which clip, the error arose.
     notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
-    for kind in (GpuError, JobError, StorageError):
+    for kind in (ConfigError, GpuError, JobError, StorageError):
         if type(error) is kind:
             return kind(f"{error}{notes}")
     if isinstance(error, OSError | MemoryError | OverflowError) and not notes:

@@ -1,19 +1,26 @@
 """The kinds of work that a child process can do. Each answers requests in order."""
 
+import os
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
 from raypipe.clips.chunks import count_chunks
 from raypipe.clips.loader import ClipLoader
+from raypipe.clips.ordered_map import ordered_map
 from raypipe.clips.survey import survey_file
-from raypipe.config import ClipSpec, Job
+from raypipe.config import ClipSpec, Job, PackSpec
 from raypipe.config.base import DecoderChoice
+from raypipe.decode.decoder import Decoder, choose_decoder
+from raypipe.decode.demux.source import Source
 from raypipe.errors import DecodeError
-from raypipe.sample import ClipRequest
-from raypipe.shards.records import RecordFormat, encode_sample
+from raypipe.packing.packer import Packer
+from raypipe.sample import ClipRequest, Row, plain_row
+from raypipe.shards.records import Record, RecordFormat, encode_sample
 from raypipe.worker.messages import Answer
 
 
@@ -48,6 +55,44 @@ class LoadClips:
             seconds["write"] = time.perf_counter() - start
             yield Answer(outcome, dict(seconds), dict(loader.warnings.given))
             del outcome  # It may be hundreds of megabytes, and the next clip is about to load.
+
+
+@dataclass
+class PackClips:
+    """Answers with a record that names each row's packed file, which the receiver has to remove."""
+
+    spec: ClipSpec
+    pack: PackSpec
+    scratch_folder: str | None
+    """Where those files go. The default is the node's temporary folder."""
+
+    def prepare(self, decoder: DecoderChoice) -> None:
+        chosen = Decoder(None) if self.spec.frames == 0 else choose_decoder(decoder, "cpu")
+        self._packer, self._why_not_nvdec = (
+            Packer(self.spec, self.pack, chosen),
+            chosen.why_not_nvdec,
+        )
+
+    def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
+        opened = ordered_map(lambda request: Source(request.row["path"]), requests, max_in_flight=2)
+        for request, source in opened:
+            outcome: Record | DecodeError
+            try:
+                outcome = self._pack(request.row, source.result())
+            except DecodeError as error:
+                outcome = error
+            seconds, self._packer.seconds = self._packer.seconds, defaultdict(float)
+            yield Answer(outcome, dict(seconds))
+
+    def _pack(self, row: Row, source: Source) -> Record:
+        descriptor, path = tempfile.mkstemp(".mp4", "raypipe-", self.scratch_folder)
+        os.close(descriptor)
+        with ExitStack() as stack:
+            stack.callback(os.unlink, path)
+            facts = self._packer(row, source, path)
+            stack.pop_all()
+        facts["fallback_reason"] = facts["fallback_reason"] or self._why_not_nvdec
+        return facts | {"row": plain_row(row), "media": path}
 
 
 @dataclass
@@ -86,4 +131,4 @@ class Survey:
                 yield Answer(error, {})
 
 
-Work = LoadClips | CountChunks | Survey
+Work = LoadClips | PackClips | CountChunks | Survey

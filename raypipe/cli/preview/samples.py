@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from raypipe.cli.preview.page import render, spread
-from raypipe.config import Job
+from raypipe.config import ClipSpec, Job
 from raypipe.errors import DecodeError
 from raypipe.sample import Sample
 from raypipe.shards.output import Output
@@ -32,7 +32,20 @@ def preview_shards(output: Output, count: int) -> str:
     return render(str(output.folder), summarise(output.report()), clip, samples(), output.failures)
 
 
-def preview_manifest(job: Job, count: int) -> str:
+def preview_pack(output: Output, job: Job, count: int) -> str:
+    """Draw samples from a pack. What the user has not set is set to what the pack holds."""
+    settings, given = output.layout.settings, job.clip.model_fields_set
+    held = settings["clip"] | ({} if settings["pack"]["audio"] else {"audio": None})
+    held["size"] = min(ClipSpec.model_fields["size"].default, settings["pack"]["short_side"])
+    unset = {name: value for name, value in held.items() if name not in given}
+    if settings["clip"]["frames"] == 0:
+        unset["frames"] = 0
+    return preview_manifest(
+        job.model_copy(update={"clip": job.clip.model_copy(update=unset)}), count, output
+    )
+
+
+def preview_manifest(job: Job, count: int, pack: Output | None = None) -> str:
     inputs = JobInput.load(job)
     manifest = inputs.manifest
     chosen = inputs._replace(manifest=manifest.take(spread(len(manifest), count))).split()
@@ -46,4 +59,6 @@ def preview_manifest(job: Job, count: int) -> str:
     ]
     samples = [each for each in outcomes if not isinstance(each, DecodeError)]
     summary = f"{len(rows):,} clips from {len(manifest):,} rows, of which {len(failures):,} failed"
+    if pack:
+        summary, failures = f"{summarise(pack.report())}\n{summary}", failures + pack.failures
     return render(job.manifest_name, summary, job.clip.model_dump(mode="json"), samples, failures)

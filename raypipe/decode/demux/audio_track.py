@@ -23,6 +23,7 @@ _MARGIN_SECONDS = 0.5  # decoders and the resampler settle within this
 _MAX_DRIFT_SECONDS = 0.003
 _MAX_JITTER_SECONDS = 0.02
 _JITTER_FRAMES = 9
+_LEAD_IN_PACKETS = 256
 _QUIET = 0.02  # of full scale
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _BATCH_SAMPLES = 1 << 15  # larger batches leave the cache, and cost twice as much
@@ -80,6 +81,17 @@ class AudioTrack:
     @property
     def first_packet_seconds(self) -> float:
         return float(self._placed[0][0])
+
+    @property
+    def packet_seconds(self) -> NDArray[np.float64]:
+        """When each packet starts."""
+        return self._placed[0]
+
+    def first_sample_seconds(self) -> float:
+        """Decode the first packets, to find when the first sample that is not dropped sounds."""
+        count = len(self.packets)
+        first = next(self._decode(range(min(count, _LEAD_IN_PACKETS)), count), None)
+        return float(first[0]) if first else self.first_packet_seconds
 
     @property
     def end_seconds(self) -> float:

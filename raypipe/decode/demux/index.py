@@ -44,6 +44,8 @@ class FrameIndex:
     """Where only a stretch of the file was read: the number of its first frame in the whole."""
     is_counted: bool = True
     """False if `frames_before` follows from the frame rate."""
+    held: NDArray[np.int64] | None = None
+    """In a pack that lacks some of the timeline's frames: those that it has, rising."""
 
     @cached_property
     def key_frames(self) -> NDArray[np.int64]:
@@ -68,6 +70,12 @@ class FrameIndex:
         while stop < len(self.ranks) and self.ranks[stop] < 0:
             stop += 1
         return range(self.entries[max(at - extra_gops, 0)], stop)
+
+
+def nearest(rising: NDArray[np.int64], values: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the place in `rising` that is nearest to each value. A tie goes to the earlier."""
+    places: NDArray[np.int64] = np.searchsorted(rising[:-1] + rising[1:], 2 * values)
+    return places
 
 
 def _needs_earlier_gop(ranks: list[int], traits: list[int], position: int, entry: int) -> bool:

@@ -164,6 +164,10 @@ class MediaFile:
             return self.video.origin_seconds
         return self.audio.start_seconds if self.audio else 0.0
 
+    @property
+    def video_seconds(self) -> float:
+        return self.video.duration_seconds if self.video else 0.0
+
     def audio_seconds(self) -> float:
         """Return the time at which the audio ends, or 0. If it was not read, the header says."""
         if self.audio:

@@ -356,6 +356,11 @@ class VideoTrack:
         stored = self.stored_shape
         return displayed_shape(stored, self.pixel_aspect(stored), self.orientation)
 
+    @property
+    def full_shape(self) -> Shape:
+        """The size of the frames when none is asked for."""
+        return self.native_shape
+
     def scaled_shape(self, framing: Framing, stored: Shape) -> Shape:
         """Return the size to which a frame of the `stored` size is scaled under a framing."""
         return framing.scaled_shape(stored, self.pixel_aspect(stored))

@@ -13,6 +13,7 @@ from raypipe.distributed.actor import Worker, WorkerConfig
 from raypipe.errors import DecodeError
 from raypipe.manifest import Manifest
 from raypipe.sample import ClipRequest, Row
+from raypipe.shards.formats import pack
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.reader import read_records
 from raypipe.shards.receipts import Receipt
@@ -102,7 +103,10 @@ class ShardActor(TaskActor):
         keys_to_try = {row["key"] for row in (task.earlier.failures if task.earlier else rows)}
         keys_to_load = keys_to_try.difference(refused)
         queue = [ClipRequest(row) for row in rows if row["key"] in keys_to_load]
-        kept_records = read_records(folder, layout.shard_name(task.shard))  # opened on first use
+        # The earlier shard is opened only on first use.
+        kept_records = read_records(folder, layout.shard_name(task.shard))
+        if layout.is_pack:
+            kept_records = pack.read_back(folder, task.shard)
         seconds = Counter(task.earlier.seconds if task.earlier else {})
         done = failed = 0
         with ShardWriter(folder, layout, schema, task.shard, self._worker.name) as writer:

@@ -1,4 +1,4 @@
-"""`run`: a manifest in, shards out. Running a job again finishes it."""
+"""`run` and `pack`: a manifest in, shards out. Running a job again finishes it."""
 
 import functools
 import sys
@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
-from raypipe.config import Job
+from raypipe.config import ClipSpec, Job
+from raypipe.config.pack import clip_settings_of_pack
 from raypipe.decode.nvdec.driver import Machine
 from raypipe.distributed import ray_private
 from raypipe.distributed.cluster import check_address, cluster_address, ray_session
@@ -14,7 +15,7 @@ from raypipe.distributed.indexing import indexer_for
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError, printable
 from raypipe.shards import lock, resume
 from raypipe.shards.layout import ShardLayout
-from raypipe.shards.output import FAILURES_FILE, INDEX_FOLDER, Output, Report
+from raypipe.shards.output import FAILURES_FILE, INDEX_FOLDER, Output, PackReport, Report
 from raypipe.shards.progress import Progress
 from raypipe.shards.records import RecordFormat
 from raypipe.shards.summary import describe_bytes
@@ -23,7 +24,7 @@ from raypipe.storage.folder import open_folder
 from raypipe.worker import preflight
 from raypipe.worker.inputs import JobInput
 from raypipe.worker.shared_disk import LocalVideos, find_videos
-from raypipe.worker.work import LoadClips
+from raypipe.worker.work import LoadClips, PackClips, Work
 
 # Past its failure budget, a job with fewer rows than this to go still finishes them, so that
 # the list of failures is complete.
@@ -46,11 +47,40 @@ def run(job: Job) -> Report:
         FailureBudgetError: More than `max_failed` of the rows failed. It holds the report.
         JobError: A machine or the cluster failed. A disk or a server raises `OSError`.
     """
+    return _run(job, is_pack=False)
+
+
+def pack(job: Job) -> PackReport:
+    """Encode each row once as a small video, or finish a pack that was cut short.
+
+    The output folder is then a manifest, which is many times as fast to read. See docs/packs.md.
+
+    Args:
+        job: The manifest, the `pack` settings, and the `output` folder.
+
+    Returns:
+        The job's totals over all its runs, with the pack's size and its loss.
+
+    Raises:
+        The same errors as `run`.
+    """
+    if job.clip.frames == 0 and job.pack.audio is None:
+        raise ConfigError("clip.frames: 0 with pack.audio: none leaves nothing to pack")
+    clip = ClipSpec(audio="waveform", **clip_settings_of_pack(job.clip))
+    report = _run(job.model_copy(update={"clip": clip, "split_seconds": None}), is_pack=True)
+    assert isinstance(report, PackReport)
+    return report
+
+
+def _run(job: Job, is_pack: bool) -> Report:
     if job.output is None:
         raise ConfigError("output: is required to run a job")
     folder = open_folder(job.output)
     inputs = JobInput.load(job, indexer_for(job, locations.join(folder.location, INDEX_FOLDER)))
-    layout = ShardLayout.of(job, inputs.manifest, inputs.chunk_seconds)
+    if is_pack:
+        layout = ShardLayout.of_pack(job, inputs.manifest)
+    else:
+        layout = ShardLayout.of(job, inputs.manifest, inputs.chunk_seconds)
     output = resume.existing_output(job, folder, layout)
     if output is None or _shards_to_write(job, output):
         address = cluster_address(job.address)
@@ -142,7 +172,7 @@ def _write_shards(
         seconds = inputs.chunk_seconds
         say(f"{len(layout.chunks):,} long videos are split into chunks of {seconds:g} s")
     stored_as = RecordFormat.of(job)
-    size_bytes = preflight.sample_bytes(job.clip, stored_as)
+    size_bytes = None if layout.is_pack else preflight.sample_bytes(job.clip, stored_as)
     expected = f", about {describe_bytes(size_bytes * layout.rows)}" if size_bytes else ""
     done = f" ({len(output.finished):,} finished already)" if output.finished else ""
     say(f"{layout.rows:,} clips into {layout.shard_count:,} shards{done}{expected}, in {folder}")
@@ -159,7 +189,10 @@ def _write_shards(
         tasks = [Task.of(at, manifest.take(layout.rows_of(at)), earlier(at)) for at in shards]
         size = sizing.size_pool(job, machine, len(tasks), say)
         say(size.describe())
-        config = WorkerConfig.of(job, LoadClips.of(job, stored_as), size.placement, videos)
+        work: Work = LoadClips.of(job, stored_as)
+        if layout.is_pack:
+            work = PackClips(job.clip, job.pack, folder.scratch_folder())
+        config = WorkerConfig.of(job, work, size.placement, videos)
         schema = layout.format.schema_for(manifest, stored_as)
         destination = Destination(folder, layout, schema, folder.create_marker(), refused)
         has_tally = job.progress and layout.settings["shard_size"] > _SHARD_ROWS_WORTH_A_TALLY

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple, Protocol
 
-from raypipe.manifest import Manifest
-from raypipe.shards.formats import parquet, webdataset
+from raypipe.manifest import Manifest, pack_index
+from raypipe.shards.formats import pack, parquet, webdataset
 from raypipe.shards.records import Record, RecordFormat
 
 
@@ -27,3 +27,5 @@ FORMATS = {
     "webdataset": Format("tar", webdataset.Writer, webdataset.read),
 }
 BY_EXTENSION = {each.extension: each for each in FORMATS.values()}
+"""The formats that hold samples. A pack holds videos, and is read as a manifest."""
+PACK = Format("tar", pack.Writer, webdataset.read, lambda rows, _: pack_index.schema_for(rows))

@@ -2,7 +2,6 @@
 
 import json
 import struct
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from typing import IO, Any
@@ -11,12 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.manifest import Manifest
+from raypipe.manifest.arrow import field_for, json_columns
 from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN, VALUE_COLUMNS
 from raypipe.shards.records import FORMAT_VERSION, Record, RecordFormat
-from raypipe.storage.places import VideoPath
 
 _ROW_GROUP_BYTES = 16 << 20  # what a writer or a reader holds at once
-_JSON_TEXT = {b"raypipe.encoding": b"json"}
 
 
 def schema_for(manifest: Manifest, stored_as: RecordFormat) -> pa.Schema:
@@ -32,28 +30,6 @@ def schema_for(manifest: Manifest, stored_as: RecordFormat) -> pa.Schema:
     return pa.schema(fields, metadata={"raypipe.format_version": str(FORMAT_VERSION)})
 
 
-def field_for(name: str, values: list[Any]) -> pa.Field:
-    """Give a column its own type if that keeps every value, and otherwise store JSON text."""
-    try:
-        if set(map(type, values)) <= {str, VideoPath, type(None)}:
-            deque(map(str.encode, filter(None, values)), maxlen=0)  # a path need not be UTF-8
-            return pa.field(name, pa.string())
-        array = pa.array(values)
-        if "struct<>" not in str(array.type) and all(map(_same, array.to_pylist(), values)):
-            return pa.field(name, array.type)
-    except (pa.ArrowException, OverflowError, UnicodeEncodeError):
-        pass
-    return pa.field(name, pa.string(), metadata=_JSON_TEXT)
-
-
-def _same(stored: Any, given: Any) -> bool:
-    return bool(stored == given or (stored != stored and given != given))  # NaN equals NaN here
-
-
-def _json_columns(schema: pa.Schema) -> list[str]:
-    return [field.name for field in schema if field.metadata == _JSON_TEXT]
-
-
 def _one_cell(value: Any, kind: pa.DataType) -> pa.Array:
     if kind != pa.binary() or not isinstance(value, bytes):
         return pa.array([value], kind)
@@ -66,7 +42,7 @@ class Writer:
     """Gathers records into row groups."""
 
     def __init__(self, file: IO[bytes], schema: pa.Schema) -> None:
-        self._schema, self._as_json = schema, _json_columns(schema)
+        self._schema, self._as_json = schema, json_columns(schema)
         self._group: list[pa.RecordBatch] = []
         self._group_bytes = 0
         # Pixels do not compress, and statistics or a dictionary would copy them.
@@ -99,7 +75,7 @@ class Writer:
 
 def read(file: IO[bytes]) -> Iterator[Record]:
     shard = pq.ParquetFile(file, pre_buffer=False)
-    as_json = _json_columns(shard.schema_arrow)
+    as_json = json_columns(shard.schema_arrow)
     for group in range(shard.num_row_groups):
         for row in shard.read_row_group(group, use_threads=False).to_pylist():
             yield {

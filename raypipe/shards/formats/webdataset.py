@@ -14,7 +14,7 @@ from raypipe.shards.records import Record
 _EXTRA = "extra."
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """Write out what JSON lacks and a Parquet manifest can hold, such as dates and bytes."""
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
@@ -22,7 +22,7 @@ def _as_text(value: Any) -> str:
 def _members(record: Record) -> Iterator[tuple[str, bytes]]:
     values = {name: value for name, value in record.items() if name not in ARRAY_COLUMNS}
     extras = values.pop(EXTRAS_COLUMN, ())
-    yield "json", json.dumps(values, default=_as_text, sort_keys=True).encode()
+    yield "json", json.dumps(values, default=as_text, sort_keys=True).encode()
     for name in filter(record.__contains__, ARRAY_COLUMNS):
         if isinstance(record[name], list):
             yield from ((f"{name}.{at:05d}.jpg", data) for at, data in enumerate(record[name]))

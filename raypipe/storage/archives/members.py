@@ -55,14 +55,19 @@ class Member(NamedTuple):
         if self.archive.kind == "zip":
             return _open_in_zip(path, file, entry)
         read = self._read_unpacked if self.parts else file.read_at
-        is_small = entry.size_bytes <= remote.WHOLE_FILE_BYTES
+        whole_bytes, block_bytes = self._read_sizes()
+        is_small = entry.size_bytes <= whole_bytes
         data = read(entry.offset, BLOCK_BYTES + (entry.size_bytes if is_small else 0))
         # Other bytes at this offset could well decode, as another clip.
         if zlib.crc32(data[:BLOCK_BYTES]) != entry.checksum:
             raise self.archive.has_changed()
         if is_small:
             return io.BytesIO(data[BLOCK_BYTES:])
-        return _open_range(path, read, entry.offset + BLOCK_BYTES, entry.size_bytes)
+        return _open_range(path, read, entry.offset + BLOCK_BYTES, entry.size_bytes, block_bytes)
+
+    def _read_sizes(self) -> tuple[int, int | None]:
+        """Return the size up to which a member is read whole, and the blocks' size above that."""
+        return remote.WHOLE_FILE_BYTES, None
 
     def _read_unpacked(self, start: int, count: int) -> bytes:
         pieces, end = [], start + count
@@ -71,6 +76,15 @@ class Member(NamedTuple):
                 pieces.append(_inflate(self.archive, part)[start - part.start : end - part.start])
                 start += len(pieces[-1])
         return b"".join(pieces)
+
+
+class PackedMember(Member):
+    """A pack's clip lists its packets, so a long one is read only in part."""
+
+    __slots__ = ()
+
+    def _read_sizes(self) -> tuple[int, int | None]:
+        return 2 << 20, 1 << 18
 
 
 @functools.lru_cache(3)
@@ -101,7 +115,9 @@ def _open_in_zip(path: str, file: RandomAccessFile, entry: Entry) -> IO[bytes]:
     raise DecodeError("unreadable", path, "the archive is damaged within it")
 
 
-def _open_range(path: str, read: _ReadRange, start: int, size_bytes: int) -> IO[bytes]:
+def _open_range(
+    path: str, read: _ReadRange, start: int, size_bytes: int, block_bytes: int | None = None
+) -> IO[bytes]:
     from raypipe.storage.ranges import RangedFile
 
-    return RangedFile(path, size_bytes, lambda at, count: read(start + at, count))
+    return RangedFile(path, size_bytes, lambda at, count: read(start + at, count), block_bytes)

@@ -64,7 +64,9 @@ def test_a_survey_is_a_manifest(files, truth, tmp_path):
     assert counts["codecs"]["av1"] == 1
     assert "this GPU does not decode av1 as yuv420p" in counts["nvdec_fallbacks"]
     rows = pq.read_table(census).to_pylist()
-    assert [row["source_frames"] for row in rows[:5]] == [truth[e]["frames"] for e in NAMES[:5]]
+    assert [row["source_frames"] for row in rows[:5]] == [
+        len(truth[e]["frame_numbers"]) for e in NAMES[:5]
+    ]
     assert "web page" in rows[5]["source_error"]
     dataset = ClipDataset(census, ClipSpec(frames=1, size=32))
     assert [sample["ok"] for sample in dataset] == [True] * 5 + [False]

@@ -1,0 +1,93 @@
+"""What a pack can give of what a spec and a row ask for. It is lossy, and says where."""
+
+import math
+from typing import Any
+
+from raypipe.audio import features_for
+from raypipe.clips.sampling import Selection, has_span
+from raypipe.config import ClipSpec
+from raypipe.decode.geometry import Shape, output_shape
+from raypipe.decode.packed.table import ClipTable, VideoFacts
+from raypipe.errors import ConfigError, DecodeError, OutOfRangeError
+from raypipe.sample import Row
+
+_ROUNDING_PIXELS = 2
+
+
+def span_of(spec: ClipSpec, row: Row) -> list[Any] | None:
+    """Return a row's span as a table records it."""
+    edges = [None if row.get(edge) is None else float(row[edge]) for edge in ("start", "end")]
+    return [*edges, spec.span_unit] if has_span(row) else None
+
+
+def check_pack(spec: ClipSpec, row: Row, table: ClipTable, name: str) -> None:
+    """Raise `ConfigError` if no sample can come of this spec, or `DecodeError` for this row."""
+    source, wants_video = table.source, spec.frames != 0
+    if spec.motion_vectors:
+        cause = "a pack is encoded anew, so it lacks the source's motion vectors"
+        raise ConfigError(f"motion_vectors: {cause}; read the originals")
+    if spec.audio is not None and table.settings["audio"] is None:
+        raise ConfigError("the pack was made with pack.audio: none; set clip.audio to none too")
+    if (
+        spec.flow
+        and spec.flow_to == "next_frame"
+        and table.video
+        and not table.video.has_every_frame
+    ):
+        raise ConfigError("flow_to: next_frame needs every frame, and pack.max_fps left some out")
+    for setting, is_read in [("video_stream", wants_video), ("audio_stream", spec.audio)]:
+        if is_read and getattr(spec, setting) not in (None, packed := getattr(source, setting)):
+            made = "the default stream" if packed is None else f"{setting}: {packed}"
+            raise ConfigError(f"clip.{setting}: the pack holds only what it was made with, {made}")
+    if source.truncated and not spec.keep_truncated:
+        raise DecodeError("truncated", name, "its source stops early; set keep_truncated")
+    if source.span and not _lies_within(span_of(spec, row), source.span):
+        start, end, unit = source.span
+        held = f"{start or 0:g} to {'the end' if end is None else f'{end:g}'}, in {unit}"
+        raise OutOfRangeError.of(name, f"the pack holds only its span from {held}")
+
+
+def _lies_within(asked: list[Any] | None, packed: list[Any]) -> bool:
+    if asked is None or asked == packed:
+        return asked is not None
+    (start, end), (low, high) = (
+        (each[0] or 0, math.inf if each[1] is None else each[1]) for each in (asked, packed)
+    )
+    return bool(asked[2] == packed[2] and 0 <= low <= start and 0 <= end <= high)
+
+
+def pack_warnings(spec: ClipSpec, table: ClipTable, selection: Selection | None) -> dict[str, str]:
+    """Return, by topic, where this sample has less detail than the source would have given."""
+    warnings, settings = {}, table.settings
+    if selection and table.video and _asks_for_more_pixels(spec, table.video):
+        warnings["pack size"] = (
+            f"the frames are asked for at a larger size than the pack holds, as it was made with "
+            f"pack.short_side: {settings['short_side']}; they lack the source's detail"
+        )
+    if selection and selection.has_substitutes:
+        warnings["pack rate"] = (
+            f"the pack lacks some of the chosen frames, as it was made with pack.max_fps: "
+            f"{settings['max_fps']:g}; the nearest ones are given, with their own numbers and times"
+        )
+    if spec.audio is not None and (audio := table.audio):
+        wanted, made = features_for(spec.audio).input, f"pack.audio: {settings['audio']}"
+        if audio.sample_rate_hz < min(wanted.sample_rate_hz, audio.source_rate_hz):
+            warnings["pack audio rate"] = (
+                f"the audio is asked for at {wanted.sample_rate_hz} Hz, and the pack holds "
+                f"{audio.sample_rate_hz} Hz, as it was made with {made}"
+            )
+        if audio.is_mixed and wanted.channels == "first":
+            warnings["pack channels"] = (
+                f"the first channel is asked for, and the pack holds only a mix of all the "
+                f"channels, as it was made with {made}"
+            )
+    return warnings
+
+
+def _asks_for_more_pixels(spec: ClipSpec, video: VideoFacts) -> bool:
+    if video.source_height < video.height + _ROUNDING_PIXELS:  # It was not scaled down.
+        return False
+    height, width = output_shape(spec.size, Shape(video.source_height, video.source_width))
+    sides = spec.augment.random_crop and spec.augment.random_crop.short_side
+    is_zoomed = bool(sides and sides[1] > min(video.height, video.width))
+    return is_zoomed or max(height - video.height, width - video.width) >= _ROUNDING_PIXELS

@@ -1,0 +1,45 @@
+"""`PackSpec`: how `pack` encodes each video."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from raypipe.config.base import MAX_SIDE_PIXELS, Positive, PositiveCount, Settings, means_none
+from raypipe.config.clip import ClipSpec
+
+_MIN_RATE_HZ, _MAX_RATE_HZ = 8000, 192_000
+
+
+def _audio(value: Any) -> Any:
+    text = str(value).strip().lower()
+    if means_none(text) or text == "copy":
+        return "copy" if text == "copy" else None
+    if not (text.isdecimal() and len(text) < 7 and _MIN_RATE_HZ <= int(text) <= _MAX_RATE_HZ):
+        rates = f"a sample rate from {_MIN_RATE_HZ} to {_MAX_RATE_HZ}"
+        raise ValueError(f"should be copy, none or {rates}, not {value!r:.100}")
+    return int(text)
+
+
+def _optional(value: Any) -> Any:
+    return None if means_none(value) else value
+
+
+class PackSpec(Settings):
+    """What a pack holds of each video. See docs/packs.md."""
+
+    short_side: Annotated[PositiveCount, Field(ge=16, le=MAX_SIDE_PIXELS)] = 256
+    """Larger videos are scaled down to this many pixels. Smaller ones stay as they are."""
+    crf: Annotated[Positive, Field(ge=1, le=51)] = 22.0
+    """x264's quality. A lower number gives better frames and a larger pack."""
+    key_frame_interval: Annotated[PositiveCount, Field(le=1000)] = 24
+    """The frames from one key frame to the next."""
+    max_fps: Annotated[Annotated[Positive, Field(le=1e6)] | None, BeforeValidator(_optional)] = None
+    """Faster videos keep only the frames that are on screen at this rate."""
+    audio: Annotated[Literal["copy"] | int | None, BeforeValidator(_audio)] = "copy"
+    """The sound as it is with "copy", or as mono FLAC at this sample rate in Hz."""
+
+
+def clip_settings_of_pack(clip: ClipSpec) -> dict[str, Any]:
+    """Return the clip settings that matter to a pack: those that say what a row means."""
+    names = {"span_unit", "video_stream", "audio_stream", "keep_truncated", "count_frames"}
+    return clip.model_dump(include=names) | {"frames": 0 if clip.frames == 0 else None}

@@ -1,0 +1,1 @@
+"""Reads the clips of a pack from their own tables, with no demuxer."""

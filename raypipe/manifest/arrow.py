@@ -1,0 +1,48 @@
+"""A manifest's columns in Arrow, with every value kept."""
+
+import json
+from collections import deque
+from typing import Any
+
+import pyarrow as pa
+
+from raypipe.storage.places import VideoPath
+
+_JSON_TEXT = {b"raypipe.encoding": b"json"}
+
+
+def field_for(name: str, values: list[Any]) -> pa.Field:
+    """Give a column its own type if that keeps every value, and otherwise store JSON text."""
+    try:
+        if set(map(type, values)) <= {str, VideoPath, type(None)}:
+            deque(map(str.encode, filter(None, values)), maxlen=0)  # a path need not be UTF-8
+            return pa.field(name, pa.string())
+        array = pa.array(values)
+        if "struct<>" not in str(array.type) and all(map(_same, array.to_pylist(), values)):
+            return pa.field(name, array.type)
+    except (pa.ArrowException, OverflowError, UnicodeEncodeError):
+        pass
+    return pa.field(name, pa.string(), metadata=_JSON_TEXT)
+
+
+def _same(stored: Any, given: Any) -> bool:
+    return bool(stored == given or (stored != stored and given != given))  # NaN equals NaN here
+
+
+def json_columns(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if field.metadata == _JSON_TEXT]
+
+
+def to_array(field: pa.Field, cells: list[Any]) -> pa.Array:
+    """Convert a column, or some of it, to the field that `field_for` gave."""
+    if field.metadata == _JSON_TEXT:
+        cells = [None if cell is None else json.dumps(cell, default=str) for cell in cells]
+    return pa.array(cells, field.type)
+
+
+def to_columns(table: pa.Table) -> dict[str, list[Any]]:
+    """Undo `to_array` for every column."""
+    columns: dict[str, list[Any]] = table.to_pydict()
+    for name in json_columns(table.schema):
+        columns[name] = [None if text is None else json.loads(text) for text in columns[name]]
+    return columns

@@ -1,0 +1,83 @@
+"""A pack's shards: WebDataset tars with `KEY.json` and `KEY.mp4` for each row."""
+
+import io
+import json
+import os
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import IO, Any
+
+import pyarrow as pa
+
+from raypipe.manifest import Manifest, pack_index
+from raypipe.manifest.pack_index import FACTS_COLUMN
+from raypipe.sample import Row, plain_row
+from raypipe.shards.formats.webdataset import as_text
+from raypipe.shards.records import Record
+from raypipe.storage.folder import Folder
+
+_PLACE = ("offset", "size_bytes", "header_crc32")
+
+
+class Writer:
+    """Takes records of a `row`, its facts, and `media`: an open file, or a path to move in."""
+
+    def __init__(self, file: IO[bytes], schema: pa.Schema) -> None:
+        self._file, self._schema = file, schema
+        self._tar = tarfile.TarFile(fileobj=file, mode="w", encoding="utf-8", copybufsize=1 << 20)
+        self._rows: list[Row] = []
+
+    def add(self, record: Record) -> None:
+        row, media = plain_row(record["row"]), record["media"]
+        facts = {name: record.get(name) for name in pack_index.FACT_TYPES if name not in _PLACE}
+        # The decoder is left out of the tar, whose bytes depend only on what it holds.
+        stated = {name: facts[name] for name in facts.keys() - {"decoder", "fallback_reason"}}
+        text = json.dumps(row | {FACTS_COLUMN: stated}, default=as_text, sort_keys=True)
+        self._add_member(f"{row['key']}.json", io.BytesIO(text.encode()))
+        with ExitStack() as stack:
+            if isinstance(media, str):
+                stack.callback(os.unlink, media)
+                media = stack.enter_context(open(media, "rb"))
+            place = self._add_member(f"{row['key']}.mp4", media)
+        self._rows.append(row | {FACTS_COLUMN: facts | dict(zip(_PLACE, place, strict=True))})
+
+    def _add_member(self, name: str, contents: IO[bytes]) -> tuple[int, int, int]:
+        """Return where the member's header lies, the member's size, and the header's checksum."""
+        member = tarfile.TarInfo(name)
+        member.size = contents.seek(0, os.SEEK_END)
+        contents.seek(0)
+        # A long name takes more blocks, and the header is the last of them.
+        blocks = member.tobuf(self._tar.format, "utf-8", self._tar.errors)
+        offset = self._file.tell() + len(blocks) - tarfile.BLOCKSIZE
+        self._tar.addfile(member, contents)
+        return offset, member.size, zlib.crc32(blocks[-tarfile.BLOCKSIZE :])
+
+    def close(self) -> None:
+        self._tar.close()
+
+    def index(self, shard_bytes: int) -> bytes:
+        return pack_index.encode_index(self._rows, self._schema, shard_bytes)
+
+    def totals(self) -> dict[str, Any]:
+        """Return what the shard adds to the pack's report."""
+        facts = [row[FACTS_COLUMN] for row in self._rows]
+        measured = [each["psnr_db"] for each in facts if each["psnr_db"] is not None]
+        return {
+            "source_bytes": sum(each["source_bytes"] for each in facts),
+            "measured": len(measured),
+            "psnr_sum_db": sum(measured),
+            "psnr_min_db": min(measured, default=None),
+        }
+
+
+def read_back(folder: Folder, shard: int) -> Iterator[Record]:
+    """Yield a finished shard's records, for a writer to take again."""
+    columns, _ = pack_index.decode_index(folder.read(pack_index.index_name(shard)))
+    rows = Manifest(columns).rows()
+    with folder.open(f"shard-{shard:05d}.tar") as file, tarfile.TarFile(fileobj=file) as tar:
+        members = {member.name: member for member in tar}
+        for row in rows:
+            media = tar.extractfile(members[f"{row['key']}.mp4"])
+            yield row.pop(FACTS_COLUMN) | {"key": row["key"], "row": row, "media": media}
