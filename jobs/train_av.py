@@ -2,6 +2,7 @@
 
     python jobs/train_av.py                          # on generated clips
     python jobs/train_av.py TRAIN_MANIFEST TEST_MANIFEST [--root DIR] [--workers N] [--gpu]
+    python jobs/train_av.py --pack                   # trains from a pack of the training clips
 
 Both manifests need a `label`. The same --name and --storage resume from the last checkpoint.
 """
@@ -19,7 +20,7 @@ from ray.train import Checkpoint, CheckpointConfig, FailureConfig, RunConfig, Sc
 from ray.train.torch import TorchTrainer, get_device, prepare_model
 from torch import nn
 
-from raypipe import Augment, ClipSpec, Job, read_manifest, stream
+from raypipe import Augment, ClipSpec, Job, pack, read_manifest, stream
 from raypipe.config import KaldiFbank
 from raypipe.synthetic import write_clip
 
@@ -117,6 +118,10 @@ def fit(train_manifest: str, test_manifest: str, options: argparse.Namespace, st
     scaling = ScalingConfig(num_workers=options.workers, use_gpu=options.gpu)
     train_job = Job(manifest=train_manifest, root=options.root, clip=train_clip)
     test_job = Job(manifest=test_manifest, root=options.root, clip=test_clip)
+    if options.pack:
+        out = f"{storage}/{options.name}-pack"
+        pack(Job(manifest=train_manifest, root=options.root, output=out, pack={"short_side": 64}))
+        train_job = Job(manifest=out, clip=train_clip)
     rows = [
         *read_manifest(train_manifest, options.root),
         *read_manifest(test_manifest, options.root),
@@ -149,6 +154,7 @@ def main() -> None:
     parser.add_argument("--root")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--gpu", action="store_true", help="give each worker a whole GPU")
+    parser.add_argument("--pack", action="store_true", help="pack the training clips first")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--name", default="train_av")

@@ -14,6 +14,7 @@ from raypipe.decode.nvdec.support import TYPICAL_GPUS
 from raypipe.errors import ConfigError, DecodeError, printable
 from raypipe.manifest import Manifest
 from raypipe.manifest.arrow import field_for, to_array
+from raypipe.sample import rename_reserved
 from raypipe.shards.summary import describe_bytes
 from raypipe.storage import locations
 from raypipe.storage.folder import Folder, LocalFolder, open_folder
@@ -98,16 +99,22 @@ def destination(location: str) -> tuple[Folder, str]:
 
 def write(manifest: Manifest, outcomes: Outcomes, folder: Folder, name: str) -> None:
     """Save the rows with their files' facts, as a Parquet manifest."""
-    arrays = {}
-    for column, cells in manifest.columns.items():
+    fields, arrays = [], []
+    # Its spans are settled, so no other column may pass for one when the file is read again.
+    columns = rename_reserved(manifest.columns, ("spans", "clips"))
+    columns |= {edge: [None] * len(manifest) for edge in ("start", "end") if edge not in columns}
+    for column, cells in columns.items():
         field = field_for(column, cells)
         if column == "path" and field.metadata:
             raise ConfigError("a path is not valid UTF-8, so Parquet cannot hold it")
-        arrays[column] = to_array(field, cells)
+        if column not in SURVEY_COLUMNS:
+            fields.append(field)
+            arrays.append(to_array(field, cells))
     facts = [_as_facts(outcomes[path]) for path in manifest.columns["path"]]
     for column, kind in SURVEY_COLUMNS.items():
-        arrays[column] = pa.array([each.get(column) for each in facts], _TYPES[kind])
-    pq.write_table(pa.table(arrays), sink := pa.BufferOutputStream())
+        fields.append(pa.field(column, _TYPES[kind]))
+        arrays.append(pa.array([each.get(column) for each in facts], _TYPES[kind]))
+    pq.write_table(pa.table(arrays, schema=pa.schema(fields)), sink := pa.BufferOutputStream())
     if isinstance(folder, LocalFolder):  # Its drafts would leave a scratch folder behind.
         with open(os.path.join(folder.location, name), "wb") as file:
             file.write(sink.getvalue())

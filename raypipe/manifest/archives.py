@@ -33,7 +33,10 @@ def read_archives(indexes: Iterable[ArchiveIndex], extensions: Collection[str]) 
 
 def _rows_of(index: ArchiveIndex, extensions: Collection[str]) -> Iterator[dict[str, Any]]:
     location, contents = index.archive.location, index.contents
-    problems = {entry.name: entry.problem for entry in contents.entries if entry.problem}
+    sidecars = {_lower_extension(name): text for name, text in contents.sidecars.items()}
+    problems = {_lower_extension(e.name): e.problem for e in contents.entries if e.problem}
+    if contents.losses:
+        problems = _lost_sidecars(index, sidecars, extensions) | problems
     links, losses = [], list(contents.losses)
     for entry, path in zip(contents.entries, index.paths(), strict=True):
         if not is_wanted(entry.name, extensions):
@@ -43,7 +46,7 @@ def _rows_of(index: ArchiveIndex, extensions: Collection[str]) -> Iterator[dict[
             continue
         if entry.problem and losses and losses[-1][1].endswith(entry.name):
             losses.pop()  # This row's own failure reports it.
-        columns, problem = _sidecar_columns(entry.name, contents.sidecars, problems)
+        columns, problem = _sidecar_columns(entry.name, sidecars, problems)
         if problem and not entry.problem:
             path = VideoPath.of(path, Unavailable(*problem, location), entry.name)
         yield columns | {LOCATED: path}
@@ -59,16 +62,38 @@ def _is_sidecar(name: str) -> bool:
     return name.rpartition(".")[2].lower() in SIDECAR_EXTENSIONS
 
 
+def _lower_extension(name: str) -> str:
+    stem, dot, extension = name.rpartition(".")
+    return stem + dot + extension.lower()
+
+
+def _stems(name: str) -> list[str]:
+    """WebDataset ends a stem at the first dot, but a name such as `id_30.000.mp4` has one in it."""
+    folder, slash, file = name.rpartition("/")
+    return [folder + slash + stem for stem in (file.rpartition(".")[0], file.partition(".")[0])]
+
+
+def _lost_sidecars(
+    index: ArchiveIndex, sidecars: Collection[str], extensions: Collection[str]
+) -> dict[str, Problem]:
+    """In a damaged archive, a sidecar that most videos have is taken as lost where it is absent."""
+    videos = [entry.name for entry in index.contents.entries if is_wanted(entry.name, extensions)]
+    lost: dict[str, Problem] = {}
+    for extension in SIDECAR_EXTENSIONS:
+        names = ([f"{stem}.{extension}" for stem in _stems(video)] for video in videos)
+        absent = [each[0] for each in names if not any(name in sidecars for name in each)]
+        if len(absent) <= len(videos) / 2:
+            lost |= dict.fromkeys(absent, ("unreadable", "it is lost, as the archive is damaged"))
+    return lost
+
+
 def _sidecar_columns(
     name: str, sidecars: dict[str, str], problems: dict[str, Problem]
 ) -> tuple[dict[str, Any], Problem | None]:
     """Return the columns that a member's JSON, .txt and .cls files give, or what prevents that."""
-    folder, slash, file = name.rpartition("/")
-    # WebDataset ends a stem at the first dot, but a name such as `id_30.000.mp4` has one in it.
-    stems = [folder + slash + stem for stem in (file.rpartition(".")[0], file.partition(".")[0])]
     columns: dict[str, Any] = {}
     for extension in SIDECAR_EXTENSIONS:
-        candidates = (f"{stem}.{extension}" for stem in stems)
+        candidates = (f"{stem}.{extension}" for stem in _stems(name))
         sidecar = next((each for each in candidates if each in sidecars or each in problems), "")
         if sidecar in problems:
             return columns, (problems[sidecar][0], f"{sidecar}: {problems[sidecar][1]}")

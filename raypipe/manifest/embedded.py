@@ -13,7 +13,7 @@ from raypipe.storage.places import path_of_bytes
 
 _VIDEO_NAMES = (
     *("video", "videobytes", "videodata", "videoblob", "videofile", "videocontent", "path"),
-    *("clip", "media", "bytes", *names.VIDEO_EXTENSIONS),
+    *("media", "bytes", *names.VIDEO_EXTENSIONS),
 )
 _AUDIO_NAMES = ("audio", "audiobytes", *names.AUDIO_EXTENSIONS)
 _VAGUE_NAMES = ("data", "content", "contents", "blob", "binary", "file", *_AUDIO_NAMES)
@@ -38,7 +38,8 @@ def video_column(
         return None if asked in others.columns else find_column(binary, (asked, folded(asked)))
     if plain := find_column(binary, _VIDEO_NAMES + (_AUDIO_NAMES if audio_files else ())):
         return plain
-    vague = find_column(binary, _VAGUE_NAMES)
+    by_ending = (name for name in binary if folded(name).endswith(("bytes", "data", "blob")))
+    vague = find_column(binary, _VAGUE_NAMES) or next(by_ending, None)
     if listed := path_column(others):
         cells = others.sample(_PROBED_ROWS).columns[listed]
         return None if not vague or root.has_any(e for e in cells if isinstance(e, str)) else vague

@@ -36,7 +36,9 @@ class Listing(NamedTuple):
     def possible_archives(self) -> list[str]:
         """Return the files whose names do not rule out an archive."""
         ruled_out = {*MANIFEST_EXTENSIONS, *_DOCUMENT_EXTENSIONS} - {"gz"}
-        return self.paths(set(map(_extension, self.names)) - ruled_out)
+        paths = self.paths(set(map(_extension, self.names)) - ruled_out)
+        # A name such as `list.csv.gz` has its kind in the last extension but one.
+        return [path for path in paths if _extension(os.path.splitext(path)[0]) not in ruled_out]
 
 
 def list_files(location: str) -> Listing | None:

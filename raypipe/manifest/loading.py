@@ -31,6 +31,7 @@ from raypipe.storage.random_access import RandomAccessFile
 ManifestLike = str | os.PathLike[str] | Iterable[Any]
 """A path, a URL or a glob; or a list of paths or rows, a DataFrame or an Arrow table."""
 _OTHER_FILES = "to take such files, list them in a manifest, or give a glob such as 'DIR/**/*.EXT'"
+_IN_PYTHON = "the table"
 _PROBED_ROWS = 32
 
 
@@ -85,7 +86,7 @@ class ManifestReader:
         return manifest_from_table(table, root, self._options, self._audio_files)
 
     def _read_python(self, given: Any, root: str | None) -> list[Row]:
-        with _naming("the table"):
+        with _naming(_IN_PYTHON):
             found = python_rows.table_or_items(given, self._options)
             if isinstance(found, Table):
                 return self._finish(found, self._open_root(os.getcwd())).rows()
@@ -188,7 +189,8 @@ def _naming(name: str) -> Iterator[None]:
     """Raise what is wrong with a manifest as a `ConfigError` that names it."""
     try:
         yield
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError) as error:
+        name = error.filename if name == _IN_PYTHON and error.filename else name
         raise ConfigError(f"{name}: no such file or folder") from None
     except PermissionError as error:
         raise ConfigError(f"{error.filename or name}: {os.strerror(errno.EACCES)}") from None

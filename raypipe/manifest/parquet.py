@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from raypipe import limits
 from raypipe.config import ManifestOptions
 from raypipe.errors import StorageError, warn
+from raypipe.manifest.arrow import to_columns
 from raypipe.manifest.embedded import video_column, video_names
 from raypipe.manifest.roots import Root
 from raypipe.manifest.table import LOCATED, ManifestProblem, Table, check_size, shared
@@ -52,7 +53,7 @@ def read_parquet_files(
             tables.append(result[0])
         elif embeds == {True}:
             warn(f"{location}: {result}")
-            lost = Unavailable("unreadable", f"{result}; all its rows are lost", location)
+            lost = Unavailable("unreadable", f"all its rows are lost: {result}", location)
             tables.append(Table({LOCATED: [VideoPath.of(location, lost, _stem(location))]}, [1]))
         else:
             raise ManifestProblem(f"{location}: {result}" if len(files) > 1 else result)
@@ -157,5 +158,5 @@ class _Parquet:
             limit = f"the limit of {limits.MAX_MANIFEST_BYTES:,} bytes"
             raise ManifestProblem(f"it unpacks to over {limit}")
         table = self._file.read(names, use_threads=False)
-        columns = {name: shared(table[name].to_pylist()) for name in table.column_names}
+        columns = {name: shared(cells) for name, cells in to_columns(table).items()}
         return Table(columns, range(1, self._file.metadata.num_rows + 1), "row")

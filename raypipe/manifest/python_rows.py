@@ -82,7 +82,10 @@ def _needs_roles(items: list[Any], options: ManifestOptions) -> bool:
     edges = spans.plain_edges(names, find_column(names, YOUTUBE_ID_NAMES) is not None)
     has_other_pair = all(edges.values()) and list(edges) != list(edges.values())
     is_unclear = "path" not in _with_path_for_bytes(items[0])
-    is_unclear |= has_other_pair and not has_key(items[0])
+    has_spans = spans.spans_column(
+        Table.from_records([(0, dict(zip(names, items[0].values(), strict=True)))])
+    )
+    is_unclear |= bool(has_other_pair or has_spans) and not has_key(items[0])
     return bool(options.columns or options.pattern or is_unclear)
 
 
@@ -90,10 +93,10 @@ def table_or_items(given: Any, options: ManifestOptions) -> Table | list[RowLike
     """Return a table whose columns still need their roles, or else rows that `as_rows` takes."""
     if hasattr(given, "to_pydict"):
         columns = given.to_pydict()
-    elif hasattr(given, "notna"):
+    elif hasattr(given, "notna") and hasattr(given, "columns"):
         columns = given.astype(object).where(given.notna(), None).to_dict("list")
-    elif isinstance(given, Mapping) and "path" in given:
-        raise TypeError("expected a manifest, a table, or a list of rows or paths, not one row")
+    elif isinstance(given, Mapping):
+        raise TypeError("expected a manifest, a table, or a list of rows or paths, not a dict")
     elif _needs_roles(given := list(given), options):
         columns = Table.from_records(enumerate(given)).columns
     else:

@@ -12,7 +12,7 @@ from raypipe.manifest.listing import is_hidden, list_files, list_top_levels
 from raypipe.manifest.table import ManifestProblem
 from raypipe.storage import locations, remote
 from raypipe.storage.archives.entries import Contents
-from raypipe.storage.archives.index import ArchiveIndex, IndexFiles
+from raypipe.storage.archives.index import ArchiveIndex, IndexFiles, UnreadableArchiveError
 from raypipe.storage.archives.indexer import Indexer
 from raypipe.storage.archives.kinds import kind_by_name
 from raypipe.storage.lookup import absent_from, with_places
@@ -35,9 +35,16 @@ class FolderRoot(NamedTuple):
         return with_places(paths, self.indexer)
 
     def archives(self, prefer: str | None) -> "ArchiveRoot | None":
-        named = list_top_levels(self.base).possible_archives()
-        archives = self.indexer.find([each for each in named if kind_by_name(each)])
-        return ArchiveRoot(self, archives, prefer) if archives else None
+        """Open the folder's archives. The user has not named them, so a refusal only warns."""
+        named = list(filter(kind_by_name, list_top_levels(self.base).possible_archives()))
+        while named:
+            try:
+                archives = self.indexer.find(named)
+                return ArchiveRoot(self, archives, prefer) if archives else None
+            except UnreadableArchiveError as error:
+                warn(f"skipped {error}")
+                named.remove(error.location)
+        return None
 
 
 class ArchiveRoot:
@@ -86,7 +93,8 @@ class ArchiveRoot:
         alike = self._by_file_name.get(posixpath.basename(name), ())
         matches = [each for each in alike if f"/{_comparable(each.name)}".endswith(f"/{name}")]
         if self._prefer:
-            matches = [each for each in matches if self._prefer in each] or matches
+            top = locations.split_options(self.base)[0]
+            matches = [e for e in matches if self._prefer in e.removeprefix(top)] or matches
         # Within one archive, a member's whole path says more than the end of another's.
         if len(matches) > 1 and len({each.place.file for each in matches}) == 1:
             matches = [each for each in matches if _comparable(each.name) == name] or matches

@@ -160,7 +160,9 @@ def _seconds(role: str, mark: str | None, table: Table, cell: Any) -> float | No
 
 def spans_column(table: Table) -> str | None:
     """Return the column that lists several [start, end] pairs for each file, if there is one."""
-    name = find_column(table.columns, ("spans", "clips", "timestamp", "timestamps"))
+    name = find_column(table.columns, ("spans", "clips"))
+    if find_column(table.columns, ("videoid",)) and find_column(table.columns, ("url",)):
+        name = name or find_column(table.columns, ("timestamp",))  # as Panda-70M calls it
     first = next(filter(None, table.columns[name]), "") if name else ""
     return name if str(first).replace(" ", "").startswith("[[") else None
 

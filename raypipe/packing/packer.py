@@ -61,9 +61,11 @@ class Packer:
         """Write a row's packed file, and return the facts about it. This takes over `source`."""
         with ExitStack() as stack:
             with timing(self.seconds, "read"):
+                if ClipTable.read(source):
+                    source.close()
+                    raise DecodeError("unsupported", source.name, "it is packed; pack its source")
                 media = stack.enter_context(self._files.open(row, source))
-                if isinstance(media, PackedMedia):
-                    raise DecodeError("unsupported", media.name, "it is packed; pack its source")
+                assert isinstance(media, MediaFile)
                 choice = (
                     choose_frames(self._spec, self._pack, row, media) if self._spec.frames else None
                 )

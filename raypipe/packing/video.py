@@ -41,6 +41,8 @@ _X264 = {
     # These two spend bits on what looks sharp to people, at the cost of being true to the source.
     "psy": 0,
     "aq-mode": 0,
+    # Without this, x264's AVX-512 code reads unset memory, and gives other bytes on every run.
+    "cpu-independent": 1,
 }
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from raypipe import heartbeat, limits
-from raypipe.errors import DecodeError
-from raypipe.storage.random_access import RandomAccessFile
+from raypipe.errors import DecodeError, StorageError
+from raypipe.storage.random_access import RandomAccessFile, open_shared
 
 _BATCH_BYTES = 16 << 20
 _READ_BYTES = 1 << 20
@@ -28,6 +28,8 @@ class Cell(NamedTuple):
     def open(self, path: str) -> IO[bytes]:
         import pyarrow
 
+        if open_shared(self.file, self.version).version != self.version:
+            raise StorageError(f"{self.file} has changed since its rows were read; start again")
         try:
             with _lock:
                 data = _open_column(self.file, self.version, self.column, os.getpid()).read(
@@ -43,7 +45,7 @@ class Cell(NamedTuple):
             cause = f"its Parquet file cannot give it: {' '.join(str(error).split())}"
             raise DecodeError("unreadable", path, cause) from None
         if data is None:
-            raise DecodeError("missing", path, "its cell is empty")
+            raise DecodeError("missing", path, "its cell holds no bytes")
         return io.BytesIO(data)
 
 
@@ -78,7 +80,9 @@ class _Column:
             self._unread_rows = self._unread_rows[len(batch) :]
         rows, values = next(each for each in self._recent if row in each[0])
         value = values[row - rows.start].as_py()
-        data: bytes | None = value["bytes"] if value and self._is_struct else value
+        data = value["bytes"] if value and self._is_struct else value
+        if not isinstance(data, bytes | None):
+            raise LookupError(f"its column {self._leaf} does not hold bytes")
         return data
 
     def _start_group_of(self, row: int) -> None:
@@ -91,7 +95,9 @@ class _Column:
         else:
             raise LookupError(f"it has only {first:,} rows")
         chunks = map(group.column, range(group.num_columns))
-        chunk = next(each for each in chunks if each.path_in_schema == self._leaf)
+        chunk = next((each for each in chunks if each.path_in_schema == self._leaf), None)
+        if chunk is None:
+            raise LookupError(f"it has no column {self._leaf}")
         size_bytes = chunk.total_uncompressed_size
         if cause := limits.why_too_expanded(size_bytes, chunk.total_compressed_size):
             raise _TooLargeError(f"its row group {cause}")

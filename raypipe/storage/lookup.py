@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from raypipe.storage import locations
+from raypipe.storage.archives.entries import member_name
 from raypipe.storage.archives.index import ArchiveIndex, IndexFiles
 from raypipe.storage.archives.indexer import Indexer
 from raypipe.storage.archives.kinds import kind_by_name
@@ -19,6 +20,7 @@ def split_inside(path: str) -> tuple[str, str] | None:
     file, mark, name = path.partition(locations.INSIDE)
     if not mark:
         return None
+    name = member_name(name)
     if (local := locations.local_path(file)) is not None:
         return (file, name) if os.path.isfile(local) and not os.path.exists(path) else None
     is_container = kind_by_name(file) or locations.extension_of(file) == "parquet"
@@ -42,7 +44,9 @@ def with_places(paths: list[str], indexer: Indexer) -> list[str]:
             paths[at] = VideoPath.of(paths[at], places.get(name) or absent_from([index]), name)
     for file, names in wanted.items():
         for at, name in names:
-            paths[at] = VideoPath.of(paths[at], _cell(file, versions[file], name), name)
+            paths[at] = VideoPath.of(
+                paths[at], _cell(file, versions[file], name), name.replace("/", "_")
+            )
     return paths
 
 

@@ -19,7 +19,9 @@ from raypipe import (
     VideoReader,
     read_manifest,
 )
+from raypipe.cli import census
 from raypipe.config import ManifestOptions
+from raypipe.manifest import ManifestReader
 from raypipe.storage.random_access import RandomAccessFile
 from tests.support.archives import KINDS, contents, pack
 from tests.support.media import numbers_in
@@ -140,7 +142,7 @@ def test_parquet_s_bytes_are_not_read_with_the_manifest(tmp_path, monkeypatch):
     assert sum(sizes) < 400_000
     assert columns(rows)[4] == {"key": "train-1_1", "json": {"title": "1"}}
     *whole, error = contents(rows)
-    assert (whole, "train-2.parquet: cannot read it" in str(error)) == (videos, True)
+    assert (whole, "train-2.parquet: all its rows" in str(error)) == (videos, True)
 
 
 def test_which_binary_column_holds_the_videos(tmp_path):
@@ -220,3 +222,22 @@ def test_labels_from_folders(tmp_path):
     archive = pack(tmp_path / "a.tar", {f"train/{name}": b"1" for name in files})
     for manifest, root in [(tmp_path, None), (archive, None), (list(files), archive)]:
         assert [row["label"] for row in read_manifest(manifest, root, options)] == ["cat", "dog"]
+
+
+def test_a_census_keeps_what_the_rows_mean(tmp_path):
+    facts = {"start_time": 1, "end_time": 3, "clips": [[1, 3]]}
+    files = {"a.mp4": b"1", "a.json": json.dumps(facts).encode(), "a.cls": b"3"}
+    files |= {"b.mp4": b"2", "b.cls": b"dog"}
+    manifest = ManifestReader(None, ManifestOptions()).read(pack(tmp_path / "a.tar", files))
+    outcomes = {path: {"source_duration": 5.0} for path in manifest.columns["path"]}
+    census.write(manifest, outcomes, *census.destination(str(tmp_path / "census.parquet")))
+    rows = read_manifest(tmp_path / "census.parquet")
+    assert [(row["label"], row.get("start")) for row in rows] == [(3, None), ("dog", None)]
+    assert contents(rows) == [b"1", b"2"]
+
+
+def test_rows_in_python_with_spans():
+    rows = read_manifest([{"path": "a.mp4", "spans": [[0, 1], [1, 2]], "caption": ["a", "b"]}])
+    assert [(row["start"], row["caption"]) for row in rows] == [(0, "a"), (1, "b")]
+    assert len(read_manifest([{"path": "a.mp4", "timestamps": [[0, 1], [1, 2]]}])) == 1
+    assert len(read_manifest(pd.Series(["a.mp4", "b.mp4"]))) == 2

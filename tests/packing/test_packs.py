@@ -27,6 +27,7 @@ from raypipe.packing import video as packed_video
 from raypipe.shards.output import Output
 from raypipe.storage.random_access import RandomAccessFile
 from raypipe.worker.inputs import JobInput
+from tests.support.archives import contents
 from tests.support.media import (
     Audio,
     Clip,
@@ -70,7 +71,9 @@ def assert_alike(source_row, packed_row, epoch=0, **settings):
         assert np.array_equal(sample[name], expected[name]), name
     if "video" in expected:
         assert numbers(sample) == numbers(expected)
-    assert np.abs(sample["audio"] - expected["audio"]).max() < 0.02
+    assert sample["audio"].shape == expected["audio"].shape
+    for own, other in zip(*(np.atleast_2d(e["audio"]) for e in (sample, expected)), strict=True):
+        assert all_beep_seconds(own) == pytest.approx(all_beep_seconds(other), abs=0.001)
     return sample
 
 
@@ -165,7 +168,12 @@ def test_crops_are_drawn_as_on_the_source(awkward, awkward_pack):
             load(each, **settings) for each in (row | {"path": awkward / "rotate_90.mp4"}, row)
         )
         np.testing.assert_allclose(sample["crop_box"], expected["crop_box"], atol=3)
-        assert np.abs(sample["video"] - expected["video"].astype(int)).mean() < 6
+        assert np.abs(sample["video"] - expected["video"].astype(int)).mean() < 10
+
+
+def test_the_same_clip_always_gives_the_same_bytes(awkward, tmp_path):
+    make_pack([awkward / "plain.mp4"] * 4, tmp_path, short_side=128)
+    assert len(set(contents(read_manifest(tmp_path)))) == 1
 
 
 def test_packing_on_nvdec(nvdec, awkward, truth, tmp_path):

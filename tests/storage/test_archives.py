@@ -264,3 +264,58 @@ def test_over_http_and_fsspec(tmp_path):
         assert contents(read_manifest(f"{server.url}/a.tar.gz")) == list(files.values())
     with http_server(tmp_path, ranges=False) as server, pytest.raises(ConfigError, match="range"):
         read_manifest(f"{server.url}/a.tar.gz")
+
+
+@pytest.mark.parametrize("number", [1, 3])
+def test_a_damaged_header_among_extended_ones(number, tmp_path):
+    files = {f"{'d' * 120}/{at}.mp4": bytes([65 + at]) * 2000 for at in range(5)}
+    with tarfile.open(path := tmp_path / "a.tar", "w", pax_headers={"comment": "a commit"}) as tar:
+        for name, data in files.items():
+            (member := tarfile.TarInfo(name)).size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    assert contents(read_manifest(path)) == list(files.values())
+    data = bytearray(path.read_bytes())
+    data[data.index(bytes([65 + number]) * 2000) - 500] ^= 1
+    (path := tmp_path / "b.tar").write_bytes(data)
+    *whole, error = contents(read_manifest(path))
+    assert whole == [each for at, each in enumerate(files.values()) if at != number]
+    assert error.kind == "unreadable"
+
+
+def test_zeros_at_the_end_are_padding_or_a_hole(tmp_path):
+    data = tar_bytes({"a.mp4": b"1" * 512, "b.mp4": b"2" * 30_000})
+    (tmp_path / "padded.tar").write_bytes(data.ljust(1 << 17, b"\0"))
+    (tmp_path / "hole.tar").write_bytes(data[:1024].ljust(len(data), b"\0"))
+    assert contents(read_manifest(tmp_path / "padded.tar"))[1:] == [b"2" * 30_000]
+    assert contents(read_manifest(tmp_path / "hole.tar"))[1].kind == "unreadable"
+
+
+def test_a_video_whose_sidecar_is_lost_fails(tmp_path):
+    files = {f"{stem}.{end}": b"{}" for stem in "abc" for end in ("MP4", "JSON")}
+    (tmp_path / "a.tar").write_bytes(tar_bytes(files).replace(b"b.JSON", b"damage"))
+    first, second, third, _ = contents(read_manifest(tmp_path / "a.tar"))
+    assert (first, third, "b.json: it is lost" in str(second)) == (b"{}", b"{}", True)
+
+
+def test_a_rewritten_parquet_file_is_noticed(tmp_path):
+    rows = read_manifest(path := pack(tmp_path / "a.parquet", {"a.mp4": b"1", "b.mp4": b"2"}))
+    pack(path, {"b.mp4": b"2", "a.mp4": b"1"})
+    os.utime(path, (1, 1))
+    with pytest.raises(StorageError, match="has changed"):
+        contents(rows)
+
+
+def test_paths_as_people_type_them(tmp_path):
+    archive, parquet = (
+        pack(tmp_path / f"a.{kind}", {"./a.mp4": b"1"}) for kind in ("tar", "parquet")
+    )
+    typed = [f"{archive}::./a.mp4", f"{parquet}::other/0", f"{parquet}::video/1"]
+    whole, *errors = contents({"path": each} for each in typed)
+    assert (whole, [each.kind for each in errors]) == (b"1", ["unreadable"] * 2)
+
+
+def test_an_unrelated_archive_in_the_root_is_skipped(tmp_path, caplog):
+    pack(tmp_path / "a.tar", {"a.mp4": b"1"})
+    (tmp_path / "b.zip").write_bytes(changed(zip_bytes({"b": b"2"}), b"PK\1\2", 8, b"\1"))
+    assert contents(read_manifest(["a.mp4"], tmp_path)) == [b"1"]
+    assert "b.zip: it is encrypted" in caplog.text

@@ -16,6 +16,11 @@ SIDECAR_EXTENSIONS = ("json", "txt", "cls")
 LINK: Problem = ("unsupported", "it is a link, and links in archives are not followed")
 
 
+def member_name(stored: str) -> str:
+    """Return a name without a leading "./" or "/", and with "/" between its parts."""
+    return posixpath.normpath(stored.replace("\\", "/")).lstrip("/")
+
+
 class Entry(NamedTuple):
     """One file in an archive."""
 
@@ -46,7 +51,7 @@ class Contents:
 
     def add(self, entry: Entry, read: Callable[[Entry], bytes]) -> None:
         """Append an entry. `read` is called at once if its contents are needed."""
-        name = posixpath.normpath(entry.name.replace("\\", "/")).lstrip("/")
+        name = member_name(entry.name)
         entry = entry._replace(name=name)
         if name.rpartition(".")[2].lower() in SIDECAR_EXTENSIONS and not entry.problem:
             if entry.size_bytes > limits.MAX_SIDECAR_BYTES:

@@ -22,6 +22,15 @@ from raypipe.storage.random_access import RandomAccessFile
 _FORMAT = 1  # This is part of an index's name, so an index in another format is simply made again.
 
 
+class UnreadableArchiveError(ConfigError):
+    def __init__(self, location: str, cause: str) -> None:
+        super().__init__(location, cause)  # pickling rebuilds the error from these
+        self.location = location
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
 class ArchiveIndex(NamedTuple):
     archive: Archive
     contents: Contents
@@ -56,7 +65,7 @@ class IndexFiles(NamedTuple):
             try:
                 kind = kind_of(file)
             except ArchiveRefusedError as refusal:
-                raise ConfigError(f"{location}: {refusal}") from None
+                raise UnreadableArchiveError(location, str(refusal)) from None
         if kind is None:
             return None
         identity = [_FORMAT, locations.split_options(location)[0], file.size_bytes, file.version]
@@ -85,7 +94,7 @@ class IndexFiles(NamedTuple):
                 else:
                     contents = (scan_zip if archive.kind == "zip" else scan_plain_tar)(file, report)
         except ArchiveRefusedError as refusal:
-            raise ConfigError(f"{archive.location}: {refusal}") from None
+            raise UnreadableArchiveError(archive.location, str(refusal)) from None
         stored = [contents.entries, contents.sidecars, contents.losses, contents.doubt, parts]
         self.folder.write(f"{self.name}.index", zlib.compress(json.dumps(stored).encode(), 1))
 

@@ -4,7 +4,8 @@ import io
 import math
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import IO, Protocol, cast
 
 from raypipe.storage.archives.entries import LINK, Contents, Entry, Problem, ReportProgress
@@ -13,7 +14,7 @@ from raypipe.storage.random_access import RandomAccessFile
 BLOCK_BYTES = tarfile.BLOCKSIZE
 # tarfile reads the previous member's last byte, and then usually three blocks at most.
 _HEADER_READ_BYTES = 1 + 3 * BLOCK_BYTES
-_MAX_PADDING_BYTES = 1 << 20  # More zeros than this are a hole, as a broken download leaves.
+_MAX_RECORD_BYTES = 1 << 20
 _MAX_READ_BYTES = 16 << 20
 
 
@@ -30,7 +31,7 @@ class _WatchedStream:
 
     def __init__(self, stream: TarStream) -> None:
         self._stream, self.tell = stream, stream.tell
-        self.last_block = b""
+        self.last_block, self.has_ended = b"", False
         self.members_end = 0
         """Where the latest member ends, and so where the next header should be."""
         self.first_data: float = math.inf
@@ -43,11 +44,14 @@ class _WatchedStream:
         start, data = self.tell(), self._stream.read(min(max(count, 0), _MAX_READ_BYTES))
         if start >= self.members_end and data.strip(b"\0"):
             self.first_data = min(self.first_data, start)
-        self.last_block = data
+        self.last_block, self.has_ended = data, len(data) < min(count, _MAX_READ_BYTES)
         return data
 
     def has_skipped_damage(self, until: int) -> bool:
-        return self.first_data < until or until - self.members_end > _MAX_PADDING_BYTES
+        # A tar ends with two blocks of zeros, and is filled up to a whole record. That is 10 kB,
+        # or a power of two with `tar -b`. More zeros are a hole, as a broken download leaves.
+        record_bytes = max(tarfile.RECORDSIZE, math.gcd(until, _MAX_RECORD_BYTES))
+        return self.first_data < until or until - self.members_end > record_bytes + 2 * BLOCK_BYTES
 
 
 def scan_plain_tar(file: RandomAccessFile, report: ReportProgress) -> Contents:
@@ -70,22 +74,16 @@ def scan_tar(
         on_header: Is told where each file's header is.
     """
     contents, watched = Contents(), _WatchedStream(stream)
-    try:
-        # With `ignore_zeros`, tarfile reads on through joined tars, and past damaged headers.
-        tar = tarfile.TarFile(fileobj=cast(IO[bytes], watched), ignore_zeros=True, encoding="utf-8")
-        while (member := tar.next()) and member.size >= 0:
-            tar.members.clear()  # type: ignore[attr-defined]
-            # A global header, as `git archive` writes, comes before a member and is no damage.
-            if watched.has_skipped_damage(member.offset) and not tar.pax_headers:
-                contents.add_loss("unreadable", "is damaged")
-            watched.members_end, watched.first_data = tar.offset, math.inf
-            if not member.isdir():
-                offset, checksum = member.offset_data - BLOCK_BYTES, zlib.crc32(watched.last_block)
-                on_header(offset)
-                entry = Entry(member.name, offset, member.size, checksum, problem=_problem(member))
-                contents.add(entry, lambda each: stream.read(each.size_bytes))
-    except (tarfile.TarError, ValueError, OverflowError):
-        pass  # Where the stream has stopped says what is wrong.
+    for member, following, has_global_header in _members(watched):
+        # A global header, as `git archive` writes, comes before a member and is no damage.
+        if watched.has_skipped_damage(member.offset) and not has_global_header:
+            contents.add_loss("unreadable", "is damaged")
+        watched.members_end, watched.first_data = following, math.inf
+        if not member.isdir():
+            offset, checksum = member.offset_data - BLOCK_BYTES, zlib.crc32(watched.last_block)
+            on_header(offset)
+            entry = Entry(member.name, offset, member.size, checksum, problem=_problem(member))
+            contents.add(entry, lambda each: stream.read(each.size_bytes))
 
     length = readable_bytes()
     last = contents.entries[-1] if contents.entries else None
@@ -97,6 +95,22 @@ def scan_tar(
     elif watched.has_skipped_damage(length):
         contents.add_loss("unreadable", "is damaged")
     return contents
+
+
+def _members(stream: _WatchedStream) -> Iterator[tuple[tarfile.TarInfo, int, bool]]:
+    """Yield each member, where the next should begin, and whether a global header preceded it."""
+    while not stream.has_ended:
+        start, global_headers = stream.tell(), dict[str, str]()
+        # With `ignore_zeros`, tarfile reads on through joined tars and past most damaged headers.
+        with suppress(tarfile.TarError, ValueError, OverflowError):
+            file = cast(IO[bytes], stream)
+            tar = tarfile.TarFile(fileobj=file, ignore_zeros=True, encoding="utf-8")
+            while (member := tar.next()) and member.size >= 0:
+                tar.members.clear()  # type: ignore[attr-defined]
+                yield member, tar.offset, tar.pax_headers != global_headers
+                global_headers = dict(tar.pax_headers)
+        # It gives up on a damaged header that follows a long name, so it is started again.
+        stream.seek(max(start + BLOCK_BYTES, math.ceil(stream.tell() / BLOCK_BYTES) * BLOCK_BYTES))
 
 
 def _problem(member: tarfile.TarInfo) -> Problem | None:

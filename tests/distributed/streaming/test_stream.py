@@ -57,6 +57,12 @@ def test_the_example_learns():
     assert int(re.search(r"Accuracy on 30 held-out clips: (\d+)%", command.stdout)[1]) >= 90
 
 
+@pytest.mark.slow
+def test_the_example_learns_from_a_pack():
+    command = raypipe("--pack", program=("jobs/train_av.py",))
+    assert int(re.search(r"Accuracy on 30 held-out clips: (\d+)%", command.stdout)[1]) >= 90
+
+
 def test_motion_reaches_a_stream_and_a_ray_dataset(tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": write_pan(tmp_path / "a.mp4")}])
     printed = raypipe(manifest, tmp_path / "out", program=helper("motion")).stdout
