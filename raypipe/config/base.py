@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 DecoderChoice = Literal["auto", "nvdec", "cpu"]
 Fit = Literal["crop", "stretch"]
+Interpolation = Literal["bilinear", "bicubic"]
 Size = int | tuple[int, int] | None
 MAX_SIDE_PIXELS = 16384
 MAX_COUNT = 10**9

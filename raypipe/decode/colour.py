@@ -3,20 +3,33 @@
 import torch
 from torch.nn.functional import interpolate
 
+from raypipe.config.base import Interpolation
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.matrices import LUMA_WEIGHTS
 
 
-def _scale_left_sited(chroma: torch.Tensor, width: int) -> torch.Tensor:
-    """Scale the last axis with `interpolate`'s triangle filter, a quarter of a sample further on.
+def _filter_weights(distances: torch.Tensor, interpolation: Interpolation) -> torch.Tensor:
+    """The filters of `interpolate` with antialiasing: a triangle, and Keys's cubic."""
+    if interpolation == "bilinear":
+        return (1 - distances).clamp(min=0)
+    inner = (1.5 * distances - 2.5) * distances**2 + 1
+    outer = ((2.5 - 0.5 * distances) * distances - 4) * distances + 2
+    return torch.where(distances < 1, inner, outer.where(distances < 2, 0))
+
+
+def _scale_left_sited(
+    chroma: torch.Tensor, width: int, interpolation: Interpolation
+) -> torch.Tensor:
+    """Scale the last axis with `interpolate`'s filter, a quarter of a sample further on.
 
     `interpolate` takes each sample to lie between its two luma columns, and has no such offset.
     """
     step = chroma.shape[-1] / width
-    radius = max(1.0, step)
+    stretch = max(1.0, step)
+    radius = stretch if interpolation == "bilinear" else 2 * stretch
     centres = (torch.arange(width, device=chroma.device)[:, None] + 0.5) * step - 0.25
     taps = (centres - radius).ceil() + torch.arange(int(2 * radius) + 1, device=chroma.device)
-    weights = (1 - (taps - centres).abs() / radius).clamp(min=0)
+    weights = _filter_weights((taps - centres).abs() / stretch, interpolation)
     samples = chroma[..., taps.long().clamp(0, chroma.shape[-1] - 1)]
     return (samples * (weights / weights.sum(1, keepdim=True))).sum(-1)
 
@@ -51,8 +64,9 @@ def yuv_to_rgb(
         uv = interpolate(uv, scaled, mode="nearest")
     else:
         if left_sited:
-            uv = _scale_left_sited(uv, scaled.width)
-        y, uv = (interpolate(each, scaled, mode="bilinear", antialias=True) for each in (y, uv))
+            uv = _scale_left_sited(uv, scaled.width, framing.interpolation)
+        mode = framing.interpolation
+        y, uv = (interpolate(each, scaled, mode=mode, antialias=True) for each in (y, uv))
     y = (framing.finish(y)[:, 0] - floor) * (255 / luma_span)
     u, v = ((framing.finish(uv) - 128 * unit) * (255 / chroma_span)).unbind(1)
 

@@ -144,7 +144,8 @@ def render(
         # Unscaled, packed RGB matches a plain FFmpeg decode bit for bit. Scaled, planar RGB is
         # twice as fast, keeps the chroma at full size, and lacks packed RGB's dark bias.
         layout = "rgb24" if scaled == (frame.height, frame.width) else "gbrp"
-        rgb = _scaler.reformat(frame, width, height, layout, threads=1)
+        method = framing.interpolation.upper()
+        rgb = _scaler.reformat(frame, width, height, layout, interpolation=method, threads=1)
     except av.FFmpegError as error:
         raise_if_out_of_memory(error)
         what = f"{frame.format.name} with colour matrix {frame.colorspace} to {width}x{height} RGB"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-from raypipe.config.base import Fit, Size
+from raypipe.config.base import Fit, Interpolation, Size
 from raypipe.decode.demux.orientation import Images, Orientation
 
 
@@ -70,6 +70,7 @@ class Framing:
     orientation: Orientation
     region: Region | None = None
     """The part of the stored frame that fills the output. `fit` then plays no part."""
+    interpolation: Interpolation = "bilinear"
 
     def cut(self, stored: Shape) -> tuple[slice, slice]:
         """The rows and columns of a stored frame that are scaled."""

@@ -41,6 +41,10 @@ _X264 = {
     # These two spend bits on what looks sharp to people, at the cost of being true to the source.
     "psy": 0,
     "aq-mode": 0,
+    # Chroma at half of an already small size causes most of the loss, and is cheap to improve.
+    "chroma-qp-offset": -4,
+    # libswscale puts the chroma between two columns, and H.264 otherwise assumes the left one.
+    "chromaloc": 1,
     # Without this, x264's AVX-512 code reads unset memory, and gives other bytes on every run.
     "cpu-independent": 1,
 }
@@ -89,7 +93,8 @@ class SourceFrames:
 
     def __init__(self, track: VideoTrack, numbers: Indices, shape: Shape, decoder: Decoder) -> None:
         self._track, self._numbers, self._decoder = track, numbers, decoder
-        self._framing = Framing(shape, "stretch", track.orientation)
+        # A sample scales the frames once more. A bilinear filter here would blur them twice.
+        self._framing = Framing(shape, "stretch", track.orientation, interpolation="bicubic")
         self.fallback_reason = ""
 
     @property
@@ -165,7 +170,7 @@ class VideoEncoder:
             if rank in self._to_check:
                 self.checked[rank] = pixels.copy()
             rgb = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels.transpose(1, 2, 0)))
-            frame = reformat(rgb, format="yuv420p", threads=1, **colour)
+            frame = reformat(rgb, format="yuv420p", interpolation="BICUBIC", threads=1, **colour)
             frame.pts, frame.time_base = ticks, TICK
             yield from map(self._timed, self.stream.encode(frame))
         yield from map(self._timed, self.stream.encode(None))

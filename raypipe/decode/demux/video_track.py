@@ -39,6 +39,7 @@ from raypipe.errors import DecodeError, raise_if_out_of_memory
 _FULL_RANGE = 2
 _FINE_TICK = Fraction(1, 1000)
 _PROGRESSIVE = (0, 1)  # field orders: unknown, progressive
+_LEFT_SITED = ("h264", "hevc", "mpeg2video", "mpeg4")
 _NO_DISPLAY_TIMES = ("avi", "asf")
 # What a container tells libavcodec about a stream, and so what a copy of a track has to tell it.
 _SETTINGS = (
@@ -180,6 +181,11 @@ class VideoTrack:
     def unhidden_count(self) -> int:
         """The packets that no edit list leaves out."""
         return len(self._traits) - len(self._hidden)
+
+    @property
+    def has_left_sited_chroma(self) -> bool:
+        """Whether 4:2:0 chroma lies on the even columns, as is usual for the codec."""
+        return self.codec in _LEFT_SITED
 
     @property
     def format_changes(self) -> bool:

@@ -7,8 +7,6 @@ from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.nvdec.driver import SurfaceFormat
 
-_LEFT_SITED = ("h264", "hevc", "mpeg2video", "mpeg4")
-
 
 def surface_layout(surface: SurfaceFormat, stored: Shape) -> tuple[tuple[int, int], torch.dtype]:
     """Return a surface's (rows, width) and dtype. Its chroma rows follow its luma rows."""
@@ -30,7 +28,7 @@ def to_rgb(
         chroma = chroma[..., rows.start // 2 : rows.stop // 2, :]
         chroma = chroma[..., columns.start // 2 : columns.stop // 2]
     # The CPU decoder centres the chroma of a random crop, and the two decoders have to agree.
-    left_sited = surface.chroma == "420" and track.codec in _LEFT_SITED and not framing.region
+    left_sited = surface.chroma == "420" and track.has_left_sited_chroma and not framing.region
     return yuv_to_rgb(
         luma,
         chroma,
