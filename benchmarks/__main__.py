@@ -19,7 +19,7 @@ PARTS = {
     "archives": "a job over tar, tar.gz, zip and Parquet against loose files: rate, bytes, memory",
     "long": "an hour-long video: spans, memory and cores",
     "start": "from the command to the first clip, with 240,000 and 2.4 million rows",
-    "memory": "a worker's memory over 5,000 clips, and the peaks for one large sample",
+    "memory": "a worker's memory over 5,000 clips, and the peaks for a large sample and a pack",
 }
 
 

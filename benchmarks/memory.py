@@ -10,6 +10,7 @@ import av
 import psutil
 
 from benchmarks.common import decoders_of, has_opened_a_clip, heading, job, megabytes, row, running
+from benchmarks.long import repeat
 from raypipe import read_shards
 from raypipe.synthetic import write_clip
 
@@ -44,17 +45,22 @@ def worker_megabytes(decoder: psutil.Process) -> float:
     return passing + sum(megabytes(pid, "RssAnon", "VmSwap") for pid in pids)
 
 
-def peak_and_result(video: Path, output: Path, *settings: str) -> tuple[float, float]:
-    """A worker's peak megabytes in a Parquet job of one video, and those of the sample."""
+def peak_megabytes(*arguments: object) -> float:
+    """The most that a worker takes while Python runs a job with these arguments."""
     peak, decoders = 0.0, []
-    arguments = job(video, output, "--decoder=cpu", "--split-seconds=none", *settings)
-    with running(*arguments) as driver:
+    with running(*arguments, "--decoder=cpu") as driver:
         while driver.poll() is None:
             decoders = [each for each in decoders if each.is_running()] or decoders_of(driver)
             with suppress(psutil.Error, OSError, IndexError):  # it has just ended
                 peak = max([peak, *map(worker_megabytes, decoders)])
             time.sleep(0.005)
         assert driver.returncode == 0, "the job failed"
+    return peak
+
+
+def peak_and_result(video: Path, output: Path, *settings: str) -> tuple[float, float]:
+    """A worker's peak megabytes in a Parquet job of one video, and those of the sample."""
+    peak = peak_megabytes(*job(video, output, "--split-seconds=none", *settings))
     (sample,) = read_shards(output, "numpy")
     return peak, sum(sample[name].nbytes for name in ("video", "audio") if name in sample) / 1e6
 
@@ -85,6 +91,14 @@ def report_large_samples(scratch: Path) -> None:
         row(name, f"{result:,.0f}", f"{peak - idle:,.0f}", f"{(peak - idle) / result:.1f}")
 
 
+def report_packing(scratch: Path) -> None:
+    write_clip(short := scratch / "10s.mp4", seconds=10, height=144, width=256)
+    videos = (short, repeat(short, scratch / "hour.mp4", 360))
+    peaks = [peak_megabytes("-m", "raypipe", "pack", each, f"{each}.pack") for each in videos]
+    heading("A worker's peak MB", "10 s", "An hour", "Ratio")
+    row("`raypipe pack`, 144p", *(f"{each:,.0f}" for each in peaks), f"{peaks[1] / peaks[0]:.2f}")
+
+
 def report_many_clips(scratch: Path) -> None:
     for number in range(8):
         write_clip(
@@ -103,3 +117,4 @@ def report_many_clips(scratch: Path) -> None:
 def report(paths: list[str], scratch: Path) -> None:
     report_many_clips(scratch)
     report_large_samples(scratch)
+    report_packing(scratch)
