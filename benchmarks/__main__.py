@@ -16,6 +16,7 @@ PARTS = {
     "gpu": "NVDEC: kept and fresh decoders, engines, memory, and the GPU peers (needs no Ray)",
     "jobs": "a whole job and a stream, against a DataLoader, plain Ray Data and bare loaders",
     "packs": "a pack against the originals: samples, size, loss, cost and a stream",
+    "shapes": "three crops, several views and the models' recipes, against torchcodec",
     "archives": "a job over tar, tar.gz, zip and Parquet against loose files: rate, bytes, memory",
     "long": "an hour-long video: spans, memory and cores",
     "start": "from the command to the first clip, with 240,000 and 2.4 million rows",
@@ -40,10 +41,12 @@ def main() -> None:
     print(describe_machine())
     with tempfile.TemporaryDirectory() as generated:
         paths = find_clips(options.folder, Path(generated))
-        if {"clips", "jobs", "packs"} & set(options.parts) and not has_torchcodec(paths[0]):
+        if {"clips", "jobs", "packs", "shapes"} & set(options.parts) and not has_torchcodec(
+            paths[0]
+        ):
             parser.exit(
                 2,
-                f"torchcodec cannot open {paths[0]}. The parts clips, jobs and packs need it,"
+                f"torchcodec cannot open {paths[0]}. Most parts need it,"
                 " and it needs FFmpeg's shared libraries (on Debian: apt-get install ffmpeg).\n",
             )
         for name in options.parts:

@@ -20,7 +20,7 @@ from ray.train import Checkpoint, CheckpointConfig, FailureConfig, RunConfig, Sc
 from ray.train.torch import TorchTrainer, get_device, prepare_model
 from torch import nn
 
-from raypipe import Augment, ClipSpec, Job, pack, read_manifest, stream
+from raypipe import Augment, ClipSpec, Job, list_classes, pack, stream
 from raypipe.config import KaldiFbank
 from raypipe.synthetic import write_clip
 
@@ -48,9 +48,8 @@ class Classifier(nn.Module):
 
 def train_loop(config: dict[str, Any]) -> None:
     train, test = ray.train.get_dataset_shard("train"), ray.train.get_dataset_shard("test")
-    numbers = {label: at for at, label in enumerate(config["labels"])}
     torch.manual_seed(0)
-    network = Classifier(len(numbers))
+    network = Classifier(config["classes"])
     model = prepare_model(network)
     optimiser = torch.optim.AdamW(model.parameters(), 0.01)
     if checkpoint := ray.train.get_checkpoint():
@@ -60,14 +59,10 @@ def train_loop(config: dict[str, Any]) -> None:
         optimiser.load_state_dict(saved["optimiser"])
         train.load_state_dict(saved["data"])
 
-    def targets(batch: dict[str, Any]) -> torch.Tensor:
-        labels = batch["label"].tolist() if torch.is_tensor(batch["label"]) else batch["label"]
-        return torch.tensor([numbers.get(label, 0) for label in labels], device=get_device())
-
     for epoch in range(train.epoch, config["epochs"]):
         for batch in train.iter_torch_batches():
             logits = model(batch["video"], batch["audio"])
-            losses = nn.functional.cross_entropy(logits, targets(batch), reduction="none")
+            losses = nn.functional.cross_entropy(logits, batch["label"], reduction="none")
             optimiser.zero_grad()
             # Clips that failed, and the last batch's padding, are not `ok` and count for nothing.
             ((losses * batch["ok"]).sum() / batch["ok"].sum().clamp(min=1)).backward()
@@ -76,7 +71,10 @@ def train_loop(config: dict[str, Any]) -> None:
         counts = torch.zeros(2, device=get_device())
         with torch.no_grad():
             for batch in test.iter_torch_batches():
-                is_right = network(batch["video"], batch["audio"]).argmax(1) == targets(batch)
+                # Each video has several views, whose probabilities are averaged.
+                logits = network(batch["video"].flatten(0, 1), batch["audio"].flatten(0, 1))
+                scores = logits.softmax(1).unflatten(0, batch["video"].shape[:2]).mean(1)
+                is_right = scores.argmax(1) == batch["label"]
                 counts += torch.stack([(is_right & batch["ok"]).sum(), batch["ok"].sum()])
         torch.distributed.all_reduce(counts)
         metrics = {
@@ -113,25 +111,20 @@ def fit(train_manifest: str, test_manifest: str, options: argparse.Namespace, st
     plain = {"normalize": True, "layout": "CTHW"}
     varied = Augment(random_resized_crop={"scale": (0.6, 1)}, flip=0.5, time_mask=8, **plain)
     train_clip = ClipSpec(**shared, augment=varied)
-    test_clip = ClipSpec(**shared, position="center", augment=Augment(**plain))
+    test_clip = ClipSpec(**shared, position="center", windows=2, crops=3, augment=Augment(**plain))
 
     scaling = ScalingConfig(num_workers=options.workers, use_gpu=options.gpu)
-    train_job = Job(manifest=train_manifest, root=options.root, clip=train_clip)
-    test_job = Job(manifest=test_manifest, root=options.root, clip=test_clip)
+    classes = list_classes(train_manifest, options.root)
+    read = {"classes": classes}
+    train_job = Job(manifest=train_manifest, root=options.root, read=read, clip=train_clip)
+    test_job = Job(manifest=test_manifest, root=options.root, read=read, clip=test_clip)
     if options.pack:
         out = f"{storage}/{options.name}-pack"
         pack(Job(manifest=train_manifest, root=options.root, output=out, pack={"short_side": 64}))
-        train_job = Job(manifest=out, clip=train_clip)
-    rows = [
-        *read_manifest(train_manifest, options.root),
-        *read_manifest(test_manifest, options.root),
-    ]
+        train_job = Job(manifest=out, read=read, clip=train_clip)
     trainer = TorchTrainer(
         train_loop,
-        train_loop_config={
-            "labels": sorted({row["label"] for row in rows}),
-            "epochs": options.epochs,
-        },
+        train_loop_config={"classes": len(classes), "epochs": options.epochs},
         scaling_config=scaling,
         datasets={
             "train": stream(train_job, options.batch_size, scaling=scaling),

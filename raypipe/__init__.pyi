@@ -13,7 +13,10 @@ from .errors import DecodeError as DecodeError
 from .errors import GpuError as GpuError
 from .errors import JobError as JobError
 from .errors import StorageError as StorageError
+from .manifest import list_classes as list_classes
 from .manifest import read_manifest as read_manifest
 from .shards.reader import read_shards as read_shards
 from .training.batches import collate as collate
 from .training.dataset import ClipDataset as ClipDataset
+from .training.huggingface import for_transformers as for_transformers
+from .training.sampler import ClipSampler as ClipSampler

@@ -1,7 +1,9 @@
 """The keys of rows and samples, which the manifest readers, the loader and the shards share."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
+
+from raypipe.errors import ConfigError
 
 _Value = TypeVar("_Value")
 
@@ -14,12 +16,19 @@ ARRAY_COLUMNS = (
     *("video", "timestamps", "frame_indices", "frame_valid", "audio", "crop_box", "flipped"),
     *("motion_vectors", "motion_valid", "flow", "flow_confidence"),
 )
-VALUE_COLUMNS = {
+VALUE_COLUMNS: dict[str, type] = {
     "has_audio": bool,
     "truncated": bool,
     "frames_counted": bool,
     "decoder": str,
     "fallback_reason": str,
+}
+METADATA_COLUMNS: dict[str, type] = {
+    "source_fps": float,
+    "source_frames": int,
+    "source_duration": float,
+    "source_height": int,
+    "source_width": int,
 }
 EXTRAS_COLUMN = "_extras"
 """In a stored sample, this holds what a user's transform added or changed."""
@@ -31,6 +40,19 @@ class ClipRequest(NamedTuple):
 
     row: Row
     epoch: int = 0
+
+
+def view_key(array: str, view: str) -> str:
+    """Return the key of one of a view's arrays, such as `video_slow`."""
+    return f"{array}_{view}" if view else array
+
+
+def check_no_column_is_replaced(arrays: Iterable[str], columns: Container[str]) -> None:
+    """Raise `ConfigError` if a column has the name of an array that only some specs give."""
+    for name in arrays:
+        if name in columns and name not in ARRAY_COLUMNS:
+            cause = f"the column {name!r} has the name of one of the sample's arrays"
+            raise ConfigError(f"{cause}; rename the column, or the view")
 
 
 def plain_row(row: Row) -> Row:

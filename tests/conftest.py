@@ -1,5 +1,6 @@
 """Fixtures. RAYPIPE_REQUIRE=standin or =gpu turns those tests' skips into failures."""
 
+import functools
 import os
 import uuid
 from pathlib import Path
@@ -154,3 +155,16 @@ def s3(_s3_server, monkeypatch):
     )
     _s3_server.root = f"s3://{_s3_server.bucket.name}"
     return _s3_server
+
+
+@pytest.fixture(scope="session")
+def textured(tmp_path_factory):
+    """Gives (path, all its frames) for a clip of a size, for comparing pixels with torchvision."""
+    from tests.support.reference import plain_frames, write_textured
+
+    @functools.cache
+    def make(height, width, frames=12):
+        path = tmp_path_factory.mktemp("textured") / f"{height}x{width}.mp4"
+        return write_textured(path, height, width, frames), plain_frames(path)
+
+    return make

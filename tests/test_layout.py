@@ -7,7 +7,16 @@ import re
 import pytest
 
 import raypipe
-from raypipe.config import ClipSpec, Job, KaldiFbank, ManifestOptions, MelSpectrogram, PackSpec
+from raypipe.config import (
+    Augment,
+    ClipSpec,
+    Job,
+    KaldiFbank,
+    ManifestOptions,
+    MelSpectrogram,
+    PackSpec,
+)
+from raypipe.config.view import NamedView
 from tests.support.jobs import REPOSITORY, helper
 from tests.support.jobs import raypipe as command
 
@@ -99,7 +108,16 @@ def test_every_public_name_resolves():
 
 def test_every_setting_is_documented():
     docs = "".join(path.read_text() for path in (REPOSITORY / "docs").glob("*.md"))
-    for model in (Job, ClipSpec, ManifestOptions, KaldiFbank, MelSpectrogram, PackSpec):
+    for model in (
+        Job,
+        ClipSpec,
+        ManifestOptions,
+        KaldiFbank,
+        MelSpectrogram,
+        PackSpec,
+        NamedView,
+        Augment,
+    ):
         assert not [name for name in model.model_fields if not re.search(rf"[`.]{name}`", docs)]
 
 

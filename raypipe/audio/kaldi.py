@@ -9,7 +9,7 @@ from raypipe.audio.lengths import Floats, at_least, normalised
 from raypipe.config import KaldiFbank
 
 _HANN_POWERS = {"hanning": 1.0, "povey": 0.85}
-_USUAL_SETTINGS = {"channels", "seconds", "frames", "mean", "std", "waveform_scale"}
+_USUAL_SETTINGS = {"channels", "peak", "seconds", "frames", "mean", "std", "waveform_scale"}
 _USUAL_SETTINGS |= {"mel_bins", "window", "htk_compat"}  # which matters only with use_energy
 # Small enough to stay in the cache, and for BLAS to start no threads.
 _FRAMES_AT_ONCE, _BINS_AT_ONCE = 128, 16

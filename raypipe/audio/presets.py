@@ -11,9 +11,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from raypipe.audio.kaldi import kaldi_fbank, mel_filters
 from raypipe.audio.lengths import Floats, at_least, fit_length
 from raypipe.config import KaldiFbank, MelSpectrogram, Waveform
-from raypipe.config.audio import AudioInput
+from raypipe.config.audio import AudioInput, Preset
 
 _RATE_HZ = 16_000
+_SILENT = 1e-6
 _PATCHES_AT_ONCE = 8
 
 
@@ -22,12 +23,33 @@ class AudioFeatures(NamedTuple):
     compute: Callable[[Floats], Floats]
     max_samples: float = math.inf
     """Later samples cannot change the result, so they need not be decoded."""
+    window_samples: int = 1
+    hop_samples: int = 1
+    max_frames: float = math.inf
+    """With the two above, this says how many frames of features some sound gives."""
 
     def __call__(self, waveform: Floats) -> Floats:
-        """Compute float32 ([clips,] bins, frames), or (samples,) for a waveform."""
+        """Compute float32 ([clips,] bins, frames), or (samples,), with stereo's axis in front."""
         if self.input.seconds:
             waveform = fit_length(waveform, round(self.input.seconds * self.input.sample_rate_hz))
-        return self.compute(waveform)
+        if self.input.peak and (peak := max(waveform.max(), -waveform.min())) > _SILENT:
+            waveform = waveform * np.float32(self.input.peak / peak)
+        if waveform.ndim == 1:
+            return self.compute(waveform)
+        return np.stack([self.compute(channel) for channel in waveform])
+
+    def frames_in(self, samples: int) -> int:
+        """Return how many frames of features come from so many samples, and not from padding."""
+        return int(
+            min(self.max_frames, max(0, (samples - self.window_samples) // self.hop_samples + 1))
+        )
+
+    @property
+    def normalised_zero(self) -> float:
+        """What a feature of 0 becomes when it is normalised."""
+        if isinstance(self.input, KaldiFbank | MelSpectrogram):
+            return -self.input.mean / self.input.std
+        return 0.0
 
 
 # These recipes also remove the clip's mean first. Kaldi removes each frame's, which includes it.
@@ -93,16 +115,20 @@ _PRESETS: dict[str, AudioInput | AudioFeatures] = {
     "ast": _AST,
     "cavmae": _CAVMAE,
     "beats": _BEATS,
-    "imagebind": AudioFeatures(_IMAGEBIND, _imagebind),
+    "imagebind": AudioFeatures(_IMAGEBIND, _imagebind, math.inf, 400, 160, 198),
     "whisper": _WHISPER,
-    "vggish": AudioFeatures(Waveform(), _vggish),
-    "vggsound": AudioFeatures(Waveform(), _vggsound, 10 * _RATE_HZ),
+    "vggish": AudioFeatures(Waveform(), _vggish, math.inf, 95 * 160 + 400, 96 * 160),
+    "vggsound": AudioFeatures(Waveform(), _vggsound, 10 * _RATE_HZ, 512, 159),
     "waveform": Waveform(),
 }
 
 
-def features_for(setting: str | AudioInput) -> AudioFeatures:
+def features_for(setting: str | AudioInput | Preset) -> AudioFeatures:
     """Return what to compute for a `ClipSpec.audio`."""
+    if isinstance(setting, Preset):
+        usual = features_for(setting.kind)
+        changes = setting.model_dump(exclude={"kind"}, exclude_none=True)
+        return usual._replace(input=usual.input.model_copy(update=changes))
     found = _PRESETS[setting] if isinstance(setting, str) else setting
     if isinstance(found, AudioFeatures):
         return found
@@ -111,9 +137,14 @@ def features_for(setting: str | AudioInput) -> AudioFeatures:
         if found.frames and not found.subtract_mean:
             shift_samples = math.ceil(found.sample_rate_hz * found.frame_shift_ms / 1000)
             max_samples = min(max_samples, found.frames * shift_samples + found.window_samples)
-        return AudioFeatures(found, functools.partial(kaldi_fbank, found), max_samples)
+        hop = int(found.sample_rate_hz * found.frame_shift_ms * 0.001)
+        window = found.window_samples if found.snip_edges else hop - hop // 2
+        compute = functools.partial(kaldi_fbank, found)
+        return AudioFeatures(found, compute, max_samples, window, hop, found.frames or math.inf)
     if isinstance(found, MelSpectrogram):
         if found.frames:
             max_samples = min(max_samples, found.frames * found.hop_samples + found.fft_samples)
-        return AudioFeatures(found, functools.partial(_mel_spectrogram, found), max_samples)
+        window, hop = 1 if found.center else found.fft_samples, found.hop_samples
+        compute = functools.partial(_mel_spectrogram, found)
+        return AudioFeatures(found, compute, max_samples, window, hop, found.frames or math.inf)
     return AudioFeatures(found, np.ascontiguousarray, max_samples)

@@ -13,7 +13,7 @@ from raypipe.clips.survey import SURVEY_COLUMNS, Facts
 from raypipe.decode.nvdec.support import TYPICAL_GPUS
 from raypipe.errors import ConfigError, DecodeError, printable
 from raypipe.manifest import Manifest
-from raypipe.manifest.arrow import field_for, to_array
+from raypipe.manifest.arrow import ARROW_TYPES, field_for, to_array
 from raypipe.sample import rename_reserved
 from raypipe.shards.summary import describe_bytes
 from raypipe.storage import locations
@@ -25,7 +25,6 @@ _DURATION_NAMES = (
     *("under 1 s", "1 to 5 s", "5 to 15 s", "15 to 60 s"),
     *("1 to 10 min", "10 to 60 min", "an hour or more"),
 )
-_TYPES = {float: pa.float64(), int: pa.int64(), str: pa.string(), bool: pa.bool_()}
 _MAX_VALUES_SHOWN, _MAX_EXAMPLES = 6, 5
 
 
@@ -112,8 +111,8 @@ def write(manifest: Manifest, outcomes: Outcomes, folder: Folder, name: str) -> 
             arrays.append(to_array(field, cells))
     facts = [_as_facts(outcomes[path]) for path in manifest.columns["path"]]
     for column, kind in SURVEY_COLUMNS.items():
-        fields.append(pa.field(column, _TYPES[kind]))
-        arrays.append(pa.array([each.get(column) for each in facts], _TYPES[kind]))
+        fields.append(pa.field(column, ARROW_TYPES[kind]))
+        arrays.append(pa.array([each.get(column) for each in facts], ARROW_TYPES[kind]))
     pq.write_table(pa.table(arrays, schema=pa.schema(fields)), sink := pa.BufferOutputStream())
     if isinstance(folder, LocalFolder):  # Its drafts would leave a scratch folder behind.
         with open(os.path.join(folder.location, name), "wb") as file:

@@ -11,6 +11,7 @@ from raypipe.audio import AudioFeatures, features_for
 from raypipe.clips.opening import Media
 from raypipe.clips.sampling import Selection, Span, has_span, row_span, span_seconds
 from raypipe.config import ClipSpec
+from raypipe.config.audio import preset_name
 from raypipe.errors import DecodeError
 from raypipe.sample import Row
 
@@ -29,10 +30,13 @@ class AudioPlan(NamedTuple):
     """How long each window is. The features may take in less than that."""
     end_seconds: float
     """Where the row's span ends. A padded window that reaches past it is silent there."""
+    copies: int
+    """How often each window appears in the sample, which is once for each crop."""
 
     @property
     def size_bytes(self) -> int:
-        return 4 * len(self.starts_seconds) * self.samples
+        channels = math.prod(self.features.input.channel_shape)
+        return 4 * len(self.starts_seconds) * channels * self.samples
 
 
 def plan_audio(spec: ClipSpec, row: Row, media: Media, selection: Selection | None) -> AudioPlan:
@@ -50,7 +54,8 @@ def plan_audio(spec: ClipSpec, row: Row, media: Media, selection: Selection | No
         # Each end is rounded by itself, so that spans which meet share no sample and lose none.
         samples = round(spans[0].end * rate) - round(spans[0].start * rate)
     needed = max(1, int(min(samples, features.max_samples)))
-    return AudioPlan(features, [span.start for span in spans], needed, samples / rate, end_seconds)
+    starts, copies = [span.start for span in spans], spec.audio_clips // len(spans)
+    return AudioPlan(features, starts, needed, samples / rate, end_seconds, copies)
 
 
 def whole_span(spec: ClipSpec, row: Row, media: Media) -> Span:
@@ -72,9 +77,9 @@ def audio_warnings(spec: ClipSpec, plan: AudioPlan, media: Media) -> dict[str, s
     warnings = {}
     heard_seconds = plan.samples / plan.features.input.sample_rate_hz
     audible_seconds = min(plan.asked_seconds, media.audio_seconds() - plan.starts_seconds[0])
-    if isinstance(spec.audio, str) and audible_seconds > _MUCH_LONGER * heard_seconds:
+    if (preset := preset_name(spec.audio)) and audible_seconds > _MUCH_LONGER * heard_seconds:
         warnings["audio is cut"] = (
-            f"{media.name}: the {spec.audio} preset takes only the first {heard_seconds:.0f} s of "
+            f"{media.name}: the {preset} preset takes only the first {heard_seconds:.0f} s of "
             f"{audible_seconds:.0f} s of audio; to keep it all, set a job's split_seconds to "
             f"{heard_seconds:.0f}, or give the rows shorter spans"
         )
@@ -87,7 +92,7 @@ def audio_warnings(spec: ClipSpec, plan: AudioPlan, media: Media) -> dict[str, s
 
 
 def compute_audio(plan: AudioPlan, media: Media) -> Array:
-    """Decode the audio and compute its features, as float32 (windows, ...) on the CPU."""
+    """Decode the audio and compute its features, as float32 (clips, ...) on the CPU."""
     rate = plan.features.input.sample_rate_hz
     windows = []
     for start_seconds in plan.starts_seconds:
@@ -95,11 +100,19 @@ def compute_audio(plan: AudioPlan, media: Media) -> Array:
             start = media.origin_seconds + round(start_seconds * rate) / rate
             waveform = media.audio.read(start, plan.samples, plan.features.input)
         else:
-            waveform = np.zeros(plan.samples, np.float32)
+            waveform = np.zeros((*plan.features.input.channel_shape, plan.samples), np.float32)
         if plan.end_seconds < math.inf:
-            waveform[round((plan.end_seconds - start_seconds) * rate) :] = 0
-        windows.append(plan.features(waveform))
+            waveform[..., round((plan.end_seconds - start_seconds) * rate) :] = 0
+        windows += [plan.features(waveform)] * plan.copies
         del waveform  # An hour of it is larger than its features, which are about to be copied.
     audio = stack(windows)
     limits.check_bytes(media.name, audio.nbytes)
     return audio
+
+
+def valid_lengths(plan: AudioPlan, media: Media) -> Array:
+    """Return how many of each clip's feature frames come before the sound ends, as int64."""
+    rate = plan.features.input.sample_rate_hz
+    end_seconds = min(plan.end_seconds, media.audio_seconds()) if media.audio else 0
+    heard = [min(plan.samples, round((end_seconds - at) * rate)) for at in plan.starts_seconds]
+    return np.repeat([plan.features.frames_in(samples) for samples in heard], plan.copies)

@@ -28,22 +28,22 @@ def chunk_seconds(
     clip: ClipSpec, setting: Literal["auto"] | float | None, rows: int
 ) -> float | None:
     """Return the length of a chunk under a job's `split_seconds`, or None if nothing is split."""
-    seconds = setting
+    seconds, views = setting, clip.all_views.values()
+    rates = [view.fps for view in views if view.sampler == "fps" and view.fps]
     if seconds == "auto":
-        grows_with_length = clip.sampler == "fps" and clip.frames is None
+        # A view that covers the whole clip, or lists its frames, would mean something else.
+        grows_with_length = views and all(view.grows_with_length for view in views)
         if not grows_with_length or clip.span_unit == "frames" or rows > _AUTO_MAX_ROWS:
             return None
-        assert clip.fps
-        seconds = min(_AUTO_SECONDS, _AUTO_FRAMES / clip.fps)
+        seconds = min(_AUTO_SECONDS, _AUTO_FRAMES / sum(rates))
         if clip.audio is not None:  # features of a fixed length would miss the rest of a chunk
             features = features_for(clip.audio)
             seconds = min(seconds, features.max_samples / features.input.sample_rate_hz)
         seconds = max(1, math.floor(seconds))
-    if seconds is None or clip.sampler != "fps":
+    if seconds is None or not rates:
         return seconds
-    assert clip.fps
     # A chunk holds a whole number of frames, so that the rate runs on from one to the next.
-    return max(1, math.floor(seconds * clip.fps + 1e-9)) / clip.fps
+    return max(1, math.floor(seconds * min(rates) + 1e-9)) / min(rates)
 
 
 def count_chunks(spec: ClipSpec, row: Row, seconds: float, is_auto: bool) -> int:

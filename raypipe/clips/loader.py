@@ -12,14 +12,15 @@ import numpy as np
 from raypipe import heartbeat, limits
 from raypipe.arrays import Array, as_numpy, map_arrays
 from raypipe.audio import features_for
-from raypipe.clips.audio import AudioPlan, audio_warnings, compute_audio, plan_audio
+from raypipe.clips.audio import AudioPlan, audio_warnings, compute_audio, plan_audio, valid_lengths
 from raypipe.clips.blank import zeros_like
 from raypipe.clips.opening import FileCache
 from raypipe.clips.ordered_map import ordered_map
 from raypipe.clips.pack_limits import pack_warnings
-from raypipe.clips.sampling import select_frames
+from raypipe.clips.sampling import Selection, select_frames
+from raypipe.clips.survey import source_metadata
 from raypipe.clips.timing import timing
-from raypipe.clips.video import VideoPlan, plan_video, video_fields
+from raypipe.clips.video import Arrays, VideoPlan, plan_video, video_fields
 from raypipe.config import ClipSpec, ManifestOptions
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.decoder import Decoder, Frames, check_decoder_name, choose_decoder
@@ -34,7 +35,14 @@ from raypipe.manifest.python_rows import (
     has_key,
     unused_times_warning,
 )
-from raypipe.sample import ClipRequest, Row, Sample, plain_row
+from raypipe.sample import (
+    ClipRequest,
+    Row,
+    Sample,
+    check_no_column_is_replaced,
+    plain_row,
+    view_key,
+)
 from raypipe.synthetic import clip_bytes
 
 if TYPE_CHECKING:
@@ -51,8 +59,8 @@ class _Clip(NamedTuple):
 
     plan: VideoPlan | None
     frames: Frames | None
-    audio: "Array | None"
-    facts: dict[str, bool]
+    audio: Arrays
+    facts: dict[str, Any]
 
 
 class ClipLoader:
@@ -157,44 +165,53 @@ class ClipLoader:
     def _read_clip(self, request: ClipRequest, decoder: Decoder, source: Source) -> _Clip:
         """Open the file, select frames, plan, decode, and compute the audio features."""
         spec, row = self.spec, request.row
-        selection = video_plan = frames = audio_plan = audio = None
+        video_plan = frames = audio_plan = None
+        selections: dict[str, Selection] = {}
+        audio: Arrays = {}
         with ExitStack() as open_file:
             with timing(self.seconds, "read"):
                 media = open_file.enter_context(self._files.open(row, source))
                 if spec.frames != 0:
                     track = media.require_video()
-                    selection = select_frames(spec, request, track.index, media.audio_seconds())
-                    video_plan = plan_video(spec, request, track, selection)
+                    selections = select_frames(spec, request, track.index, media.audio_seconds())
+                    video_plan = plan_video(spec, request, track, selections)
                 if spec.audio is not None:
-                    audio_plan = plan_audio(spec, row, media, selection)
+                    audio_plan = plan_audio(spec, row, media, selections.get(spec.audio_view or ""))
                 _check_size(media.name, video_plan, audio_plan)
             if video_plan:
                 with decoder.slots, timing(self.seconds, "decode"):
                     frames = decoder.decode(video_plan.decode)
             if audio_plan:
                 with timing(self.seconds, "audio"):
-                    audio = compute_audio(audio_plan, media)
+                    audio["audio"] = compute_audio(audio_plan, media)
+                if spec.metadata:
+                    audio["audio_valid_length"] = valid_lengths(audio_plan, media)
                 self.warnings(audio_warnings(spec, audio_plan, media))
+            facts = {"has_audio": media.has_audio, "truncated": media.truncated}
+            if spec.metadata:
+                facts |= source_metadata(media, with_video=video_plan is not None)
         if isinstance(media, PackedMedia):
-            self.warnings(pack_warnings(spec, media.table, selection))
-        facts = {"has_audio": media.has_audio, "truncated": media.truncated}
+            self.warnings(pack_warnings(spec, media.table, selections.values()))
         return _Clip(video_plan, frames, audio, facts)
 
     @cuda_errors_as_gpu_errors()
     def _finish_sample(self, request: ClipRequest, clip: _Clip) -> Sample:
         """Augment the arrays, add the row's columns, and apply the user's transforms."""
-        transforms = self._get_transforms()
+        spec, transforms = self.spec, self._get_transforms()
+        augmenting = transforms if spec.changes_values else None
         with timing(self.seconds, "augment"):
-            arrays: dict[str, Array] = {}
+            views: dict[str, Arrays] = {}
             values: Sample = {"frames_counted": True, "decoder": "cpu", "fallback_reason": ""}
             if clip.plan and clip.frames:
-                arrays, values = video_fields(clip.plan, clip.frames)
-            if clip.audio is not None:
-                arrays["audio"] = clip.audio
-            if transforms and self.spec.changes_values:
-                arrays = transforms.augment(arrays, request)
-            if self.spec.windows == 1:
-                arrays = {name: array[0, ...] for name, array in arrays.items()}
+                views, values = video_fields(clip.plan, clip.frames)
+            arrays: Arrays = {}
+            for name, own in views.items():
+                own = augmenting.augment_view(name, own, request) if augmenting else own
+                arrays |= {view_key(key, name): _squeezed(array) for key, array in own.items()}
+            if clip.audio and augmenting:
+                augmenting.mask_audio(clip.audio["audio"], request)
+            arrays |= {key: _squeezed(array) for key, array in clip.audio.items()}
+            check_no_column_is_replaced(arrays, request.row)
             sample = plain_row(request.row) | arrays | values | clip.facts
             if transforms:
                 sample = transforms.finish(sample, request.epoch)
@@ -233,11 +250,12 @@ class ClipLoader:
                 if not isinstance(outcome, DecodeError):
                     return zeros_like(outcome)
         # The generated clip has to satisfy the spec, whatever the example asked of its own file.
-        spec = plain.model_copy(
-            update={"pad": "repeat", "video_stream": None, "audio_stream": None}
-        )
+        lenient = {"pad": "repeat"}
+        views = plain.views and {k: v.model_copy(update=lenient) for k, v in plain.views.items()}
+        streams = {"video_stream": None, "audio_stream": None}
+        spec = plain.model_copy(update={**lenient, **streams, "views": views})
         row |= dict.fromkeys(row.keys() & {"start", "end"})
-        row |= {name: [0] for name in ("times", "indices") if name == spec.sampler}
+        row |= {name: [0] for name in ("times", "indices") if spec.has_sampler(name)}
         loader = ClipLoader(spec, "cpu", self._device, arrays=self._arrays)
         request = ClipRequest(row)
         clip = loader._read_clip(request, Decoder(None), Source(clip_bytes(0.4, 64, 64)))
@@ -257,6 +275,11 @@ class ClipLoader:
             with _building_lock:
                 self._transforms = self._transforms or Transforms(spec, self._device)
         return self._transforms
+
+
+def _squeezed(array: Array) -> Array:
+    """Leave out the first axis, of clips, if there is only one."""
+    return array[0, ...] if len(array) == 1 else array
 
 
 def _check_size(path: str, *plans: VideoPlan | AudioPlan | None) -> None:

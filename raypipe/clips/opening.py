@@ -15,7 +15,7 @@ from raypipe.decode.demux.video_track import DecoderOptions
 from raypipe.decode.packed.media import PackedMedia
 from raypipe.decode.packed.table import ClipTable
 from raypipe.sample import Row
-from raypipe.transforms.crops import largest_zoomed_side
+from raypipe.transforms.sizes import largest_zoomed_side
 
 Media = MediaFile | PackedMedia
 _FAST_MIN_REDUCTION = 1.15  # Nearer to the output's size, the missing deblocking would show.
@@ -25,8 +25,8 @@ _LONG_SECONDS = 30
 def seekable_span(spec: ClipSpec, row: Row) -> tuple[float, float] | None:
     """Return the row's span, if it can be read without knowing the rest of the file."""
     start, end = row.get("start"), row.get("end")
-    counts = spec.count_frames or spec.span_unit == "frames" or spec.sampler == "indices"
-    if counts or not has_span(row):
+    counts = spec.count_frames or spec.span_unit == "frames" or spec.has_sampler("indices")
+    if counts or spec.metadata or not has_span(row):
         return None
     span = float(start or 0), math.inf if end is None else float(end)
     return span if 0 <= span[0] < span[1] else None
@@ -86,15 +86,16 @@ class FileCache:
 
     def _demux(self, row: Row, source: Source) -> MediaFile:
         self.close()
-        spec = self._spec
-        fast_side = largest_zoomed_side(spec) * _FAST_MIN_REDUCTION if spec.fast else math.inf
+        spec, views = self._spec, self._spec.all_views.values()
+        largest_side = max(map(largest_zoomed_side, views), default=math.inf)
+        fast_side = largest_side * _FAST_MIN_REDUCTION if spec.fast else math.inf
         return MediaFile(
             source,
             audio=spec.audio is not None,
             video_stream=spec.video_stream,
             audio_stream=spec.audio_stream,
             keep_truncated=spec.keep_truncated,
-            options=DecoderOptions(spec.motion_vectors, fast_side),
+            options=DecoderOptions(any(view.motion_vectors for view in views), fast_side),
             span=seekable_span(spec, row),
         )
 

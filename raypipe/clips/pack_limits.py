@@ -1,15 +1,18 @@
 """What a pack can give of what a spec and a row ask for. It is lossy, and says where."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from raypipe.audio import features_for
 from raypipe.clips.sampling import Selection, has_span
 from raypipe.config import ClipSpec
-from raypipe.decode.geometry import Shape, output_shape
+from raypipe.config.view import View
+from raypipe.decode.geometry import Shape
 from raypipe.decode.packed.table import ClipTable, VideoFacts
 from raypipe.errors import ConfigError, DecodeError, OutOfRangeError
 from raypipe.sample import Row
+from raypipe.transforms.sizes import frame_size
 
 _ROUNDING_PIXELS = 2
 
@@ -23,17 +26,14 @@ def span_of(spec: ClipSpec, row: Row) -> list[Any] | None:
 def check_pack(spec: ClipSpec, row: Row, table: ClipTable, name: str) -> None:
     """Raise `ConfigError` if no sample can come of this spec, or `DecodeError` for this row."""
     source, wants_video = table.source, spec.frames != 0
-    if spec.motion_vectors:
+    views = spec.all_views.values()
+    if any(view.motion_vectors for view in views):
         cause = "a pack is encoded anew, so it lacks the source's motion vectors"
         raise ConfigError(f"motion_vectors: {cause}; read the originals")
     if spec.audio is not None and table.settings["audio"] is None:
         raise ConfigError("the pack was made with pack.audio: none; set clip.audio to none too")
-    if (
-        spec.flow
-        and spec.flow_to == "next_frame"
-        and table.video
-        and not table.video.has_every_frame
-    ):
+    needs_next_frames = any(view.flow and view.flow_to == "next_frame" for view in views)
+    if needs_next_frames and table.video and not table.video.has_every_frame:
         raise ConfigError("flow_to: next_frame needs every frame, and pack.max_fps left some out")
     for setting, is_read in [("video_stream", wants_video), ("audio_stream", spec.audio)]:
         if is_read and getattr(spec, setting) not in (None, packed := getattr(source, setting)):
@@ -56,15 +56,23 @@ def _lies_within(asked: list[Any] | None, packed: list[Any]) -> bool:
     return bool(asked[2] == packed[2] and 0 <= low <= start and 0 <= end <= high)
 
 
-def pack_warnings(spec: ClipSpec, table: ClipTable, selection: Selection | None) -> dict[str, str]:
+def pack_warnings(
+    spec: ClipSpec, table: ClipTable, selections: Iterable[Selection]
+) -> dict[str, str]:
     """Return, by topic, where this sample has less detail than the source would have given."""
     warnings, settings = {}, table.settings
-    if selection and table.video and _asks_for_more_pixels(spec, table.video):
+    video, views = table.video, spec.all_views.values()
+    if spec.metadata and views and video and video.length_is_estimate:
+        warnings["pack length"] = (
+            "source_frames and source_duration are estimates, as only spans of the source were "
+            "read; to have them counted, pack with clip.metadata: true"
+        )
+    if video and any(_asks_for_more_pixels(view, video) for view in views):
         warnings["pack size"] = (
             f"the frames are asked for at a larger size than the pack holds, as it was made with "
             f"pack.short_side: {settings['short_side']}; they lack the source's detail"
         )
-    if selection and selection.has_substitutes:
+    if any(selection.has_substitutes for selection in selections):
         warnings["pack rate"] = (
             f"the pack lacks some of the chosen frames, as it was made with pack.max_fps: "
             f"{settings['max_fps']:g}; the nearest ones are given, with their own numbers and times"
@@ -76,18 +84,18 @@ def pack_warnings(spec: ClipSpec, table: ClipTable, selection: Selection | None)
                 f"the audio is asked for at {wanted.sample_rate_hz} Hz, and the pack holds "
                 f"{audio.sample_rate_hz} Hz, as it was made with {made}"
             )
-        if audio.is_mixed and wanted.channels == "first":
+        if audio.is_mixed and wanted.channels != "mix":
             warnings["pack channels"] = (
-                f"the first channel is asked for, and the pack holds only a mix of all the "
+                f"channels: {wanted.channels} is asked for, and the pack holds only a mix of the "
                 f"channels, as it was made with {made}"
             )
     return warnings
 
 
-def _asks_for_more_pixels(spec: ClipSpec, video: VideoFacts) -> bool:
+def _asks_for_more_pixels(view: View, video: VideoFacts) -> bool:
     if video.source_height < video.height + _ROUNDING_PIXELS:  # It was not scaled down.
         return False
-    height, width = output_shape(spec.size, Shape(video.source_height, video.source_width))
-    sides = spec.augment.random_crop and spec.augment.random_crop.short_side
-    is_zoomed = bool(sides and sides[1] > min(video.height, video.width))
+    height, width = frame_size(view, Shape(video.source_height, video.source_width))
+    sides = view.augment.random_crop and view.augment.random_crop.short_side
+    is_zoomed = (sides[1] if sides else view.short_side or 0) > min(video.height, video.width)
     return is_zoomed or max(height - video.height, width - video.width) >= _ROUNDING_PIXELS

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from raypipe import limits
 from raypipe.config import ClipSpec
+from raypipe.config.view import NamedView, View
 from raypipe.decode.demux.index import FrameIndex, nearest
 from raypipe.decode.demux.timeline import Timeline
 from raypipe.decode.plan import BLACK
@@ -92,7 +93,7 @@ def listed_numbers(row: Mapping[str, Any], column: str) -> NDArray[np.float64]:
 
 def timeline_for(spec: ClipSpec, row: Row, timeline: Timeline, audio_seconds: float) -> Timeline:
     """Fit a video's timeline to the times that a row names."""
-    times = listed_numbers(row, "times").tolist() if spec.sampler == "times" else []
+    times = listed_numbers(row, "times").tolist() if spec.has_sampler("times") else []
     if spec.span_unit == "seconds":
         times += [float(row[edge]) for edge in ("start", "end") if row.get(edge) is not None]
     if not times:
@@ -101,7 +102,7 @@ def timeline_for(spec: ClipSpec, row: Row, timeline: Timeline, audio_seconds: fl
     # A player holds the last frame while the audio goes on. But audio often outlasts the video by
     # a packet or two, and a span that merely reaches into those is cut to the video.
     starts_after_video = (
-        spec.sampler == "times" or float(row.get("start") or 0) >= timeline.duration
+        spec.has_sampler("times") or float(row.get("start") or 0) >= timeline.duration
     )
     is_held = audio_seconds > timeline.duration + (0 if starts_after_video else _MIN_HELD_SECONDS)
     if is_held and min(times) >= 0 and max(times) >= timeline.duration:
@@ -111,44 +112,69 @@ def timeline_for(spec: ClipSpec, row: Row, timeline: Timeline, audio_seconds: fl
 
 def select_frames(
     spec: ClipSpec, request: ClipRequest, index: FrameIndex, audio_seconds: float = 0
-) -> Selection:
-    """Apply the spec's sampler, tolerance and padding rule, within the row's span.
+) -> dict[str, Selection]:
+    """Choose each view's frames, within the row's span.
 
     `audio_seconds` is when the file's audio ends. The last frame stays on screen until then.
     """
-    row, path = request.row, request.row["path"]
+    row = request.row
     timeline = timeline_for(spec, row, index.timeline, audio_seconds)
-    generator = generator_for(spec.seed, request.epoch, row["key"])
     span = span_seconds(spec, row, timeline)
+    selections: dict[str, Selection] = {}
+    for name, view in spec.all_views.items():
+        if isinstance(view, NamedView) and view.same_frames_as:
+            shared, kept = selections[view.same_frames_as], np.s_[:, :: view.every_nth_frame]
+            selections[name] = shared._replace(
+                indices=shared.indices[kept], valid=shared.valid[kept]
+            )
+        else:
+            generator = generator_for(spec.seed, request.epoch, row["key"], view=name)
+            selections[name] = _select(view, row, index, timeline, span, generator)
+    frames = (selections[name].indices.size * view.crops for name, view in spec.all_views.items())
+    limits.check_frames(row["path"], sum(frames))
+    return selections
+
+
+def _select(
+    view: View,
+    row: Row,
+    index: FrameIndex,
+    timeline: Timeline,
+    span: Span,
+    generator: np.random.Generator,
+) -> Selection:
+    """Apply a view's sampler, tolerance and padding rule."""
     # Samplers see only the span, and count from its first frame.
-    first, part = timeline.span(*span)
+    path, (first, part) = row["path"], timeline.span(*span)
 
     def moved(pick: Indices, last: int) -> Indices:
-        if not spec.tolerance_seconds:
+        if not view.tolerance_seconds:
             return pick
-        frames = cheapest_frames(index, spec.tolerance_seconds, first + pick, first, first + last)
+        frames = cheapest_frames(index, view.tolerance_seconds, first + pick, first, first + last)
         return frames - first
 
     windows = None
-    if spec.sampler == "window":
-        picks, spans = _windows(spec, part, generator, moved)
+    if view.sampler == "window":
+        picks, spans = _windows(view, part, generator, moved)
         windows = [Span(span.start + each.start, span.start + each.end) for each in spans]
-    elif spec.sampler in ("times", "indices"):
-        before = index.frames_before if spec.sampler == "indices" else 0
-        picks = [_listed(spec.sampler, row, timeline, span) - before - first]
+    elif view.sampler in ("times", "indices"):
+        before = index.frames_before if view.sampler == "indices" else 0
+        picks = [_listed(view.sampler, row, timeline, span) - before - first]
     else:
-        picks = [_pick(spec, row, part, generator)]
+        picks = [_pick(view, row, part, generator)]
     for pick in picks:
         if (outside := pick[(pick < 0) | (pick >= len(part))]).size:
             low = index.frames_before + first
             cause = f"frame {low + outside[0]} is outside {low} to {low + len(part) - 1}"
             raise OutOfRangeError.of(path, cause)
     if windows is None:
-        picks = [moved(picks[0][: spec.frames], len(part) - 1)]
+        picks = [moved(picks[0][: view.frames], len(part) - 1)]
 
-    count = spec.frames or len(picks[0])
+    step, remainder = view.count_rule
+    # A clip with too few frames for the least count that the rule allows is padded up to it.
+    count = view.frames or max(len(picks[0]), remainder or step)
     limits.check_frames(path, count * len(picks))
-    indices = np.stack([_pad(path, first + pick[:count], count, spec.pad) for pick in picks])
+    indices = np.stack([_pad(path, first + pick[:count], count, view.pad) for pick in picks])
     valid = np.arange(count) < np.array([[len(pick)] for pick in picks])
     if index.held is None:
         return Selection(indices, valid, windows, span)
@@ -158,25 +184,52 @@ def select_frames(
     return Selection(taken, valid, windows, span, bool((taken != indices).any()))
 
 
-def _pick(spec: ClipSpec, row: Row, part: Timeline, generator: np.random.Generator) -> Indices:
+def _pick(view: View, row: Row, part: Timeline, generator: np.random.Generator) -> Indices:
     """Run one of the samplers that give a single list of frames within `part`."""
     path = row["path"]
-    if callable(spec.sampler):
-        with running_user_code("sampler", spec.sampler, row):
-            pick = np.asarray(spec.sampler(part, generator))
+    if callable(view.sampler):
+        with running_user_code("sampler", view.sampler, row):
+            pick = np.asarray(view.sampler(part, generator))
             if pick.ndim != 1 or (pick.size and pick.dtype.kind not in "iu"):
                 raise TypeError(f"a sampler must return a sequence of integers, not {pick!r}")
         if not pick.size:
             raise OutOfRangeError.of(path, "the sampler chose no frame")
         return pick.astype(np.int64)
-    if spec.fps is not None:
-        count = min(part.count_at_rate(spec.fps), spec.frames or math.inf)
-        limits.check_frames(path, int(count))
-        return part.indices_at(np.arange(count) / spec.fps)
-    assert spec.frames
-    if spec.sampler == "uniform":
-        return part.indices_at((np.arange(spec.frames) + 0.5) / spec.frames * part.duration)
-    return _segments(len(part), spec.frames, spec.position == "random", generator)
+    if view.sampler == "linspace":
+        count = view.frames or _limited_count(view, part, _whole_periods(view, part))
+        limits.check_frames(path, count)
+        return np.linspace(0, len(part) - 1, count).round().astype(np.int64)
+    if view.fps is not None:
+        at_rate = part.count_at_rate(view.fps)
+        count = min(at_rate, view.frames) if view.frames else _limited_count(view, part, at_rate)
+        limits.check_frames(path, count)
+        if count > at_rate or at_rate > (view.max_frames or at_rate):
+            return _uniform(part, count)
+        return part.indices_at(np.arange(count) / view.fps)
+    assert view.frames
+    if view.sampler == "uniform":
+        return _uniform(part, view.frames)
+    return _segments(len(part), view.frames, view.position == "random", generator)
+
+
+def _uniform(part: Timeline, count: int) -> Indices:
+    return part.indices_at((np.arange(count) + 0.5) / count * part.duration)
+
+
+def _whole_periods(view: View, part: Timeline) -> int:
+    """Return the duration times the rate, rounded down, but no more than there are frames."""
+    assert view.fps
+    return min(len(part), math.floor((part.duration + 2 * part.slack_seconds) * view.fps))
+
+
+def _limited_count(view: View, part: Timeline, count: int) -> int:
+    """Apply `min_frames`, `max_frames` and `frame_count` to a number of frames."""
+    (step, remainder), least = view.count_rule, view.min_frames or 1
+    least += (remainder - least) % step
+    count = max(count, min(least, len(part)))
+    count = min(count, view.max_frames or count)
+    rounded = count - (count - remainder) % step
+    return rounded if rounded > 0 else count
 
 
 def _segments(frames: int, count: int, random: bool, generator: np.random.Generator) -> Indices:
@@ -189,40 +242,41 @@ def _segments(frames: int, count: int, random: bool, generator: np.random.Genera
 
 
 def _windows(
-    spec: ClipSpec,
+    view: View,
     part: Timeline,
     generator: np.random.Generator,
     moved: Callable[[Indices, int], Indices],
 ) -> tuple[list[Indices], list[Span]]:
-    assert spec.frames
-    times, stride = part.timestamps, spec.stride or 1
-    reach = (spec.frames - 1) * stride + 1
-    if spec.fps is None:
+    assert view.frames
+    times, stride = part.timestamps, view.stride or 1
+    reach = (view.frames - 1) * stride + 1
+    if view.fps is None:
         last_start = max(0, len(part) - reach)
     else:
-        last_start = int(part.indices_at(part.duration - spec.frames / spec.fps))
+        last_start = int(part.indices_at(part.duration - view.frames / view.fps))
 
-    if spec.position == "random":
-        starts = np.sort(generator.integers(0, last_start + 1, spec.windows))
-    elif spec.windows > 1:
-        starts = np.arange(spec.windows) * last_start // (spec.windows - 1)
-    elif spec.fps is None:
-        starts = np.array([last_start // 2])
+    step = stride if view.align_to_stride else 1
+    if view.position == "random":
+        starts = step * np.sort(generator.integers(0, last_start // step + 1, view.windows))
+    elif view.windows > 1:
+        starts = step * (np.arange(view.windows) * (last_start // step) // (view.windows - 1))
+    elif view.fps is None:
+        starts = step * np.array([last_start // step // 2])
     else:
-        starts = part.indices_at([(part.duration - spec.frames / spec.fps) / 2])
+        starts = part.indices_at([(part.duration - view.frames / view.fps) / 2])
     starts = moved(starts, last_start)  # Windows move whole, which keeps their stride.
 
-    if spec.fps is None:
+    if view.fps is None:
         picks = [np.arange(start, min(start + reach, len(part)), stride) for start in starts]
         seconds = max(part.end_of(start + reach - 1) - times[start] for start in starts)
         seconds *= max(1, reach / len(part))  # padding frames last as long as the others do
     else:
-        counts = [min(spec.frames, part.count_at_rate(spec.fps, times[at])) for at in starts]
+        counts = [min(view.frames, part.count_at_rate(view.fps, times[at])) for at in starts]
         picks = [
-            part.indices_at(times[start] + np.arange(count) / spec.fps)
+            part.indices_at(times[start] + np.arange(count) / view.fps)
             for start, count in zip(starts, counts, strict=True)
         ]
-        seconds = spec.frames / spec.fps
+        seconds = view.frames / view.fps
     return picks, [Span(float(times[at]), float(times[at] + seconds)) for at in starts]
 
 

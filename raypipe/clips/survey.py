@@ -7,13 +7,11 @@ from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.nvdec.driver import RefusedError
 from raypipe.decode.nvdec.support import surface_format
+from raypipe.decode.packed.media import PackedMedia
+from raypipe.sample import METADATA_COLUMNS
 
 SURVEY_COLUMNS = {
-    "source_fps": float,
-    "source_frames": int,
-    "source_duration": float,
-    "source_height": int,
-    "source_width": int,
+    **METADATA_COLUMNS,
     "source_codec": str,
     "source_has_audio": bool,
     "source_bytes": int,
@@ -49,6 +47,16 @@ def video_facts(track: VideoTrack) -> Facts:
         "source_width": width,
         "source_codec": track.codec,
     }
+
+
+def source_metadata(media: MediaFile | PackedMedia, with_video: bool) -> Facts:
+    """Return what `ClipSpec.metadata` adds about the file that a sample comes from."""
+    if not with_video:
+        return {"source_duration": media.audio_seconds() or media.video_seconds}
+    if isinstance(media, PackedMedia):
+        return {name: getattr(media.table.video, name) for name in METADATA_COLUMNS}
+    facts = video_facts(media.require_video())
+    return {name: facts[name] for name in METADATA_COLUMNS}
 
 
 def _why_not_nvdec(track: VideoTrack) -> str:

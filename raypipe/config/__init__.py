@@ -1,6 +1,6 @@
 """Settings. All are frozen, and unknown keys are refused."""
 
-from raypipe.config.audio import KaldiFbank, MelSpectrogram, Waveform
+from raypipe.config.audio import KaldiFbank, MelSpectrogram, Preset, Waveform
 from raypipe.config.augment import Augment
 from raypipe.config.clip import ClipSpec
 from raypipe.config.job import Job, ManifestOptions
@@ -14,5 +14,6 @@ __all__ = [
     "ManifestOptions",
     "MelSpectrogram",
     "PackSpec",
+    "Preset",
     "Waveform",
 ]

@@ -10,16 +10,25 @@ from raypipe.limits import MAX_SAMPLE_BYTES
 PresetName = Literal[
     "ast", "cavmae", "beats", "imagebind", "whisper", "vggish", "vggsound", "waveform"
 ]
+Channels = Literal["mix", "first", "stereo"]
 NonNegative = Annotated[float, Field(ge=0)]
 
 
 class AudioInput(Settings):
-    """The mono waveform that features start from."""
+    """The waveform that features start from."""
 
     sample_rate_hz: Annotated[int, Field(ge=1000, le=384_000)] = 16_000
-    channels: Literal["mix", "first"] = "mix"
+    channels: Channels = "mix"
+    """With "stereo", the result has a first axis of left and right."""
+    peak: Positive | None = None
+    """Scale the waveform so that its largest magnitude is this. Silence stays as it is."""
     seconds: Positive | None = None
     """Cut the waveform, or pad it with silence, to this length."""
+
+    @property
+    def channel_shape(self) -> tuple[int, ...]:
+        """The axes that come before the samples."""
+        return (2,) if self.channels == "stereo" else ()
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -119,21 +128,32 @@ def _check_band(low_hz: float, high_hz: float, nyquist_hz: float) -> None:
         raise ValueError(f"low_hz and high_hz must rise, and end by {nyquist_hz:g} Hz")
 
 
-AudioSetting = PresetName | Waveform | KaldiFbank | MelSpectrogram | None
-_KINDS: dict[str, type[Waveform | KaldiFbank | MelSpectrogram]] = {
-    "waveform": Waveform,
-    "fbank": KaldiFbank,
-    "mel": MelSpectrogram,
-}
+class Preset(Settings):
+    """A preset that starts from other channels than it usually does, or at another level."""
+
+    kind: PresetName
+    channels: Channels | None = None
+    peak: Positive | None = None
+
+
+AudioSetting = PresetName | Waveform | KaldiFbank | MelSpectrogram | Preset | None
+_KINDS: dict[str, type[Settings]] = dict.fromkeys(get_args(PresetName), Preset)
+_KINDS |= {"waveform": Waveform, "fbank": KaldiFbank, "mel": MelSpectrogram}
+
+
+def preset_name(setting: AudioSetting) -> str | None:
+    if isinstance(setting, Preset):
+        return setting.kind
+    return setting if isinstance(setting, str) else None
 
 
 def parse_audio(value: Any) -> Any:
     """An `AudioSetting` from a name, a mapping with a `kind`, or a word for none."""
     if isinstance(value, dict):
         if str(value.get("kind")) not in _KINDS:
-            raise ValueError(f"needs a kind: {', '.join(_KINDS)}")
+            raise ValueError("needs a kind: waveform, fbank, mel or a preset's name")
         return _KINDS[value["kind"]].model_validate(value)
-    if isinstance(value, AudioInput):
+    if isinstance(value, AudioInput | Preset):
         return value
     name = str(value).strip().lower()
     if means_none(name):

@@ -13,6 +13,7 @@ from raypipe.config.base import (
     means_none,
 )
 
+AUDIO_AUGMENTS = {"time_mask", "frequency_mask", "mask_before_normalize"}
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 
@@ -101,6 +102,8 @@ class Augment(Settings):
     layout: Literal["TCHW", "CTHW", "THWC"] = "TCHW"
     time_mask: Annotated[Masks | None, BeforeValidator(_width)] = None
     frequency_mask: Annotated[Masks | None, BeforeValidator(_width)] = None
+    mask_before_normalize: bool = False
+    """Mask to the value that 0 has after the features' normalising, as AST and CAV-MAE do."""
 
     @property
     def crops(self) -> bool:
@@ -118,4 +121,6 @@ class Augment(Settings):
     def _check(self) -> Self:
         if self.random_resized_crop and self.random_crop:
             raise ValueError("choose random_resized_crop or random_crop, not both")
+        if self.mask_before_normalize and not (self.time_mask or self.frequency_mask):
+            raise ValueError("mask_before_normalize needs time_mask or frequency_mask")
         return self

@@ -1,51 +1,36 @@
 """`ClipSpec`: what one sample holds."""
 
-import importlib.util
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self, get_args
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, model_validator
 
-from raypipe.config.audio import AudioSetting, Waveform, parse_audio
-from raypipe.config.augment import Augment
-from raypipe.config.base import (
-    Count,
-    Fit,
-    Positive,
-    PositiveCount,
-    Settings,
-    Size,
-    empty_is_default,
-    means_none,
-    parse_size,
-    suggestion,
-)
-from raypipe.config.plugins import Plugin, find_callable, name_of
+from raypipe.config.audio import AudioSetting, Waveform, parse_audio, preset_name
+from raypipe.config.augment import AUDIO_AUGMENTS, Augment
+from raypipe.config.base import Count, suggestion
+from raypipe.config.plugins import Plugin
+from raypipe.config.view import SAMPLING_SETTINGS, NamedView, View, with_dependent_defaults
 from raypipe.limits import MAX_SAMPLE_FRAMES
+from raypipe.sample import METADATA_COLUMNS, VALUE_COLUMNS, view_key
 
-SamplerName = Literal["uniform", "fps", "segments", "window", "random_frame", "times", "indices"]
-USER_CODE_SETTINGS = ("sampler", "video_transform", "transform", "flow")
-_DEFAULT_FRAMES = {"uniform": 16, "segments": 16, "window": 16, "random_frame": 1}
+_MAX_VIEWS = 64
+_CROP_SETTINGS = {"random_resized_crop", "random_crop", "flip"}
 
 
-class ClipSpec(Settings):
+class ClipSpec(View):
     """Which frames to take, at what size, and which audio features. See docs/settings.md."""
 
-    sampler: SamplerName | Callable[..., Any] = "uniform"
-    """A name, or a function from (timeline, generator) to frame numbers, or "module:function"."""
-    frames: Count | None = 16
-    """0 for audio only. With `fps`, `times`, `indices` or a function: as many as there are."""
-    fps: Annotated[Positive, Field(ge=1e-9, le=1e9)] | None = None
-    stride: PositiveCount | None = None
-    position: Literal["random", "center"] = "random"
-    windows: PositiveCount = 1
-    pad: Literal["repeat", "loop", "black", "error"] = "repeat"
+    views: dict[str, NamedView] | None = None
+    """Several arrays of frames from one decode. Each starts from this spec's own settings."""
+    audio: Annotated[AudioSetting, BeforeValidator(parse_audio)] = "ast"
+    audio_view: str | None = None
+    """The view whose windows the audio covers. The default is the first."""
+    metadata: bool = False
+    """Add the source's rate, length and size, and how much of the audio is real sound."""
     seed: Count = 0
     span_unit: Literal["seconds", "frames"] = "seconds"
     """The unit of a row's `start` and `end`."""
-    size: Annotated[Size, BeforeValidator(parse_size)] = 224
-    fit: Fit = "crop"
-    audio: Annotated[AudioSetting, BeforeValidator(parse_audio)] = "ast"
     video_stream: Count | None = None
     """0 is the first video stream, cover art aside. The default is FFmpeg's choice."""
     audio_stream: Count | None = None
@@ -53,120 +38,132 @@ class ClipSpec(Settings):
     keep_truncated: bool = False
     count_frames: bool = False
     """Read the whole file even for a short span, so that frame numbers are always counted."""
-    tolerance_seconds: Annotated[float, Field(ge=0)] = 0.0
-    """How far a sample may move to reach a frame that is cheaper to decode."""
     fast: bool = False
     """Allow inexact short cuts in decoding."""
-    augment: Annotated[Augment, BeforeValidator(empty_is_default)] = Augment()
-    video_transform: Plugin | None = None
-    """Takes and gives a clip's `video`."""
     transform: Plugin | None = None
     """Takes and gives the whole sample."""
-    motion_vectors: bool = False
-    motion_block_pixels: PositiveCount = 16
-    flow: Literal["dis"] | Callable[..., Any] | None = None
-    flow_to: Literal["next_sample", "next_frame"] = "next_sample"
+
+    @property
+    def all_views(self) -> Mapping[str, View]:
+        """The views by name. Without `views`, the spec is its own, and that one's name is ""."""
+        if self.frames == 0:
+            return {}
+        return self.views or {"": self}
+
+    @property
+    def audio_clips(self) -> int:
+        """The length of the audio's first axis, which is left out if it is 1."""
+        return self.all_views.get(self.audio_view or "", self).clips
+
+    def has_sampler(self, *names: str) -> bool:
+        return any(view.sampler in names for view in self.all_views.values())
 
     @property
     def changes_values(self) -> bool:
         """Whether anything is computed from the decoded arrays, a `transform` aside."""
-        augment = self.augment
-        masks = (augment.time_mask, augment.frequency_mask)
-        extras = (augment.color_jitter, augment.normalize, *masks, self.flow, self.video_transform)
-        return augment.layout != "TCHW" or any(each is not None for each in extras)
-
-    def without_user_code(self) -> Self:
-        """Return this spec without the user's own sampler, transforms and flow model."""
-        names = [name for name in USER_CODE_SETTINGS if callable(getattr(self, name))]
-        changes: dict[str, Any] = dict.fromkeys(names)
-        if callable(self.sampler):
-            changes |= {"sampler": "uniform", "frames": self.frames or 1}
-        return self.model_copy(update=changes) if changes else self
+        steps: list[object] = [self.augment.time_mask, self.augment.frequency_mask]
+        for view in self.all_views.values():
+            steps += [view.augment.color_jitter, view.augment.normalize]
+            steps += [view.flow, view.video_transform]
+        has_layout = any(view.augment.layout != "TCHW" for view in self.all_views.values())
+        return has_layout or any(step is not None for step in steps)
 
     @property
-    def bytes_per_pixel(self) -> int:
-        """The bytes that one pixel of one frame takes, with its flow and confidence."""
-        return 3 * self.augment.bytes_per_value + (12 if self.flow else 0)
+    def user_code(self) -> dict[str, Callable[..., Any]]:
+        """The user's own samplers, transforms and flow models, by the names of their settings."""
+        code: dict[str, Any] = {"transform": self.transform}
+        for name, view in self.all_views.items():
+            prefix = f"views.{name}." if name else ""
+            for setting in ("sampler", "video_transform", "flow"):
+                code[prefix + setting] = getattr(view, setting)
+        return {setting: each for setting, each in code.items() if callable(each)}
+
+    def without_user_code(self) -> Self:
+        """Return this spec without the user's own samplers, transforms and flow models."""
+        plain = self._without_user_code()
+        if plain is self and not self.user_code:
+            return self
+        views = self.views and {
+            name: each._without_user_code() for name, each in self.views.items()
+        }
+        return plain.model_copy(update={"transform": None, "views": views})
+
+    def arrays_of(self, view: View) -> list[str]:
+        """Return the arrays that a view gives, without the view's name."""
+        has_own_size = view.size is None and (
+            self.metadata or view.short_side or view.buckets or view.has_pixel_budget
+        )
+        groups = {
+            ("video", "timestamps", "frame_indices", "frame_valid"): True,
+            ("crop_box", "flipped"): view.augment.moves_pixels,
+            ("motion_vectors", "motion_valid"): view.motion_vectors,
+            ("flow", "flow_confidence"): view.flow is not None,
+            ("frame_size",): has_own_size,
+        }
+        return [name for names, is_present in groups.items() if is_present for name in names]
 
     @property
     def array_names(self) -> list[str]:
         """The arrays that a sample holds, before a user's `transform`."""
-        has_video = self.frames != 0
-        groups = {
-            ("video", "timestamps", "frame_indices", "frame_valid"): has_video,
-            ("audio",): self.audio is not None,
-            ("crop_box", "flipped"): self.augment.moves_pixels,
-            ("motion_vectors", "motion_valid"): self.motion_vectors,
-            ("flow", "flow_confidence"): self.flow is not None,
-        }
-        return [name for names, present in groups.items() if present for name in names]
+        views = self.all_views.items()
+        names = [view_key(each, name) for name, view in views for each in self.arrays_of(view)]
+        if self.audio is not None:
+            names.insert(4, "audio")  # Shards have always had it after the first four.
+            names += ["audio_valid_length"] if self.metadata else []
+        return names
+
+    @property
+    def value_types(self) -> dict[str, type]:
+        """The plain values that a sample holds beside its row's columns."""
+        if not self.metadata:
+            return VALUE_COLUMNS
+        return VALUE_COLUMNS | (METADATA_COLUMNS if self.all_views else {"source_duration": float})
 
     @model_validator(mode="before")
     @classmethod
     def _fill_dependent_defaults(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        sampler = values.get("sampler", "uniform" if values.get("fps") is None else "fps")
-        filled = {**values, "sampler": sampler}
-        if filled.get("frames") is None:
-            filled["frames"] = _DEFAULT_FRAMES.get(sampler) if isinstance(sampler, str) else None
-        return filled
-
-    @field_validator("sampler", mode="before")
-    @classmethod
-    def _find_sampler(cls, sampler: Any) -> Any:
-        if callable(sampler) or sampler in get_args(SamplerName):
-            return sampler
-        if ":" not in str(sampler):
-            hint = suggestion(str(sampler), get_args(SamplerName))
-            raise ValueError(f"unknown sampler {sampler!r}; {hint}")
-        return find_callable(sampler)
-
-    @field_validator("flow", mode="before")
-    @classmethod
-    def _find_flow(cls, flow: Any) -> Any:
-        if means_none(flow):
-            return None
-        if isinstance(flow, str) and flow != "dis" and ":" not in flow:
-            raise ValueError(f"should be 'dis', a model or 'module:name', not {flow!r}")
-        if flow == "dis" and not importlib.util.find_spec("cv2"):
-            raise ValueError("'dis' needs OpenCV: pip install opencv-python-headless")
-        return flow if flow == "dis" else find_callable(flow)
-
-    @field_serializer("sampler", "flow", when_used="json-unless-none")
-    def _name_callable(self, value: Any) -> str:
-        return name_of(value)
+        if isinstance(views := values.get("views"), dict) and views:
+            values = values | {"views": _with_inherited_settings(views, values)}
+            values["audio_view"] = values.get("audio_view") or next(iter(views))
+        return with_dependent_defaults(values)
 
     @model_validator(mode="after")
-    def _refuse_settings_without_effect(self) -> Self:
-        if self.sampler == "fps" and self.fps is None:
-            raise ValueError("the fps sampler needs fps")
-        if self.fps is not None and self.sampler not in ("fps", "window"):
-            raise ValueError("fps goes with the fps or window sampler")
-        if (self.stride is not None or self.windows > 1) and self.sampler != "window":
-            raise ValueError("stride and windows go with the window sampler")
-        if self.stride is not None and self.fps is not None:
-            raise ValueError("a window has a stride or an fps, not both")
-        if self.sampler == "random_frame" and self.frames != 1:
-            raise ValueError("random_frame takes one frame; use segments for more")
-        if (self.frames or 0) * self.windows > MAX_SAMPLE_FRAMES:
+    def _check_video(self) -> Self:
+        if self.views is None:
+            self._check()
+        elif self.frames == 0:
+            raise ValueError("frames=0 reads no video, so it takes no views")
+        else:
+            _check_views(self.views)
+        if self.audio_view is not None and self.audio_view not in (self.views or ()):
+            raise ValueError(f"audio_view: there is no view {self.audio_view!r}")
+        if len(set(self.array_names)) < len(self.array_names):
+            raise ValueError("views: two of their arrays would have the same name")
+        views = self.all_views.values()
+        if sum((view.frames or 0) * view.clips for view in views) > MAX_SAMPLE_FRAMES:
             raise ValueError(f"a sample holds at most {MAX_SAMPLE_FRAMES:,} frames")
-        if self.frames == 0 and self.audio is None:
-            raise ValueError("frames=0 with no audio leaves nothing to load")
-        if self.frames == 0 and (self.sampler != "uniform" or self.span_unit == "frames"):
-            raise ValueError("frames=0 reads no video, so it takes no sampler and no span_unit")
         return self
 
     @model_validator(mode="after")
-    def _refuse_extras_without_input(self) -> Self:
-        augment = self.augment
-        masks = {"time_mask", "frequency_mask"}
-        changes_video = augment.model_dump(exclude_defaults=True, exclude=masks)
-        needs_video = self.motion_vectors or self.flow or self.video_transform or changes_video
-        if self.frames == 0 and needs_video:
+    def _check_audio_only(self) -> Self:
+        if self.frames != 0:
+            return self
+        if self.audio is None:
+            raise ValueError("frames=0 with no audio leaves nothing to load")
+        if self.sampler != "uniform" or self.span_unit == "frames":
+            raise ValueError("frames=0 reads no video, so it takes no sampler and no span_unit")
+        changes_video = self.augment.model_dump(exclude_defaults=True, exclude=AUDIO_AUGMENTS)
+        if self.motion_vectors or self.flow or self.video_transform or changes_video:
             raise ValueError("frames=0 reads no video, so it has none to augment and no motion")
-        if augment.crops and self.size is None:
-            raise ValueError("a random crop needs a size")
+        if self.crops > 1 or self.short_side or self.buckets or self.has_pixel_budget:
+            raise ValueError("frames=0 reads no video, so it takes no crops, short_side or buckets")
+        return self
+
+    @model_validator(mode="after")
+    def _check_audio(self) -> Self:
+        augment = self.augment
         if (augment.time_mask or augment.frequency_mask) and self.audio is None:
             raise ValueError("time_mask and frequency_mask need audio")
         if self.audio_stream is not None and self.audio is None:
@@ -174,6 +171,60 @@ class ClipSpec(Settings):
         is_waveform = self.audio == "waveform" or isinstance(self.audio, Waveform)
         if augment.frequency_mask and is_waveform:
             raise ValueError("a waveform has no frequency axis to mask")
-        if self.flow and self.flow_to == "next_sample" and self.frames == 1:
-            raise ValueError("flow between samples needs two frames; or set flow_to to next_frame")
+        if augment.mask_before_normalize and preset_name(self.audio) == "vggsound":
+            raise ValueError("mask_before_normalize needs a fixed mean, and vggsound has none")
         return self
+
+
+def _with_inherited_settings(views: dict[Any, Any], clip: dict[str, Any]) -> dict[Any, Any]:
+    """Give each view the settings of the clip that it does not set itself."""
+    inherited = {name: value for name, value in clip.items() if name in View.model_fields}
+    if isinstance(augment := inherited.get("augment"), Augment | dict):
+        inherited["augment"] = {k: v for k, v in dict(augment).items() if k not in AUDIO_AUGMENTS}
+    filled: dict[Any, Any] = {}
+    for name, own in views.items():
+        if own is not None and not isinstance(own, dict):  # It is complete, or no view at all.
+            filled[name] = own
+            continue
+        own, base = own or {}, inherited
+        if "sampler" in own or own.get("same_frames_as"):
+            base = {key: value for key, value in base.items() if key not in SAMPLING_SETTINGS}
+        if (source := filled.get(str(own.get("same_frames_as")))) is not None:
+            shared = (*SAMPLING_SETTINGS, "pad")
+            base = base | {key: value for key, value in dict(source).items() if key in shared}
+        filled[name] = base | own
+    return filled
+
+
+def _check_views(views: dict[str, NamedView]) -> None:
+    if not 1 <= len(views) <= _MAX_VIEWS:
+        raise ValueError(f"views should name from 1 to {_MAX_VIEWS} views")
+    earlier: dict[str, NamedView] = {}
+    for name, view in views.items():
+        if not re.fullmatch(r"[a-z0-9_]{1,32}", name):
+            rule = "up to 32 small letters, digits and _"
+            raise ValueError(f"views: a name should be {rule}, not {name!r:.100}")
+        for setting in ("same_frames_as", "same_crop_as"):
+            if (other := getattr(view, setting)) is not None and other not in earlier:
+                hint = suggestion(other, earlier) if earlier else "this is the first"
+                raise ValueError(f"views.{name}.{setting} should name an earlier view; {hint}")
+        if view.same_frames_as:
+            _check_same_frames(name, view, earlier[view.same_frames_as])
+        if view.same_crop_as:
+            _check_same_crop(name, view, earlier[view.same_crop_as])
+        earlier[name] = view
+
+
+def _check_same_frames(name: str, view: NamedView, source: NamedView) -> None:
+    for setting in (*SAMPLING_SETTINGS, "pad"):
+        if getattr(view, setting) != getattr(source, setting):
+            raise ValueError(
+                f"views.{name} has same_frames_as, so it takes no {setting} of its own"
+            )
+
+
+def _check_same_crop(name: str, view: NamedView, source: NamedView) -> None:
+    own, others = (each.augment.model_dump(include=_CROP_SETTINGS) for each in (view, source))
+    if not source.augment.moves_pixels or own != others or view.windows != source.windows:
+        needs = "the same random crop, flip and windows"
+        raise ValueError(f"views.{name}.same_crop_as needs both views to have {needs}")

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -66,6 +66,17 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+def _classes(value: Any) -> Any:
+    if value is None or isinstance(value, str | os.PathLike):
+        return _location(value)
+    if isinstance(value, Mapping | Set) or not isinstance(value, Iterable):
+        raise ValueError(f"should be a list of names in order, or a file, not {value!r:.100}")
+    names = list(value)
+    if any(name is None or isinstance(name, bool) for name in names):
+        raise ValueError("YAML has read a name such as yes, no or null as a value; quote it")
+    return tuple(map(str, names))
+
+
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_location)]
 
 
@@ -84,6 +95,8 @@ class ManifestOptions(Settings):
     """The file's encoding, such as "cp1251", if it is not Unicode or Windows-1252."""
     label_from_folder: bool = False
     """Take each video's `label` from the name of the folder that it is in."""
+    classes: Annotated[str | tuple[str, ...] | None, BeforeValidator(_classes)] = None
+    """Turns each `label` into its place in this list, or in this file of one name a line."""
     prefer: Annotated[str, Field(min_length=1)] | None = None
     """If a row matches several members of archives, take the one with this text in its path."""
     index_dir: Location | None = None
@@ -143,16 +156,20 @@ class Job(Settings):
         """What messages call the manifest."""
         return self.manifest if isinstance(self.manifest, str) else "the manifest"
 
+    def without_classes(self) -> Self:
+        """Return this job for work that writes a manifest, where labels stay as they were given."""
+        return self.model_copy(update={"read": self.read.model_copy(update={"classes": None})})
+
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
-        augment = self.clip.augment
-        if self.frame_format == "jpeg" and (augment.normalize or augment.layout != "TCHW"):
+        augments = [view.augment for view in self.clip.all_views.values()]
+        if self.frame_format == "jpeg" and any(e.normalize or e.layout != "TCHW" for e in augments):
             raise ValueError("JPEG frames are uint8 TCHW, so they take no normalize and no layout")
         if self.hybrid and (self.decoder == "cpu" or self.decoders_per_actor > 1):
             raise ValueError("hybrid goes with neither decoder: cpu nor decoders_per_actor")
         if self.device == "cuda" and (self.hybrid or self.decoder == "cpu"):
             raise ValueError("only NVDEC actors have a GPU, so device: cuda needs them all to be")
-        lists_frames = self.clip.sampler in ("times", "indices") or self.clip.span_unit == "frames"
+        lists_frames = self.clip.has_sampler("times", "indices") or self.clip.span_unit == "frames"
         if isinstance(self.split_seconds, float) and lists_frames:
             raise ValueError("split_seconds cannot cut rows that list times or count in frames")
         return self

@@ -41,5 +41,8 @@ class PackSpec(Settings):
 
 def clip_settings_of_pack(clip: ClipSpec) -> dict[str, Any]:
     """Return the clip settings that matter to a pack: those that say what a row means."""
-    names = {"span_unit", "video_stream", "audio_stream", "keep_truncated", "count_frames"}
-    return clip.model_dump(include=names) | {"frames": 0 if clip.frames == 0 else None}
+    names = {"span_unit", "video_stream", "audio_stream", "keep_truncated"}
+    return clip.model_dump(include=names) | {
+        "frames": 0 if clip.frames == 0 else None,
+        "count_frames": clip.count_frames or clip.metadata,
+    }

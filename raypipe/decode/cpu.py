@@ -1,8 +1,9 @@
 """Executes a plan with libavcodec, and scales with libswscale straight from YUV."""
 
+import functools
 import re
 import threading
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import suppress
 
 import av
@@ -19,32 +20,36 @@ from raypipe.decode.vectors import VectorGrids
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _UNTAGGED_MATRIX, _RGB_MATRIX, _RESERVED_MATRIX = 2, 0, 3
-_CHANNEL_OF_PLANE = (1, 2, 0)  # planar RGB is stored as green, blue, red
+_PLANE_OF_CHANNEL = (2, 0, 1)  # planar RGB is stored as green, blue, red
 _PLANAR = re.compile(r"(yuvj?4(20|22|44)p|gbrp|gray)(\d+le)?")
+_KEPT_SCALERS = 8
+Pixels = NDArray[np.uint8]
 
 
-class _Scaler(threading.local):
-    """Setting up libswscale costs as much as several frames, so it is kept across files."""
+class _Scalers(threading.local):
+    """Setting up libswscale costs as much as several frames, so one is kept for each size."""
 
     def __init__(self) -> None:
-        self.reformat = VideoReformatter().reformat
+        self.for_sizes = functools.lru_cache(_KEPT_SCALERS)(lambda *_: VideoReformatter())
 
 
-_scaler = _Scaler()
+_scalers = _Scalers()
 
 
 class _ShortfallError(Exception):
     """The runs did not give every wanted frame intact."""
 
 
-def decode_frames(plan: DecodePlan, out: NDArray[np.uint8], motion: VectorGrids | None) -> None:
-    """Execute a plan into `out`, uint8 (T, 3, H, W), and into `motion` if that is given."""
+def decode_frames(
+    plan: DecodePlan, arrays: Sequence[Pixels], motions: Sequence[VectorGrids | None]
+) -> None:
+    """Execute a plan. Each output has an array, uint8 (T, 3, H, W), and may have motion grids."""
     try:
-        _fill(plan, plan.runs, out, motion)
+        _fill(plan, plan.runs, arrays, motions)
     except _ShortfallError:
         # What was marked as a key frame may not have been one, so start from the top.
         try:
-            _fill(plan, plan_in_order(plan.track.index, plan.rows), out, motion)
+            _fill(plan, plan_in_order(plan.track.index, plan.targets), arrays, motions)
         except _ShortfallError as shortfall:
             raise DecodeError("unreadable", plan.track.name, str(shortfall)) from None
 
@@ -52,21 +57,24 @@ def decode_frames(plan: DecodePlan, out: NDArray[np.uint8], motion: VectorGrids 
 def stream_frames(plan: DecodePlan) -> Generator[tuple[int, av.VideoFrame], None, None]:
     """Yield (position, frame) in display order, on demand. Ends early at any sign of trouble."""
     with suppress(_ShortfallError):
-        yield from _intact_frames(plan.track, plan.runs, plan.rows)
+        yield from _intact_frames(plan.track, plan.runs, plan.targets)
 
 
 def _fill(
-    plan: DecodePlan, runs: list[Run], out: NDArray[np.uint8], motion: VectorGrids | None
+    plan: DecodePlan,
+    runs: list[Run],
+    arrays: Sequence[Pixels],
+    motions: Sequence[VectorGrids | None],
 ) -> None:
-    for position, frame in _intact_frames(plan.track, runs, plan.rows):
-        rendered: dict[Framing, int] = {}
-        for row in plan.rows[position]:
-            first = rendered.setdefault(plan.framings[row], row)
-            if first == row:
-                render(plan.track, frame, plan.framings[row], out[row])
-            else:
-                out[row] = out[first]
-            if motion:
+    for position, frame in _intact_frames(plan.track, runs, plan.targets):
+        scaled: dict[object, Sequence[Pixels]] = {}
+        for output, row, framing in plan.targets[position]:
+            # Crops and flips of one scaled frame share it.
+            size = plan.track.scaled_shape(framing, Shape(frame.height, frame.width))
+            if (key := (size, framing.region, framing.interpolation)) not in scaled:
+                scaled[key] = _scale(plan.track, frame, framing, size)
+            _place(scaled[key], framing, arrays[output][row])
+            if motion := motions[output]:
                 motion.add(row, position, frame)
 
 
@@ -130,12 +138,26 @@ def _cut(frame: av.VideoFrame, rows: slice, columns: slice) -> av.VideoFrame:
     return part
 
 
-def render(
-    track: VideoTrack, frame: av.VideoFrame, framing: Framing, out: NDArray[np.uint8]
-) -> NDArray[np.uint8]:
-    """Scale one frame into `out`, uint8 (3, H, W), and return that."""
-    stored = Shape(frame.height, frame.width)
-    height, width = scaled = track.scaled_shape(framing, stored)
+def render(track: VideoTrack, frame: av.VideoFrame, framing: Framing, out: Pixels) -> Pixels:
+    """Scale and crop one frame into `out`, uint8 (3, H, W), and return that."""
+    size = track.scaled_shape(framing, Shape(frame.height, frame.width))
+    _place(_scale(track, frame, framing, size), framing, out)
+    return out
+
+
+def _place(channels: Sequence[Pixels], framing: Framing, out: Pixels) -> None:
+    if isinstance(channels, np.ndarray):  # Packed RGB is copied far faster as a whole.
+        out[:] = framing.finish(channels)
+        return
+    for at, channel in enumerate(channels):
+        out[at] = framing.finish(channel)
+
+
+def _scale(
+    track: VideoTrack, frame: av.VideoFrame, framing: Framing, scaled: Shape
+) -> Sequence[Pixels]:
+    """Return red, green and blue at the `scaled` size, not yet turned or cropped."""
+    stored, (height, width) = Shape(frame.height, frame.width), scaled
     if frame.colorspace in (_RGB_MATRIX, _RESERVED_MATRIX) and not frame.format.is_rgb:
         frame.colorspace = _UNTAGGED_MATRIX
     try:
@@ -145,15 +167,13 @@ def render(
         # twice as fast, keeps the chroma at full size, and lacks packed RGB's dark bias.
         layout = "rgb24" if scaled == (frame.height, frame.width) else "gbrp"
         method = framing.interpolation.upper()
-        rgb = _scaler.reformat(frame, width, height, layout, interpolation=method, threads=1)
+        scaler = _scalers.for_sizes(frame.height, frame.width, scaled, method)
+        rgb = scaler.reformat(frame, width, height, layout, interpolation=method, threads=1)
     except av.FFmpegError as error:
         raise_if_out_of_memory(error)
         what = f"{frame.format.name} with colour matrix {frame.colorspace} to {width}x{height} RGB"
         raise DecodeError("unsupported", track.name, f"cannot convert {what}") from error
     if layout == "rgb24":
-        out[:] = framing.finish(rgb.to_ndarray().astype(np.uint8, copy=False).transpose(2, 0, 1))
-        return out
-    for plane, channel in zip(rgb.planes, _CHANNEL_OF_PLANE, strict=True):
-        rows = np.frombuffer(plane, np.uint8).reshape(height, -1)  # type: ignore[call-overload]
-        out[channel] = framing.finish(rows[:, :width])
-    return out
+        return rgb.to_ndarray().transpose(2, 0, 1)  # type: ignore[return-value]
+    planes = [np.frombuffer(rgb.planes[at], np.uint8) for at in _PLANE_OF_CHANNEL]  # type: ignore[call-overload]
+    return [plane.reshape(height, -1)[:, :width] for plane in planes]

@@ -9,7 +9,7 @@ from raypipe.arrays import Array
 from raypipe.decode.decoder import Decoder
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing
-from raypipe.decode.plan import plan_decode
+from raypipe.decode.plan import OutputArray, plan_decode
 
 _MAX_STEP = 4  # With wider steps, a plan that leaves frames out is cheaper.
 _MIN_PLANNED_FRAMES = 128
@@ -56,8 +56,8 @@ class Cursor:
         if self._frames is None or number <= self._last or number not in self._planned:
             self.close()
             self._planned = ahead or range(number, self._next_restart(number))
-            framings = [self._framing] * len(self._planned)
-            self._frames = decoder.stream(plan_decode(track, self._planned, framings))
+            output = OutputArray.of(self._planned, self._framing)
+            self._frames = decoder.stream(plan_decode(track, output))
         self._last, wanted = number, track.index.positions[number]
         for position, render in self._frames:
             if track.index.ranks[position] >= track.index.ranks[wanted]:

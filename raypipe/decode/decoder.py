@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
@@ -12,7 +12,7 @@ from raypipe.arrays import Array
 from raypipe.config.base import DecoderChoice, suggestion
 from raypipe.decode import cpu
 from raypipe.decode.nvdec import driver
-from raypipe.decode.plan import DecodePlan
+from raypipe.decode.plan import BLACK, DecodePlan
 from raypipe.decode.vectors import VectorGrids
 from raypipe.errors import ConfigError, GpuError, warn
 
@@ -26,15 +26,17 @@ _FORKED = "CUDA cannot be used in a process that was forked from one that had st
 class Frames(NamedTuple):
     """What executing a plan gives."""
 
-    output: "np.ndarray | GpuPixels"
+    outputs: "Sequence[np.ndarray | GpuPixels]"
+    motions: Sequence[VectorGrids | None]
+    """Like `outputs`, this has an entry for each of the plan's outputs."""
     decoder: Literal["cpu", "nvdec"]
     fallback_reason: str = ""
     """Why NVDEC was in use and yet did not take this file."""
-    motion: VectorGrids | None = None
 
-    def pixels(self) -> Array:
-        """Return uint8 RGB (T, 3, H, W). Call this on the thread that is going to use them."""
-        return self.output if isinstance(self.output, np.ndarray) else self.output.hand_over()
+    def pixels(self, number: int = 0) -> Array:
+        """Return an output as uint8 RGB (T, 3, H, W). Call this on the thread that will use it."""
+        output = self.outputs[number]
+        return output if isinstance(output, np.ndarray) else output.hand_over()
 
 
 class Decoder(NamedTuple):
@@ -54,15 +56,18 @@ class Decoder(NamedTuple):
             from raypipe.decode.nvdec import backend
 
             try:
-                return Frames(backend.decode_frames(plan, self.gpu, channels_last), "nvdec")
+                on_gpu = backend.decode_frames(plan, self.gpu, channels_last)
+                return Frames(on_gpu, [None] * len(on_gpu), "nvdec")
             except driver.RefusedError as refusal:
                 reason = str(refusal)
                 _say_once(f"some files go to the CPU decoder: {reason}")
-        block_pixels = plan.motion_block_pixels
-        motion = VectorGrids(plan.track, plan.framings, block_pixels) if block_pixels else None
-        pixels = _allocate(plan.output_shape, channels_last, plan.has_black_rows)
-        cpu.decode_frames(plan, pixels, motion)
-        return Frames(pixels, "cpu", reason, motion)
+        arrays = [_allocate(e.shape, channels_last, BLACK in e.numbers) for e in plan.outputs]
+        motions = [
+            VectorGrids(plan.track, framings, block_pixels) if block_pixels else None
+            for _, framings, block_pixels in plan.outputs
+        ]
+        cpu.decode_frames(plan, arrays, motions)
+        return Frames(arrays, motions, "cpu", reason)
 
     def stream(self, plan: DecodePlan) -> Generator[tuple[int, Callable[[], Array]], None, None]:
         """Execute a plan with one framing, a frame at a time and in display order.
@@ -74,8 +79,8 @@ class Decoder(NamedTuple):
         if self.gpu is None:
             with closing(cpu.stream_frames(plan)) as frames:
                 for position, frame in frames:
-                    out = _allocate((1, *plan.output_shape[1:]), channels_last=True)[0]
-                    framing = plan.framings[0]
+                    framing = plan.targets[position][0].framing
+                    out = _allocate((1, 3, *framing.output), channels_last=True)[0]
                     yield position, functools.partial(cpu.render, plan.track, frame, framing, out)
             return
         from raypipe.decode.nvdec import backend

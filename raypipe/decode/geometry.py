@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from raypipe.config.base import Fit, Interpolation, Size
 from raypipe.decode.demux.orientation import Images, Orientation
@@ -25,6 +25,11 @@ def output_shape(size: Size, native: Shape) -> Shape:
     if size is None:
         return native
     return Shape(size, size) if isinstance(size, int) else Shape(*size)
+
+
+def with_short_side(shape: Shape, short_side: int) -> Shape:
+    """Scale a shape as torchvision's Resize does, which rounds the long side down."""
+    return Shape(*(side * short_side // min(shape) for side in shape))
 
 
 class Region(NamedTuple):
@@ -63,7 +68,7 @@ def _even_cut(start: float, stop: float, length: int) -> slice:
 
 @dataclass(frozen=True)
 class Framing:
-    """What a frame is brought to: cut, scaled, turned upright, and cropped to its centre."""
+    """What a frame is brought to: cut, scaled, turned upright, and cropped."""
 
     output: Shape
     fit: Fit
@@ -71,6 +76,11 @@ class Framing:
     region: Region | None = None
     """The part of the stored frame that fills the output. `fit` then plays no part."""
     interpolation: Interpolation = "bilinear"
+    short_side: int | None = None
+    """With a crop, scale the short side to this, if that is more than covers the output."""
+    crop_at: Literal["start", "centre", "end"] = "centre"
+    """Where the crop lies, along the side that has more to spare."""
+    centre_rounds_down: bool = False
 
     def cut(self, stored: Shape) -> tuple[slice, slice]:
         """The rows and columns of a stored frame that are scaled."""
@@ -87,11 +97,18 @@ class Framing:
             # The long side rounds down, as in torchvision's Resize.
             height = max(height, self.output.width * shown.height // shown.width)
             width = max(width, self.output.height * shown.width // shown.height)
+            if self.short_side and self.short_side > min(height, width):
+                zoomed = with_short_side(shown, self.short_side)
+                height, width = max(height, zoomed.height), max(width, zoomed.width)
         return Shape(width, height) if self.orientation.transpose else Shape(height, width)
 
     def finish(self, scaled: Images) -> Images:
-        """Turn (..., H, W) upright and crop its centre. May be a view, on the same device."""
+        """Turn (..., H, W) upright and crop it. May be a view, on the same device."""
         upright = self.orientation.apply(scaled)
-        top = round((upright.shape[-2] - self.output.height) / 2)
-        left = round((upright.shape[-1] - self.output.width) / 2)
+        spare = [upright.shape[-2] - self.output.height, upright.shape[-1] - self.output.width]
+        offsets = [each // 2 if self.centre_rounds_down else round(each / 2) for each in spare]
+        if self.crop_at != "centre":
+            axis = 0 if spare[0] > spare[1] else 1
+            offsets[axis] = 0 if self.crop_at == "start" else spare[axis]
+        top, left = offsets
         return upright[..., top : top + self.output.height, left : left + self.output.width]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from raypipe import limits
 from raypipe.decode.demux.bitstream import CLOSED
@@ -16,9 +16,38 @@ Run = list[int]
 """The positions of packets to feed to a flushed decoder. The first is a key frame."""
 
 
+class OutputArray(NamedTuple):
+    """One array of frames that a plan is to fill."""
+
+    numbers: Sequence[int]
+    """The number of each row's frame, or `BLACK`."""
+    framings: Sequence[Framing]
+    """How each row is cropped and scaled. All have the same output size."""
+    motion_block_pixels: int | None = None
+    """If set, motion vectors are collected too, on a grid of blocks with this side."""
+
+    @classmethod
+    def of(cls, numbers: Sequence[int], framing: Framing) -> Self:
+        """Return an output whose frames all have one framing."""
+        return cls(numbers, [framing] * max(1, len(numbers)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(T, 3, H, W)."""
+        return len(self.numbers), 3, *self.framings[0].output
+
+
+class Target(NamedTuple):
+    """A place where a decoded frame goes."""
+
+    output: int
+    row: int
+    framing: Framing
+
+
 @dataclass(frozen=True)
 class DecodePlan:
-    """Everything that a decoder needs in order to fill one array of frames.
+    """Everything that a decoder needs in order to fill some arrays of frames in one pass.
 
     A plan can be pickled, and then takes along a copy of just the packets in `runs`. Until then
     it refers to the open file, so planning an hour of video does not load that hour.
@@ -26,43 +55,28 @@ class DecodePlan:
 
     track: VideoTrack
     runs: list[Run]
-    rows: dict[int, list[int]]
-    """For the position of each wanted packet, the rows of the output that show its frame."""
-    framings: Sequence[Framing]
-    """How each row of the output is cropped and scaled. All have the same output size."""
-    motion_block_pixels: int | None = None
-    """If set, motion vectors are collected too, on a grid of blocks with this side."""
+    targets: dict[int, list[Target]]
+    """For the position of each wanted packet, the places that show its frame."""
+    outputs: Sequence[OutputArray]
 
     def __getstate__(self) -> dict[str, Any]:
         index, runs = self.track.index, self.runs
         # NVDEC may need the GOP before an H.264 key frame that is no IDR frame.
         if self.track.codec == "h264" and not all(index.traits[run[0]] & CLOSED for run in runs):
-            runs = runs + plan_runs(index, self.rows, extra_gops=1)
+            runs = runs + plan_runs(index, self.targets, extra_gops=1)
         return vars(self) | {"track": self.track.copy_with_packets(sorted(set().union(*runs)))}
 
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        """(T, 3, H, W)."""
-        return len(self.framings), 3, *self.framings[0].output
 
-    @property
-    def has_black_rows(self) -> bool:
-        return sum(map(len, self.rows.values())) < len(self.framings)
-
-
-def plan_decode(
-    track: VideoTrack,
-    numbers: Sequence[int],
-    framings: Sequence[Framing],
-    motion_block_pixels: int | None = None,
-) -> DecodePlan:
-    """Plan the frames with these numbers, or `BLACK`, each under its own framing."""
-    limits.check_frame_size(track.name, *track.scaled_shape(framings[0], track.stored_shape))
-    rows: dict[int, list[int]] = {}
-    for row, number in enumerate(numbers):
-        if number != BLACK:
-            rows.setdefault(int(track.index.positions[number]), []).append(row)
-    return DecodePlan(track, plan_runs(track.index, rows), rows, framings, motion_block_pixels)
+def plan_decode(track: VideoTrack, *outputs: OutputArray) -> DecodePlan:
+    """Plan one decode that fills all these outputs."""
+    targets: dict[int, list[Target]] = {}
+    for at, (numbers, framings, _) in enumerate(outputs):
+        limits.check_frame_size(track.name, *track.scaled_shape(framings[0], track.stored_shape))
+        for row, number in enumerate(numbers):
+            if number != BLACK:
+                position = int(track.index.positions[number])
+                targets.setdefault(position, []).append(Target(at, row, framings[row]))
+    return DecodePlan(track, plan_runs(track.index, targets), targets, outputs)
 
 
 def plan_runs(index: FrameIndex, wanted: Collection[int], extra_gops: int = 0) -> list[Run]:

@@ -19,7 +19,7 @@ from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.source import SourceLike
 from raypipe.decode.demux.timeline import Timeline
 from raypipe.decode.geometry import Framing, output_shape
-from raypipe.decode.plan import plan_decode
+from raypipe.decode.plan import OutputArray, plan_decode
 from raypipe.errors import ConfigError, DecodeError, OutOfRangeError, cuda_errors_as_gpu_errors
 
 _PLANNED_FRAMES = 512
@@ -160,10 +160,10 @@ class VideoReader:
             if numbers and (found := self._cursor.read_on(in_order, numbers, ahead)):
                 pixels = stack([as_tensor(frame).permute(1, 2, 0) for frame in found])
             else:
-                plan = plan_decode(self._track, numbers, [self._framing] * max(1, len(numbers)))
+                plan = plan_decode(self._track, OutputArray.of(numbers, self._framing))
                 frames = decoder.decode(plan, channels_last=True)
                 self.decoder, self.fallback_reason = frames.decoder, frames.fallback_reason
-                pixels = as_tensor(frames.pixels())[: len(numbers)].permute(0, 2, 3, 1)
+                pixels = as_tensor(frames.pixels()).permute(0, 2, 3, 1)
         return as_tensor(pixels).contiguous().to(self._device)
 
     def get_batch(self, indices: Iterable[SupportsIndex]) -> torch.Tensor:

@@ -3,11 +3,13 @@
 import os
 
 from raypipe.config import ManifestOptions
+from raypipe.errors import ConfigError
+from raypipe.manifest.classes import class_name
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.loading import ManifestLike, ManifestReader
 from raypipe.sample import Row
 
-__all__ = ["Manifest", "ManifestLike", "ManifestReader", "read_manifest"]
+__all__ = ["Manifest", "ManifestLike", "ManifestReader", "list_classes", "read_manifest"]
 
 
 def read_manifest(
@@ -35,3 +37,22 @@ def read_manifest(
     """
     options = options or ManifestOptions()
     return ManifestReader(root, options, audio_files, may_list_root=False).read(path).rows()
+
+
+def list_classes(
+    path: ManifestLike,
+    root: str | os.PathLike[str] | None = None,
+    options: ManifestOptions | None = None,
+) -> list[str]:
+    """Return a manifest's distinct labels in sorted order, to give as `read.classes`.
+
+    Call it on the training manifest, and give the result to training and evaluation alike.
+    The arguments are those of `read_manifest`. Labels that are numbers are sorted as numbers.
+    """
+    labels = [row["label"] for row in read_manifest(path, root, options) if "label" in row]
+    if not labels:
+        raise ConfigError("the manifest has no labels; name their column in read.columns.label")
+    lists = (label if isinstance(label, list | tuple) else [label] for label in labels)
+    names = {class_name(name) for each in lists for name in each}
+    are_numbers = all(name.isdecimal() for name in names)
+    return sorted(names, key=lambda name: (len(name) if are_numbers else 0, name))

@@ -9,6 +9,7 @@ import pyarrow as pa
 from raypipe.storage.places import VideoPath
 
 _JSON_TEXT = {b"raypipe.encoding": b"json"}
+ARROW_TYPES = {float: pa.float64(), int: pa.int64(), str: pa.string(), bool: pa.bool_()}
 
 
 def field_for(name: str, values: list[Any]) -> pa.Field:

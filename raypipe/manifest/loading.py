@@ -12,6 +12,7 @@ from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
 from raypipe.manifest import python_rows
 from raypipe.manifest.archives import read_archives
+from raypipe.manifest.classes import ClassList, parse_classes
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.embedded import locate_bytes
 from raypipe.manifest.formats import SPREADSHEET, read_table
@@ -58,6 +59,26 @@ class ManifestReader:
 
     def read(self, manifest: ManifestLike) -> Manifest:
         """Return the rows, with full paths and with keys that are unique and safe in a shard."""
+        columns = self._read_any(manifest).columns
+        labels = self._class_columns(columns["key"], columns.get("label"), manifest)
+        return Manifest(columns | labels)
+
+    def _class_columns(
+        self, keys: list[Any], labels: list[Any] | None, manifest: ManifestLike
+    ) -> dict[str, list[Any]]:
+        """Return the columns that `read.classes` sets, if it is given."""
+        if (given := self._options.classes) is None:
+            return {}
+        with _naming(f"read.classes {given}" if isinstance(given, str) else "read.classes"):
+            if isinstance(given, str):
+                given = tuple(parse_classes(_read_whole(locations.absolute(given))))
+            classes = ClassList(given)
+        with _naming(
+            os.fspath(manifest) if isinstance(manifest, str | os.PathLike) else _IN_PYTHON
+        ):
+            return classes.columns(keys, labels or [None] * len(keys))
+
+    def _read_any(self, manifest: ManifestLike) -> Manifest:
         if isinstance(manifest, str | os.PathLike):
             with _naming(os.fspath(manifest)):
                 return self._read_location(locations.absolute(os.fspath(manifest)))
@@ -73,7 +94,12 @@ class ManifestReader:
         """Do as `read` does, but leave the keys and paths of Python's own rows as they are."""
         if isinstance(manifest, str | os.PathLike):
             return self.read(manifest).rows()
-        return self._read_python(manifest, self._root)
+        rows = self._read_python(manifest, self._root)
+        keys, labels = ([row.get(name) for row in rows] for name in ("key", "label"))
+        for name, cells in self._class_columns(keys, labels, manifest).items():
+            for row, cell in zip(rows, cells, strict=True):
+                row[name] = cell
+        return rows
 
     def _open_root(self, default: str, may_hold_archives: bool = False) -> Root:
         if self._root is None:

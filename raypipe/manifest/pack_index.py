@@ -97,5 +97,7 @@ def _read_shard(base: str, shard: int) -> Table:
     for key, facts in zip(columns["key"], columns.pop(FACTS_COLUMN), strict=True):
         entry = Entry(f"{key}.mp4", facts["offset"], facts["size_bytes"], facts["header_crc32"])
         text = f"{archive.location}{locations.INSIDE}{entry.name}"
-        columns["path"].append(VideoPath.of(text, PackedMember(archive, entry), entry.name))
+        shape = (facts["source_height"], facts["source_width"]) if facts["source_height"] else None
+        member = PackedMember(archive, entry, source_shape=shape)
+        columns["path"].append(VideoPath.of(text, member, entry.name))
     return Table(columns, range(len(columns["key"])))

@@ -18,7 +18,7 @@ from raypipe.clips.audio import whole_span
 from raypipe.clips.opening import FileCache
 from raypipe.clips.pack_limits import span_of
 from raypipe.clips.sampling import has_span
-from raypipe.clips.survey import video_facts
+from raypipe.clips.survey import source_metadata, video_facts
 from raypipe.clips.timing import timing
 from raypipe.config import ClipSpec, PackSpec
 from raypipe.config.pack import clip_settings_of_pack
@@ -26,11 +26,12 @@ from raypipe.decode.decoder import Decoder
 from raypipe.decode.demux.bitstream import open_bitstream
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.packets import demux
+from raypipe.decode.demux.seeking import stated_seconds
 from raypipe.decode.demux.source import Source
 from raypipe.decode.geometry import Framing
 from raypipe.decode.packed.media import PackedMedia
 from raypipe.decode.packed.table import ClipTable, SourceFacts, VideoFacts
-from raypipe.decode.plan import plan_decode
+from raypipe.decode.plan import OutputArray, plan_decode
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 from raypipe.packing.audio import add_audio
 from raypipe.packing.video import (
@@ -167,8 +168,8 @@ def _with_video(
     facts = VideoFacts(
         height=height,
         width=width,
-        source_height=track.native_shape.height,
-        source_width=track.native_shape.width,
+        **_source_metadata(media),
+        length_is_estimate=not media.is_whole,
         frames_before=track.index.frames_before + listed.start,
         is_counted=track.index.is_counted,
         slack_seconds=timeline.slack_seconds,
@@ -176,6 +177,18 @@ def _with_video(
         extradata=header.hex(),
     )
     return replace(table, video=facts)
+
+
+def _source_metadata(media: MediaFile) -> dict[str, Any]:
+    """Return the source's rate, length and size. If only a span was read, estimate the length."""
+    facts = source_metadata(media, with_video=True)
+    if media.is_whole:
+        return facts
+    timeline = media.require_video().index.timeline
+    steps = np.diff([*timeline.timestamps, timeline.duration])
+    fps, seconds = float(1 / np.median(steps)), stated_seconds(media.container) or timeline.duration
+    estimates = {"source_frames": round(seconds * fps), "source_duration": seconds}
+    return facts | estimates | {"source_fps": fps}
 
 
 def _check_counts(name: str, arrays: dict[str, Any]) -> None:
@@ -192,8 +205,8 @@ def _measure_loss(path: str, exact: dict[int, Pixels]) -> float:
         assert table
         track = PackedMedia(source, table, audio=False).require_video()
         numbers = table.arrays["held"][list(exact)].tolist()
-        framings = [Framing(track.stored_shape, "stretch", track.orientation)] * len(numbers)
-        lossy = Decoder(None).decode(plan_decode(track, numbers, framings)).pixels()
+        output = OutputArray.of(numbers, Framing(track.stored_shape, "stretch", track.orientation))
+        lossy = Decoder(None).decode(plan_decode(track, output)).pixels()
     return round(psnr_db(np.stack(list(exact.values())), as_numpy(lossy)), 2)
 
 
@@ -207,8 +220,7 @@ def _describe(
         return facts
     facts |= video_facts(track) | {"first_frame": track.index.frames_before + int(choice.held[0])}
     if not media.is_whole:  # Only a stretch was read, so the whole file's length is unknown.
-        timeline = track.index.timeline
-        fps = float(1 / np.median(np.diff(timeline.timestamps))) if len(timeline) > 1 else None
+        fps = _source_metadata(media)["source_fps"]
         facts |= {"source_fps": fps, "source_frames": None, "source_duration": None}
     if has_span(row):  # The span's share of the source is what the pack's size compares with.
         positions = track.index.positions[choice.held[0] : choice.held[-1] + 1]

@@ -23,7 +23,7 @@ from raypipe.decode.demux.packets import Packet
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.packed.tracks import BT709
-from raypipe.decode.plan import plan_decode
+from raypipe.decode.plan import OutputArray, plan_decode
 from raypipe.sample import Row
 
 Pixels = NDArray[np.uint8]
@@ -116,7 +116,7 @@ class SourceFrames:
                 yield from batch
 
     def _streamed(self, numbers: list[int]) -> Iterator[Pixels]:
-        plan = plan_decode(self._track, numbers, [self._framing] * len(numbers))
+        plan = plan_decode(self._track, OutputArray.of(numbers, self._framing))
         with closing(self._decoder.stream(plan)) as frames:
             for number, (position, render) in zip(numbers, frames, strict=False):
                 if position != self._track.index.positions[number]:
@@ -124,7 +124,7 @@ class SourceFrames:
                 yield as_numpy(render())
 
     def _decoded(self, numbers: list[int]) -> Pixels:
-        plan = plan_decode(self._track, numbers, [self._framing] * len(numbers))
+        plan = plan_decode(self._track, OutputArray.of(numbers, self._framing))
         frames = self._decoder.decode(plan)
         if frames.fallback_reason:
             self._decoder, self.fallback_reason = Decoder(None), frames.fallback_reason

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, Self
 
 from raypipe.config import Job
-from raypipe.config.clip import USER_CODE_SETTINGS
 from raypipe.config.pack import clip_settings_of_pack
 from raypipe.errors import ConfigError
 from raypipe.manifest import Manifest
@@ -55,8 +54,7 @@ class ShardLayout:
         settings = job.model_dump(mode="json", include=names)
         settings["shard_size"] = job.shard_size or default_shard_size(len(manifest))
         settings["split_seconds"] = chunk_seconds
-        code = {name: getattr(job.clip, name) for name in USER_CODE_SETTINGS}
-        if digests := {name: fingerprint(each) for name, each in code.items() if callable(each)}:
+        if digests := {name: fingerprint(each) for name, each in job.clip.user_code.items()}:
             settings[_ARGUMENTS] = digests
         return cls(len(manifest), _hash_of(manifest), settings)
 

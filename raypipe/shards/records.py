@@ -11,16 +11,19 @@ from numpy.typing import NDArray
 from raypipe.arrays import as_numpy, is_array, map_arrays
 from raypipe.config import Job
 from raypipe.errors import JobError
-from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN, VALUE_COLUMNS, Row, Sample
+from raypipe.sample import EXTRAS_COLUMN, Row, Sample
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
+ARRAY_NAMES = "_array_names"
+"""In a record, this lists the values that are arrays. It is not stored as a column."""
 
 
 class RecordFormat(NamedTuple):
     """The settings that decide how a sample is stored."""
 
     array_names: list[str]
+    value_types: dict[str, type]
     has_transform: bool
     jpeg_quality: int | None
     """None stores raw frames."""
@@ -29,7 +32,16 @@ class RecordFormat(NamedTuple):
     @classmethod
     def of(cls, job: Job) -> Self:
         quality = job.jpeg_quality if job.frame_format == "jpeg" else None
-        return cls(job.clip.array_names, job.clip.transform is not None, quality, job.audio_dtype)
+        clip, has_transform = job.clip, job.clip.transform is not None
+        return cls(clip.array_names, clip.value_types, has_transform, quality, job.audio_dtype)
+
+    def is_jpeg(self, name: str) -> bool:
+        return bool(self.jpeg_quality) and name.partition("_")[0] == "video"
+
+
+def _indices_name(video_name: str) -> str:
+    """Return `frame_indices_slow` for `video_slow`."""
+    return "frame_indices" + video_name.removeprefix("video")
 
 
 def _to_npy(array: NDArray[Any]) -> bytes:
@@ -44,15 +56,16 @@ def encode_sample(sample: Sample, row: Row, stored_as: RecordFormat) -> Record:
     """Turn the sample of a row into the values that a shard stores."""
     record = map_arrays(as_numpy, sample)
     if stored_as.has_transform:
-        _set_extras_aside(record, row, stored_as.array_names)
-    for name in filter(record.__contains__, ARRAY_COLUMNS):
+        _set_extras_aside(record, row, stored_as)
+    record[ARRAY_NAMES] = [name for name in stored_as.array_names if name in record]
+    for name in record[ARRAY_NAMES]:
         array = record[name]
         if name == "audio" and stored_as.audio_dtype == "float16":
             if np.abs(array).max() > np.finfo(np.float16).max:
                 raise OverflowError("these audio features exceed float16; set audio_dtype=float32")
             array = array.astype(np.float16)
-        if name == "video" and stored_as.jpeg_quality:
-            leading = np.shape(record.get("frame_indices", 0))
+        if stored_as.jpeg_quality and stored_as.is_jpeg(name):
+            leading = np.shape(record.get(_indices_name(name), 0))
             if array.dtype != np.uint8 or array.shape[:-2] != (*leading, 3):
                 raise JobError("JPEG needs a uint8 (3, H, W) frame for each of `frame_indices`")
             frames = array.reshape(-1, *array.shape[-3:])
@@ -62,13 +75,14 @@ def encode_sample(sample: Sample, row: Row, stored_as: RecordFormat) -> Record:
     return record
 
 
-def _set_extras_aside(record: Record, row: Row, arrays: list[str]) -> None:
+def _set_extras_aside(record: Record, row: Row, stored_as: RecordFormat) -> None:
     """Columns are fixed before any sample exists, so all that a transform adds shares one."""
     extras = {}
     for name, value in list(record.items()):
-        if name in arrays and is_array(value):
+        if name in stored_as.array_names and is_array(value):
             continue
-        if isinstance(value, VALUE_COLUMNS.get(name, ())) or (name in row and value is row[name]):
+        is_own = isinstance(value, stored_as.value_types.get(name, ()))
+        if is_own or (name in row and value is row[name]):
             continue
         if name == "path" and isinstance(value, str) and value == row["path"]:
             continue
@@ -91,12 +105,14 @@ def _set_extras_aside(record: Record, row: Row, arrays: list[str]) -> None:
 def decode_record(record: Record) -> Sample:
     """Return the sample, with numpy arrays of the shapes and types that `ClipLoader` gives."""
     sample = dict(record)
-    for name in ARRAY_COLUMNS:
+    names = sample.pop(ARRAY_NAMES)
+    for name in names:
         if isinstance(record.get(name), bytes):
             sample[name] = np.load(io.BytesIO(record[name]), allow_pickle=False)
-    if isinstance(record.get("video"), list):
-        frames = np.stack([_from_jpeg(data) for data in record["video"]])
-        sample["video"] = frames.reshape(*sample["frame_indices"].shape, *frames.shape[1:])
+    for name in names:
+        if isinstance(record.get(name), list):
+            frames = np.stack([_from_jpeg(data) for data in record[name]])
+            sample[name] = frames.reshape(*sample[_indices_name(name)].shape, *frames.shape[1:])
     if "audio" in sample and sample["audio"].dtype == np.float16:
         sample["audio"] = sample["audio"].astype(np.float32)
     for file_name, data in sample.pop(EXTRAS_COLUMN, ()):

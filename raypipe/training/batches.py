@@ -10,6 +10,7 @@ import torch
 from raypipe.arrays import Array, as_tensor, is_array
 from raypipe.errors import DecodeError
 from raypipe.sample import Row, Sample, plain_row, rename_reserved
+from raypipe.training.order import PADDING
 
 Batch = dict[str, Any]
 _OWN_KEYS = ("row", "ok", "error", "epoch", "audio_lengths")
@@ -33,6 +34,11 @@ def flag_failed(error: DecodeError, number: int, row: Row, blank: Sample) -> Sam
     return flag_loaded(blank | kept, number) | {"ok": False, "error": f"{error.kind}: {error}"}
 
 
+def flag_padding(blank: Sample) -> Sample:
+    """Return what fills up a batch for which too few clips are left."""
+    return flag_loaded(blank, PADDING) | {"ok": False}
+
+
 def blank_candidates(rows: int) -> range:
     """Return the rows among which to look for a good clip that shows the shapes of a blank."""
     return range(0, rows, max(1, rows // _MAX_BLANK_CANDIDATES))
@@ -45,7 +51,8 @@ def collate(samples: Sequence[Sample]) -> Batch:
     Values of unlike types are promoted to a common one. Other values become lists.
 
     Arrays of unlike shapes are padded with zeros at the end of each axis. `frame_valid` then marks
-    the real frames, and `audio_lengths` gives the real length of each `audio`'s last axis.
+    the real frames, `frame_size` gives their real height and width, and `audio_lengths` gives the
+    real length of each `audio`'s last axis.
     """
     is_ok = [sample.get("ok", True) for sample in samples]
     batch: Batch = {}

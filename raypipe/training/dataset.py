@@ -17,8 +17,9 @@ from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, DecodeError
 from raypipe.manifest import ManifestLike, ManifestReader
 from raypipe.sample import Row, Sample
-from raypipe.training.batches import blank_candidates, flag_failed, flag_loaded
+from raypipe.training.batches import blank_candidates, flag_failed, flag_loaded, flag_padding
 from raypipe.training.failures import FailureLog
+from raypipe.training.order import PADDING, Draw
 from raypipe.worker.shared_disk import find_videos
 
 
@@ -87,16 +88,29 @@ class ClipDataset(Dataset[Sample]):
         row: Row = pickle.loads(self._rows[self._edges[index] : self._edges[index + 1]])
         return row
 
-    def __getitem__(self, index: int) -> Sample:
-        row = self.row(index := range(len(self))[operator.index(index)])
+    @property
+    def spec(self) -> ClipSpec:
+        """What a sample holds."""
+        return self._loader.spec
+
+    def __getitem__(self, index: int | Draw) -> Sample:
+        """Load a row by its number, or what a `ClipSampler` has drawn."""
+        if not isinstance(index, Draw):
+            index = Draw(range(len(self))[operator.index(index)], int(self._epoch))
+        if index.row == PADDING:
+            return flag_padding(self._new_blank(self.row(0)))
+        row = self.row(index.row)
         try:
-            return flag_loaded(self._loader(row, int(self._epoch)), index)
+            return flag_loaded(self._loader(row, index.epoch), index.row)
         except DecodeError as error:
             if self._errors == "raise":
                 raise
-            if self._blank is None:
-                real = self._loader.map(map(self.row, blank_candidates(len(self))))
-                self._blank = self._loader.blank(row, real)
-            sample = flag_failed(error, index, row, copy.deepcopy(self._blank))
+            sample = flag_failed(error, index.row, row, self._new_blank(row))
             self._failures.add(sample["error"])
             return sample
+
+    def _new_blank(self, example: Row) -> Sample:
+        if self._blank is None:
+            real = self._loader.map(map(self.row, blank_candidates(len(self))))
+            self._blank = self._loader.blank(example, real)
+        return copy.deepcopy(self._blank)

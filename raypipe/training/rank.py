@@ -16,7 +16,7 @@ from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, WarnOnc
 from raypipe.manifest import Manifest
 from raypipe.sample import ClipRequest, Sample
 from raypipe.training.failures import FailureLog
-from raypipe.training.order import PADDING, BatchIndices, Order, Position
+from raypipe.training.order import PADDING, BatchIndices, Order, Position, whole_number
 from raypipe.worker.messages import Answer
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _ROWS_PER_CALL = 8  # A batch is spread over the actors, so that it comes soon.
 _MIN_CLIPS_FOR_BUDGET = 200
-_STATE_VERSION = 1
 
 
 class StreamConfig(NamedTuple):
@@ -58,7 +57,7 @@ class RankBatches:
 
     def __init__(self, config: StreamConfig, order: Order, pool: Pool) -> None:
         self._config, self._order, self._pool = config, order, pool
-        self._position, self._is_in_epoch = Position(0, 0), False
+        self._position, self._is_in_epoch = Position(0), False
         self._upcoming: Iterator[BatchIndices] | None = None
         self._prefetched: deque[_Prefetched] = deque()
         self._seen, self._failures, self._warn_once = 0, FailureLog(), WarnOnce()
@@ -67,8 +66,8 @@ class RankBatches:
         self._epoch_seconds = 0.0
 
     def __len__(self) -> int:
-        """The batches of a whole epoch, the same on every rank."""
-        return len(self._order.starts())
+        """The batches of this whole epoch, the same on every rank."""
+        return self._order.count_steps(Position(self.epoch))
 
     @property
     def epoch(self) -> int:
@@ -82,30 +81,16 @@ class RankBatches:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the latest batch, as JSON values. All ranks have the same."""
-        return {
-            "version": _STATE_VERSION,
-            "stream": self._config.identity,
-            **self._position._asdict(),
-        }
+        return self._order.state_at(self._position, self._config.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begin the next pass at a saved position, even with other ranks or another batch size."""
-        if not isinstance(state, Mapping) or not state.keys() >= self.state_dict().keys():
-            raise ConfigError(f"this is not what a stream's `state_dict` gives: {state!r:.100}")
-        if state["version"] != _STATE_VERSION:
-            raise ConfigError(
-                f"the state has version {state['version']!r}; upgrade raypipe to read it"
-            )
-        if state["stream"] != self._config.identity:
-            streams = f"saved from {state['stream']!r}, and this is {self._config.identity!r}"
-            raise ConfigError(f"the state is another manifest's, seed's or order's: {streams}")
-        clips = _whole_number("the state's clips", state["clips"], at_most=self._order.rows)
-        self._move_to(Position(_whole_number("the state's epoch", state["epoch"]), clips))
+        self._move_to(self._order.position_of(state, self._config.identity))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. If it would be that one anyway, nothing changes."""
-        if (epoch := _whole_number("the epoch", epoch)) != self.epoch or self._is_in_epoch:
-            self._move_to(Position(epoch, 0))
+        if (epoch := whole_number("the epoch", epoch)) != self.epoch or self._is_in_epoch:
+            self._move_to(Position(epoch))
 
     def __iter__(self) -> Iterator["Batch"]:
         return self.iter_torch_batches(device="cpu")
@@ -120,7 +105,7 @@ class RankBatches:
         import torch
 
         if self._is_in_epoch:
-            self._move_to(Position(self.epoch + 1, 0))
+            self._move_to(Position(self.epoch + 1))
         if batch_size not in (None, self._order.batch_size):
             self._order = replace(self._order, batch_size=batch_size)
             self._move_to(self._position)
@@ -129,14 +114,14 @@ class RankBatches:
         target = torch.device(self._pool.trainer_device() if device == "auto" else device)
         self._is_in_epoch, self.wait_seconds = True, 0.0
         began = time.perf_counter()
-        for _ in self._order.starts(self._position.clips):
+        for _ in range(self._order.count_steps(self._position)):
             asked = time.perf_counter()
             batch = self._next_batch(pinned=target.type == "cuda")
             self.wait_seconds += time.perf_counter() - asked
             self._epoch_seconds = time.perf_counter() - began
             yield map_arrays(lambda tensor: tensor.to(target, non_blocking=True), batch)
         self._epoch_seconds = time.perf_counter() - began
-        self._position, self._is_in_epoch = Position(self.epoch + 1, 0), False
+        self._position, self._is_in_epoch = Position(self.epoch + 1), False
 
     def _move_to(self, position: Position) -> None:
         for prefetched in self._prefetched:
@@ -164,8 +149,8 @@ class RankBatches:
         return batch
 
     def _prefetch(self, indices: BatchIndices, pinned: bool) -> None:
-        rows = [self._pool.manifest.row(number) for number in indices.rows if number != PADDING]
-        requests = [ClipRequest(row, indices.after.epoch) for row in rows]
+        row_of, draws = self._pool.manifest.row, indices.draws
+        requests = [ClipRequest(row_of(row), epoch) for row, epoch in draws if row != PADDING]
         starts = range(0, len(requests), _ROWS_PER_CALL)
         calls = [self._pool.submit(requests[at : at + _ROWS_PER_CALL]) for at in starts]
         batch = self._collator.submit(self._collate, indices, calls, pinned)
@@ -183,7 +168,7 @@ class RankBatches:
     def _collate(
         self, indices: BatchIndices, calls: list[Future[list[Answer]]], pinned: bool
     ) -> "Batch":
-        from raypipe.training.batches import collate, flag_failed, flag_loaded
+        from raypipe.training.batches import collate, flag_failed, flag_loaded, flag_padding
 
         answers = [answer for call in list(calls) for answer in call.result()]
         for answer in answers:
@@ -191,9 +176,9 @@ class RankBatches:
         outcomes = (answer.outcome for answer in answers)
         calls.clear()  # This frees their arrays in the object store.
         samples = []
-        for number in indices.rows:
+        for number, _ in indices.draws:
             if number == PADDING:
-                samples.append(flag_loaded(self._blank, number) | {"ok": False})
+                samples.append(flag_padding(self._blank))
             elif isinstance(outcome := next(outcomes), DecodeError):
                 row = self._pool.manifest.row(number)
                 samples.append(flag_failed(outcome, number, row, self._blank))
@@ -215,9 +200,3 @@ class RankBatches:
         """End the actors without waiting for this object to go. A later pass starts new ones."""
         self._move_to(self._position)
         self._pool.close()
-
-
-def _whole_number(name: str, value: Any, at_most: float = math.inf) -> int:
-    if not hasattr(value, "__index__") or not 0 <= value <= at_most:
-        raise ConfigError(f"{name} cannot be {value!r}")
-    return int(value)

@@ -1,39 +1,62 @@
-"""Random crops and flips. They only choose a `Framing`, so the decoder scales each frame once."""
+"""Crops and flips. They only choose a `Framing`, so the decoder scales each frame once."""
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from raypipe.config import ClipSpec
 from raypipe.config.augment import RandomResizedCrop
+from raypipe.config.view import View
 from raypipe.decode.demux.video_track import VideoTrack
-from raypipe.decode.geometry import Framing, Region, Shape, output_shape
+from raypipe.decode.geometry import Framing, Region, Shape
+from raypipe.transforms.sizes import frame_size
 
 _TRIES = 10
 
 
-def draw_framing(
-    spec: ClipSpec, track: VideoTrack, generator: np.random.Generator
-) -> tuple[Framing, bool]:
-    """Draw a clip's framing, and say whether it is mirrored."""
-    native, turn, augment = track.native_shape, track.orientation, spec.augment
-    output = output_shape(spec.size, track.full_shape)
+class Draw(NamedTuple):
+    """What is random about the framing of one window."""
+
+    region: Region | None
+    flipped: bool
+
+
+def draw_crop(view: View, track: VideoTrack, generator: np.random.Generator) -> Draw:
+    native, augment = track.native_shape, view.augment
     flipped = bool(generator.random() < augment.flip)
-    region = None
-    if augment.crops:
-        if augment.random_resized_crop:
-            height, width = _resized_crop_size(augment.random_resized_crop, native, generator)
-        else:
-            assert augment.random_crop
-            sides = augment.random_crop.short_side
-            zoom = generator.integers(sides[0], sides[1] + 1) / min(native) if sides else 0.0
-            zoom = max(zoom, output.height / native.height, output.width / native.width)
-            height, width = output.height / zoom, output.width / zoom
-        tall, wide = height / native.height, width / native.width
-        top, left = generator.random() * (1 - tall), generator.random() * (1 - wide)
-        region = Region(top, left, top + tall, left + wide).to_stored(turn)
-    turn = turn._replace(flip_horizontal=turn.flip_horizontal != flipped)
-    return Framing(output, spec.fit, turn, region), flipped
+    if not augment.crops:
+        return Draw(None, flipped)
+    if augment.random_resized_crop:
+        height, width = _resized_crop_size(augment.random_resized_crop, native, generator)
+    else:
+        assert augment.random_crop
+        output, sides = frame_size(view, native), augment.random_crop.short_side
+        short_side = generator.integers(sides[0], sides[1] + 1) if sides else view.short_side or 0
+        covering = max(output.height / native.height, output.width / native.width)
+        zoom = max(short_side / min(native), covering)
+        height, width = output.height / zoom, output.width / zoom
+    tall, wide = height / native.height, width / native.width
+    top, left = generator.random() * (1 - tall), generator.random() * (1 - wide)
+    return Draw(Region(top, left, top + tall, left + wide).to_stored(track.orientation), flipped)
+
+
+def framings_for(view: View, track: VideoTrack, draw: Draw) -> list[Framing]:
+    """Return the framing of each of a window's crops."""
+    is_native = not (view.size or view.short_side or view.buckets or view.has_pixel_budget)
+    turn = track.orientation
+    framing = Framing(
+        output=track.full_shape if is_native else frame_size(view, track.native_shape),
+        fit="stretch" if view.has_pixel_budget else view.fit,
+        orientation=turn._replace(flip_horizontal=turn.flip_horizontal != draw.flipped),
+        region=draw.region,
+        interpolation=view.interpolation,
+        short_side=view.short_side,
+        centre_rounds_down=view.crop_rounding == "down",
+    )
+    if view.crops == 1:
+        return [framing]
+    return [replace(framing, crop_at="start"), framing, replace(framing, crop_at="end")]
 
 
 def _resized_crop_size(
@@ -64,14 +87,3 @@ def crop_box(framing: Framing, track: VideoTrack) -> list[float]:
         top, left, bottom, right = (1 - tall) / 2, (1 - wide) / 2, (1 + tall) / 2, (1 + wide) / 2
     shares = (top, left, bottom - top, right - left)
     return [float(share * side) for share, side in zip(shares, [*native] * 2, strict=True)]
-
-
-def largest_zoomed_side(spec: ClipSpec) -> float:
-    """The most that a frame's short side can be scaled to."""
-    if spec.size is None:
-        return math.inf
-    side = float(spec.size if isinstance(spec.size, int) else max(spec.size))
-    if crop := spec.augment.random_resized_crop:
-        return side / math.sqrt(crop.scale[0])
-    sides = spec.augment.random_crop and spec.augment.random_crop.short_side
-    return max(side, sides[1]) if sides else side

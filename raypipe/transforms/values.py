@@ -74,12 +74,14 @@ def _turn_hue(rgb: torch.Tensor, turns: float) -> torch.Tensor:
     return turned
 
 
-def mask_audio(augment: Augment, audio: torch.Tensor, generator: np.random.Generator) -> None:
-    """Zero random bands of float32 (..., bins, frames), or of a waveform, in place."""
+def mask_audio(
+    augment: Augment, audio: torch.Tensor, generator: np.random.Generator, value: float = 0
+) -> None:
+    """Set random bands of float32 (..., bins, frames), or of a waveform, to `value` in place."""
     for masks, axis in ((augment.time_mask, -1), (augment.frequency_mask, -2)):
         if masks is None:
             continue
         for _ in range(masks.count):
             width = int(generator.integers(min(masks.width, audio.shape[axis]) + 1))
             start = int(generator.integers(audio.shape[axis] - width + 1))
-            audio.narrow(axis, start, width).zero_()
+            audio.narrow(axis, start, width).fill_(value)

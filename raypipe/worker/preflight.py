@@ -3,11 +3,14 @@
 from raypipe import limits
 from raypipe.clips.sampling import listed_numbers
 from raypipe.config import ClipSpec, Job
+from raypipe.decode.geometry import Shape
 from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside
 from raypipe.errors import ConfigError
 from raypipe.manifest import Manifest
+from raypipe.sample import check_no_column_is_replaced
 from raypipe.shards.records import RecordFormat
 from raypipe.storage import locations
+from raypipe.transforms.sizes import frame_size
 
 _AUDIO_VALUES = {"ast": 128 * 1024, "cavmae": 128 * 1024, "whisper": 80 * 3000}
 _AUDIO_VALUES |= {"imagebind": 3 * 128 * 204, "vggsound": 257 * 1004}
@@ -16,18 +19,24 @@ _AUDIO_VALUES |= {"imagebind": 3 * 128 * 204, "vggsound": 257 * 1004}
 def sample_bytes(clip: ClipSpec, stored_as: RecordFormat) -> int | None:
     """Return a stored sample's size, if the settings alone decide it."""
     audio_values = _AUDIO_VALUES.get(str(clip.audio)) if clip.audio else 0
-    is_fixed = clip.frames == 0 or (clip.frames and clip.size and not stored_as.jpeg_quality)
-    has_plugins = clip.transform is not None or clip.video_transform is not None
+    views = clip.all_views.values()
+    is_fixed = all(view.frames and view.size and not stored_as.jpeg_quality for view in views)
+    has_plugins = clip.transform is not None or any(view.video_transform for view in views)
     if audio_values is None or not is_fixed or has_plugins:
         return None
     bytes_per_value = 2 if stored_as.audio_dtype == "float16" else 4
-    return _video_bytes(clip) + clip.windows * audio_values * bytes_per_value
+    return _video_bytes(clip) + clip.audio_clips * audio_values * bytes_per_value
 
 
 def _video_bytes(clip: ClipSpec) -> int:
-    size = clip.size or 0
-    pixels = size * size if isinstance(size, int) else size[0] * size[1]
-    return clip.windows * (clip.frames or 0) * pixels * clip.bytes_per_pixel
+    """Return the least that a sample's frames take, whatever the video."""
+    total = 0
+    for view in clip.all_views.values():
+        sizes = view.buckets or [frame_size(view, Shape(1, 1)) if view.size else (0, 0)]
+        pixels = min(height * width for height, width in sizes)
+        frames = len(range(0, view.frames or 0, getattr(view, "every_nth_frame", 1)))
+        total += view.clips * frames * pixels * view.bytes_per_pixel
+    return total
 
 
 def check_settings(clip: ClipSpec, manifest: Manifest, name: str) -> None:
@@ -39,7 +48,8 @@ def check_settings(clip: ClipSpec, manifest: Manifest, name: str) -> None:
     for scheme in set(map(locations.scheme_of, urls)):
         if not locations.is_readable_scheme(scheme):
             raise ConfigError(f"{name}: videos at {scheme}:// cannot be read")
-    if (column := str(clip.sampler)) in ("times", "indices"):
+    check_no_column_is_replaced(clip.array_names, manifest.columns)
+    for column in filter(clip.has_sampler, ("times", "indices")):
         cells = manifest.columns.get(column, [None])
         for key, cell in zip(manifest.columns["key"], cells, strict=False):
             try:

@@ -68,7 +68,7 @@ def test_auto_does_not_trust_an_nvdec_that_gives_other_pictures(
     decode = backend.decode_frames
     check.quick_check.cache_clear()
     with monkeypatch.context() as patch:
-        spoilt = lambda *arguments: backend.GpuPixels(spoil(decode(*arguments).tensor), None)  # noqa: E731
+        spoilt = lambda *given: [backend.GpuPixels(spoil(decode(*given)[0].tensor), None)]  # noqa: E731
         patch.setattr(backend, "decode_frames", spoilt)
         assert "failed its check" in ClipLoader().prepare()
         assert ClipLoader()(awkward / "plain.mp4")["decoder"] == "cpu"
@@ -105,3 +105,21 @@ def test_preview_of_a_manifest(awkward, tmp_path):
     assert len(page.pictures) == 4 + 4 + 3 + 3 + 1
     assert all(text in page.text for text in (label, "<b>gone.mp4", "missing", "1.12 s #28"))
     assert not page.tags & {"script", "b", "link"}
+
+
+def test_preview_shows_every_view_and_crop(awkward, tmp_path):
+    views = "{a: {frames: 2, crops: 3}, b: {frames: 1, max_pixels: 900, augment: {layout: CTHW}}}"
+    settings = [
+        f"clip.views={views}",
+        "clip.metadata=true",
+        "clip.audio={kind: waveform, channels: stereo}",
+    ]
+    page = tmp_path / "page.html"
+    raypipe(
+        "preview", awkward / "plain.mp4", "--page", page, *(f"--set={each}" for each in settings)
+    )
+    text = page.read_text()
+    assert (text.count("<h3>video_a: uint8 (2, 3, 224, 224)"), text.count("<h3>video_b:")) == (3, 1)
+    assert text.count("<h3>audio: float32 (2, ") == 3
+    assert "frame_size_b: [25, 34]" in text
+    assert "source_fps: 25.0" in text

@@ -83,7 +83,7 @@ def test_a_pickled_plan_holds_only_the_packets_that_it_needs(make_clip):
     plan = pickle.loads(data).decode
     assert numbers_in(torch.from_numpy(choose_decoder("cpu", "cpu").decode(plan).pixels())) == [37]
     with pytest.raises(NotInPlanError):
-        list(plan.track.decode(plan_in_order(plan.track.index, plan.rows)[0], set()))
+        list(plan.track.decode(plan_in_order(plan.track.index, plan.targets)[0], set()))
 
 
 class Lookup:

@@ -34,10 +34,10 @@ def draws(length, row=(), epochs=300, **settings):
     timeline = Timeline(np.arange(length) / 25, length / 25)
     spec, row = ClipSpec(**settings), {"key": "a", "path": "a.mp4", **dict(row)}
     index, requests = (
-        SimpleNamespace(timeline=timeline),
+        SimpleNamespace(timeline=timeline, held=None),
         (ClipRequest(row, at) for at in range(epochs)),
     )
-    return np.array([select_frames(spec, each, index).indices[0] for each in requests])
+    return np.array([select_frames(spec, each, index)[""].indices[0] for each in requests])
 
 
 def test_default_sample(awkward):

@@ -14,18 +14,29 @@ import pandas as pd
 import pytest
 import webdataset
 
-from raypipe import ClipLoader, ClipSpec, ConfigError, DecodeError, Job, read_manifest, read_shards
+from raypipe import (
+    ClipDataset,
+    ClipLoader,
+    ClipSampler,
+    ClipSpec,
+    ConfigError,
+    DecodeError,
+    Job,
+    read_manifest,
+    read_shards,
+)
 from raypipe.decode.decoder import Decoder
 from raypipe.decode.demux import seeking
 from raypipe.decode.demux.source import Source
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.packed.media import PackedMedia
 from raypipe.decode.packed.table import ClipTable
-from raypipe.decode.plan import plan_decode
+from raypipe.decode.plan import OutputArray, plan_decode
 from raypipe.packing import audio as packed_audio
 from raypipe.packing import video as packed_video
 from raypipe.shards.output import Output
 from raypipe.storage.random_access import RandomAccessFile
+from raypipe.training import buckets
 from raypipe.worker.inputs import JobInput
 from tests.support.archives import contents
 from tests.support.media import (
@@ -40,6 +51,7 @@ from tests.support.media import (
 from tests.support.media.awkward import NAMES
 from tests.support.media.joins import Part, cat
 from tests.support.packs import make_pack
+from tests.support.reference import assert_close
 
 SMALL = {"size": (96, 128), "fit": "stretch", "audio": "waveform"}
 SAME = ("key", "frame_indices", "timestamps", "frame_valid", "has_audio", "frames_counted")
@@ -240,7 +252,7 @@ def test_a_highest_rate(awkward, tmp_path, caplog):
         ({"short_side": 64}, {"size": 96}, "pack.short_side: 64"),
         ({"short_side": 64}, {"size": None}, "pack.short_side: 64"),
         ({"audio": 8000}, {"audio": "ast"}, "pack.audio: 8000"),
-        ({"audio": 16000}, {"audio": "cavmae"}, "first channel"),
+        ({"audio": 16000}, {"audio": "cavmae"}, "channels: first"),
         ({"short_side": 64, "audio": 16000}, {"size": 64, "audio": "ast"}, ""),
         ({}, {"size": 512}, ""),  # The source has no more detail either.
     ],
@@ -312,7 +324,9 @@ def test_a_sample_fetches_only_its_own_bytes_from_s3(awkward, s3):
 def test_a_plan_of_a_packed_clip_can_be_pickled(awkward_pack):
     source = Source(awkward_pack["plain.mp4"]["path"])
     track = PackedMedia(source, ClipTable.read(source), audio=False).video
-    plan = plan_decode(track, [3, 40], [Framing(Shape(96, 128), "stretch", track.orientation)] * 2)
+    plan = plan_decode(
+        track, OutputArray.of([3, 40], Framing(Shape(96, 128), "stretch", track.orientation))
+    )
     assert numbers_in(Decoder(None).decode(pickle.loads(pickle.dumps(plan))).pixels()) == [3, 40]
 
 
@@ -336,3 +350,31 @@ def test_damage_to_a_pack_is_named(awkward, tmp_path, caplog):
     shard.write_bytes(data[:-512])
     with pytest.raises(ConfigError, match="raypipe pack"):
         read_manifest(tmp_path)
+
+
+def test_a_pack_gives_the_sources_shapes_buckets_and_metadata(make_clip, tmp_path, monkeypatch):
+    paths = [make_clip(Clip("a.mp4", video=Video(size=each))) for each in [(250, 250), (326, 240)]]
+    originals = [{"key": str(at), "path": path} for at, path in enumerate(paths)]
+    make_pack(originals, tmp_path, short_side=96)
+    views = {
+        "zoomed": {"size": 96, "short_side": 110},
+        "budget": {"max_pixels": 5000, "size_multiple": 4},
+        "bucket": {"buckets": [(32, 32), (32, 48)]},
+    }
+    spec = ClipSpec(frames=2, views=views, metadata=True)
+    packed = ClipDataset(tmp_path, spec)
+    for exact, lossy in zip(ClipDataset(originals, spec), packed, strict=True):
+        for name in views:
+            assert_close(lossy[f"video_{name}"], exact[f"video_{name}"], levels=6)
+        assert all(lossy[name] == exact[name] for name in [*spec.value_types, "audio_valid_length"])
+    monkeypatch.delattr(buckets, "run_in_children")
+    assert len(ClipSampler(packed, 2)) == 2
+
+
+def test_a_pack_of_a_span_says_when_it_has_estimated_the_length(make_clip, tmp_path, caplog):
+    video = Video(size=(64, 48), tick=Fraction(1, 5), holds=(1,) * 250, gop=5)
+    rows = [{"path": make_clip(Clip("long.mp4", video=video, audio=None)), "start": 40, "end": 42}]
+    for is_counted in (True, False):
+        make_pack(rows, out := tmp_path / str(is_counted), clip={"metadata": is_counted})
+        assert load(read_manifest(out)[0], metadata=True)["source_frames"] == 250
+        assert ("are estimates" in caplog.text) != is_counted

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import sys
+from collections import ChainMap
 from pathlib import Path
 
 import torch
@@ -54,7 +55,8 @@ def interface():
     for name, thing in things.items():
         if inspect.isfunction(thing):
             found[name] = parameters(thing)
-        for member, value in vars(thing).items() if inspect.isclass(thing) else ():
+        bases = [each for each in getattr(thing, "__mro__", ()) if "raypipe" in each.__module__]
+        for member, value in ChainMap(*map(vars, bases)).items():
             if not member.startswith("_") or member in ("__init__", "__call__"):
                 found[f"{name}.{member}"] = parameters(value) if inspect.isfunction(value) else []
         found |= {f"{name}.{field}": [] for field in getattr(thing, "model_fields", ())}

@@ -17,12 +17,13 @@ from raypipe import ClipLoader, ClipSpec, ConfigError, DecodeError, Job, JobErro
 from raypipe.manifest import Manifest
 from raypipe.manifest.table import Table
 from raypipe.shards.layout import JOB_FILE, ShardLayout, default_shard_size
-from raypipe.shards.records import RecordFormat, encode_sample
+from raypipe.shards.records import ARRAY_NAMES, RecordFormat, encode_sample
 from raypipe.shards.writer import ShardWriter
 from raypipe.storage.folder import open_folder
 
 pytestmark = pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
 SPEC = ClipSpec(frames=2, size=32, audio="waveform")
+VIEWS = {"a": {"frames": 2, "size": 16, "crops": 3}, "b_2": {"fps": 1, "max_pixels": 900}}
 
 
 def manifest_of(rows):
@@ -72,6 +73,7 @@ def assert_same(stored, loaded):
         ClipSpec(frames=0),
         ClipSpec(fps=2, size=None, audio=None),
         ClipSpec(sampler="window", frames=3, windows=2, size=32, audio="imagebind"),
+        ClipSpec(views=VIEWS, metadata=True, audio={"kind": "waveform", "channels": "stereo"}),
     ],
 )
 def test_samples_come_back_as_loaded(clip, write, tmp_path, awkward):
@@ -156,7 +158,7 @@ def test_nothing_is_published_by_a_write_that_stops(tmp_path, shard_format):
     folder = open_folder(tmp_path)
     schema = layout.format.schema_for(manifest_of(rows), RecordFormat.of(job))
     with ShardWriter(folder, layout, schema, 0) as writer:
-        writer.add("a", rows[0] | {"decoder": "cpu", "fallback_reason": ""})
+        writer.add("a", rows[0] | {"decoder": "cpu", "fallback_reason": "", ARRAY_NAMES: []})
     # The folder has no _job.json, as after --overwrite.
     with (
         ShardWriter(folder, layout, schema, 0) as writer,
@@ -232,3 +234,13 @@ def test_format_version_1_stays_readable(tmp_path, shard_format):
     (tmp_path / "_job.json").write_text(json.dumps(plan | {"format_version": 99}))
     with pytest.raises(ConfigError, match="newer raypipe"):
         read_shards(tmp_path)
+
+
+def test_views_as_jpeg_beside_columns_with_like_names(write, tmp_path):
+    row = {"video_id": "abc", "source_fps": "stale"}
+    clip = ClipSpec(views=VIEWS, metadata=True, audio=None, transform=lambda each: each | {"n": 1})
+    (loaded,) = write([row], clip, frame_format="jpeg", jpeg_quality=100)
+    (stored,) = read_shards(tmp_path)
+    assert (stored["video_id"], stored["source_fps"], stored["n"]) == ("abc", 25, 1)
+    for name in ("video_a", "video_b_2"):
+        torch.testing.assert_close(stored[name], loaded[name], atol=4, rtol=0)

@@ -75,7 +75,7 @@ def test_cuda_in_a_forked_worker_is_a_clear_error(nvdec, rows):
 
 
 def epoch_of(order, start):
-    return list(itertools.islice(order.batches(start), len(order.starts(start.clips))))
+    return list(itertools.islice(order.batches(start), order.count_steps(start)))
 
 
 @pytest.mark.parametrize(("rows", "batch_size", "ranks"), [(1, 4, 3), (37, 4, 2), (48, 8, 3)])
@@ -96,16 +96,16 @@ def test_an_epoch_holds_each_row_once_even_if_the_ranks_change(rows, batch_size,
         return list(zip(*(epoch_of(order, start) for order in orders), strict=True))
 
     def rows_in(steps):
-        return [row for step in steps for batch in step for row in batch.rows if row != PADDING]
+        return [row for step in steps for batch in step for row, _ in batch.draws if row != PADDING]
 
-    whole = steps(Position(5, 0), ranks)
-    assert {len(batch.rows) for step in whole for batch in step} == {batch_size}
+    whole = steps(Position(5), ranks)
+    assert {len(batch.draws) for step in whole for batch in step} == {batch_size}
     assert sorted(rows_in(whole)) == list(range(rows))
-    assert rows == 1 or rows_in(whole) != rows_in(steps(Position(6, 0), ranks))
+    assert rows == 1 or rows_in(whole) != rows_in(steps(Position(6), ranks))
     assert steps(whole[0][0].after, ranks) == whole[1:]
     assert sorted(rows_in(whole[:1] + steps(whole[0][0].after, ranks + 2))) == list(range(rows))
     dropping = Order(rows, 0, shuffle=True, drop_last=True, batch_size=batch_size, world_size=ranks)
-    assert len(dropping.starts()) == rows // (batch_size * ranks)
+    assert dropping.count_steps(Position(0)) == rows // (batch_size * ranks)
 
 
 @pytest.mark.parametrize("kind", [lambda values: values, np.array, torch.tensor])

@@ -52,6 +52,8 @@ def heat_map(values: Values) -> Image.Image:
 
 def sound_picture(audio: Values) -> Image.Image:
     """Features with the low bins at the bottom, or a waveform's envelope."""
+    if audio.ndim == 2 and len(audio) == 2:  # A stereo waveform shows its louder side.
+        audio = np.abs(audio).max(axis=0)
     if audio.ndim > 1:
         features = np.concatenate(list(audio.reshape(-1, *audio.shape[-2:])), axis=1)
         picture = heat_map(_stretched(features[::-1]))

@@ -9,9 +9,9 @@ from PIL import Image
 
 from raypipe.cli.preview import drawing
 from raypipe.config.augment import Augment
-from raypipe.sample import ARRAY_COLUMNS, VALUE_COLUMNS, Sample
+from raypipe.sample import ARRAY_COLUMNS, VALUE_COLUMNS, Sample, view_key
 
-_MAX_FRAMES, _MAX_WINDOWS, _MAX_FAILURES, _MAX_TEXT = 16, 4, 200, 500
+_MAX_FRAMES, _MAX_CLIPS, _MAX_FAILURES, _MAX_TEXT = 16, 6, 200, 500
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -57,10 +57,11 @@ def _strip(title: str, figures: Iterable[tuple[Image.Image, str]]) -> str:
 
 
 def _clip(
-    arrays: Mapping[str, drawing.Values], augment: Augment, block_pixels: int
+    arrays: Mapping[str, drawing.Values], view: str, augment: Augment, block_pixels: int
 ) -> Iterator[str]:
     def title(name: str, note: str = "") -> str:
-        return f"{name}: {arrays[name].dtype} {arrays[name].shape}{note}"
+        key = name if name == "audio" else view_key(name, view)
+        return f"{_text(key)}: {arrays[name].dtype} {arrays[name].shape}{note}"
 
     def caption(at: int) -> str:
         if at >= len(arrays.get("timestamps", ())):
@@ -91,10 +92,12 @@ def _clip(
         yield f'<h3>{title("audio")}</h3><img class="sound" alt="audio" src="{url}">'
 
 
-def _sample(sample: Sample, augment: Augment, block_pixels: int) -> Iterator[str]:
+def _sample(sample: Sample, clip: Mapping[str, Any]) -> Iterator[str]:
     arrays = {name: each for name, each in sample.items() if isinstance(each, np.ndarray)}
     hidden = {"key", "path", *VALUE_COLUMNS, *arrays}
     tags = [f"{name}: {value}" for name, value in sample.items() if name not in hidden]
+    counts = [name for name in arrays if name.startswith(("frame_size", "audio_valid_length"))]
+    tags += [f"{name}: {arrays[name].tolist()}" for name in counts]
     warnings = {
         "no sound": "audio" in arrays and not sample.get("has_audio"),
         "truncated": sample.get("truncated"),
@@ -107,13 +110,26 @@ def _sample(sample: Sample, augment: Augment, block_pixels: int) -> Iterator[str
     for text in filter(warnings.get, warnings):
         yield f'<span class="tag warn">{_text(text)}</span>'
     yield "</p>"
-    if np.ndim(arrays.get("timestamps", 0)) == 2:
-        for window in range(min(len(arrays["timestamps"]), _MAX_WINDOWS)):
-            part = {name: each[window] for name, each in arrays.items() if name in ARRAY_COLUMNS}
-            yield from _clip(part, augment, block_pixels)
-    else:
-        yield from _clip(arrays, augment, block_pixels)
+    for name, settings in (clip.get("views") or {"": clip}).items():
+        own = {
+            key: arrays[found] for key in ARRAY_COLUMNS if (found := view_key(key, name)) in arrays
+        }
+        if "audio" in arrays and name == (clip.get("audio_view") or ""):
+            own["audio"] = arrays["audio"]
+        yield from _view(own, name, settings)
     yield "</section>"
+
+
+def _view(
+    arrays: dict[str, drawing.Values], name: str, settings: Mapping[str, Any]
+) -> Iterator[str]:
+    augment = Augment.model_validate(settings.get("augment", {}))
+    clips = [arrays]
+    if np.ndim(arrays.get("timestamps", 0)) == 2:
+        shown = range(min(len(arrays["timestamps"]), _MAX_CLIPS))
+        clips = [{key: each[at] for key, each in arrays.items()} for at in shown]
+    for each in clips:
+        yield from _clip(each, name, augment, settings.get("motion_block_pixels", 16))
 
 
 def render(
@@ -124,10 +140,9 @@ def render(
     failures: Sequence[Mapping[str, str]],
 ) -> str:
     """`samples` hold numpy arrays, and `clip_settings` are a `ClipSpec`'s, as JSON values."""
-    augment = Augment.model_validate(clip_settings.get("augment", {}))
     parts = [_HEAD, f"<h1>{_text(source)}</h1><pre>{html.escape(summary)}</pre>"]
     for sample in samples:
-        parts += _sample(sample, augment, clip_settings.get("motion_block_pixels", 16))
+        parts += _sample(sample, clip_settings)
     if failures:
         first = f", the first {_MAX_FAILURES}" if len(failures) > _MAX_FAILURES else ""
         parts.append(f"<section><h2>Failures: {len(failures):,}{first}</h2><table>")

@@ -1,4 +1,4 @@
-"""A demuxed audio stream, decoded to mono and placed by its timestamps."""
+"""A demuxed audio stream, decoded to mono or stereo and placed by its timestamps."""
 
 import math
 from collections import deque
@@ -30,7 +30,7 @@ _BATCH_SAMPLES = 1 << 15  # larger batches leave the cache, and cost twice as mu
 
 _Timed = tuple[float | None, av.AudioFrame]
 _Piece = tuple[float, int, NDArray[np.float32]]
-"""When its stretch begins, how many samples into that it lies, and its mono samples."""
+"""When its stretch begins, how many samples into that it lies, and its (channels, samples)."""
 
 
 class Channel(AudioInput):
@@ -103,9 +103,9 @@ class AudioTrack:
         return float(starts[-1] + last_seconds)
 
     def read(self, start_seconds: float, samples: int, form: AudioInput) -> NDArray[np.float32]:
-        """Return mono float32 (samples,) from a time on. Where the stream has nothing, it is 0."""
+        """Return float32 ([2,] samples) from a time on. Where the stream has nothing, it is 0."""
         rate, (starts, firsts) = form.sample_rate_hz, self._placed
-        waveform = np.zeros(samples, np.float32)
+        waveform = np.zeros((*form.channel_shape, samples), np.float32)
         # Each part is heard only while its own frames are shown.
         takeovers = np.array([*(part.start_seconds for part in self.parts), np.inf])
         edges = ((takeovers - start_seconds) * rate).clip(0, samples).round().astype(int)
@@ -123,9 +123,9 @@ class AudioTrack:
             frames = _mark_breaks(self._decode(range(first + max(0, begin - 1), first + end), stop))
             for stretch_seconds, offset, piece in self._resample(frames, form, start_seconds):
                 at = round((stretch_seconds - start_seconds) * rate) + offset
-                heard = slice(max(at, low), min(at + len(piece), high))
+                heard = slice(max(at, low), min(at + piece.shape[1], high))
                 if heard.start < heard.stop:
-                    waveform[heard] = piece[heard.start - at : heard.stop - at]
+                    waveform[..., heard] = piece[:, heard.start - at : heard.stop - at]
         if not np.isfinite([waveform.min(), waveform.max()]).all():
             raise DecodeError("unreadable", self.name, "its audio holds values that are not finite")
         return waveform
@@ -138,7 +138,7 @@ class AudioTrack:
         for start_seconds, frame in frames:
             if start_seconds is not None:
                 yield from self._finish(stretch)
-                stretch = _Stretch(start_seconds, form, wanted_seconds - start_seconds)
+                stretch = _Stretch(start_seconds, frame, form, wanted_seconds - start_seconds)
             assert stretch is not None
             stretch.pool.write(frame)
             if stretch.pool.samples >= _BATCH_SAMPLES:
@@ -218,7 +218,9 @@ def _mark_breaks(frames: Iterable[tuple[float, av.AudioFrame]]) -> Iterator[_Tim
 class _Stretch:
     """Audio without a break, in one format."""
 
-    def __init__(self, start_seconds: float, form: AudioInput, lead_seconds: float) -> None:
+    def __init__(
+        self, start_seconds: float, first: av.AudioFrame, form: AudioInput, lead_seconds: float
+    ) -> None:
         """`lead_seconds` is how much of its beginning is not wanted."""
         self.pool = av.AudioFifo()
         self.channels_cancel = False
@@ -228,7 +230,9 @@ class _Stretch:
         self._lead_seconds = lead_seconds
         # Without the limit, a mix to floating point is louder than its channels.
         options = {"rematrix_maxval": "1"}
-        self._resampler = av.AudioResampler("flt", "mono", rate, options=options, threads=1)
+        # Mono stays mono and is later copied to both sides, as FFmpeg would make it quieter.
+        layout = "stereo" if form.channels == "stereo" and first.layout.nb_channels > 1 else "mono"
+        self._resampler = av.AudioResampler("flt", layout, rate, options=options, threads=1)
 
     def drain(self, final: bool) -> Iterator[_Piece]:
         if self._lead_seconds > _MARGIN_SECONDS / 2:
@@ -240,7 +244,7 @@ class _Stretch:
         if final:
             frames += self._resampler.resample(None)
         for frame in filter(None, frames):
-            yield self._start_seconds, self._written, _packed_samples(frame)[:, 0]
+            yield self._start_seconds, self._written, _packed_samples(frame).T
             self._written += frame.samples
 
     def _is_mixed_stereo(self, frame: av.AudioFrame) -> bool:
@@ -262,7 +266,7 @@ class _Stretch:
         self._lead_seconds = 0
 
     def _select_channels(self, frame: av.AudioFrame) -> av.AudioFrame:
-        """Leave a known layout for FFmpeg to mix. Channels with no layout count equally."""
+        """Leave a known layout for FFmpeg to mix. With none, all count equally in a mono mix."""
         frame.pts = None
         count = frame.layout.nb_channels
         has_layout = not frame.layout.name.endswith("channels") and count <= 8
@@ -271,8 +275,11 @@ class _Stretch:
             return frame
         converter = av.AudioResampler("flt", threads=1)
         channels = _packed_samples(converter.resample(frame)[0])
-        mono = channels.mean(axis=1) if number is None else channels[:, number % count].copy()
-        selected = av.AudioFrame.from_ndarray(mono[None], "flt", "mono")
+        if self._form.channels == "stereo":
+            selected = av.AudioFrame.from_ndarray(channels[:, :2].reshape(1, -1), "flt", "stereo")
+        else:
+            mono = channels.mean(axis=1) if number is None else channels[:, number % count].copy()
+            selected = av.AudioFrame.from_ndarray(mono[None], "flt", "mono")
         selected.sample_rate = frame.sample_rate
         return selected
 

@@ -84,7 +84,7 @@ def _needs_earlier_gop(ranks: list[int], traits: list[int], position: int, entry
 
 def index_from_timestamps(
     stamps: Sequence[int | None],
-    durations: list[int],
+    durations: Sequence[int],
     traits: list[int],
     hidden: set[int],
     tick: Fraction,
@@ -118,7 +118,7 @@ def index_from_timestamps(
 
 def index_from_survey(
     stamps: Sequence[int | None],
-    durations: list[int],
+    durations: Sequence[int],
     traits: list[int],
     shown: list[int],
     entries: list[int],
@@ -144,7 +144,7 @@ def index_from_survey(
 
 
 def _believed_stamps(
-    stamps: Sequence[int | None], durations: list[int], shown: list[int], guessed: set[int]
+    stamps: Sequence[int | None], durations: Sequence[int], shown: list[int], guessed: set[int]
 ) -> list[int | None]:
     """Drop the guessed stamps, and each lone one that FFmpeg has given to the wrong frame."""
     # A frame's lag is its stamp less the time that all earlier frames last. It seldom changes.
@@ -179,7 +179,7 @@ def _default_step(tick: Fraction) -> int:
 
 
 def _rising_ticks(
-    stamps: list[int | None], durations: list[int], tick: Fraction
+    stamps: list[int | None], durations: Sequence[int], tick: Fraction
 ) -> NDArray[np.float64]:
     """Return when each frame appears, given the frames' stamps in display order.
 

@@ -75,7 +75,7 @@ class PacketStore:
         self._last_stamp: int | None = None
         self.pts: list[int | None] = []
         self.dts: list[int | None] = []
-        self.durations: list[int] = []
+        self.durations = array("q")
         self.offsets = array("q")
         """Where each packet lies in the file, or -1 if that is unknown."""
         self.sizes = array("q")
@@ -92,7 +92,8 @@ class PacketStore:
         if self._clock_wraps:
             dts, pts = self._unwrapped(dts), self._unwrapped(pts)
         self.pts.append(pts)
-        self.dts.append(dts)
+        # Sharing one number object saves megabytes in an hour of audio.
+        self.dts.append(pts if dts == pts else dts)
         self.durations.append(packet.duration or 0)
         offset, size = packet.pos, packet.size
         self.offsets.append(-1 if offset is None else offset)

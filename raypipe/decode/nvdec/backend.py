@@ -13,7 +13,7 @@ from raypipe.decode.nvdec.driver import RefusedError
 from raypipe.decode.nvdec.session import CodedFrame, Session, borrow_session
 from raypipe.decode.nvdec.support import surface_format
 from raypipe.decode.nvdec.surfaces import surface_layout, to_rgb
-from raypipe.decode.plan import DecodePlan, Run, plan_runs
+from raypipe.decode.plan import BLACK, DecodePlan, Run, Target, plan_runs
 from raypipe.errors import cuda_errors_as_gpu_errors
 
 # On a GPU, frames are converted in batches of about this many pixels, to save kernel launches.
@@ -38,23 +38,25 @@ class GpuPixels(NamedTuple):
 
 
 @cuda_errors_as_gpu_errors()
-def decode_frames(plan: DecodePlan, gpu: int, channels_last: bool = False) -> GpuPixels:
-    """Execute a plan into uint8 (T, 3, H, W), or raise `RefusedError` to leave it to the CPU."""
+def decode_frames(plan: DecodePlan, gpu: int, channels_last: bool = False) -> list[GpuPixels]:
+    """Give uint8 (T, 3, H, W) for each output, or raise `RefusedError` to leave it to the CPU."""
     surface = surface_format(plan.track, gpu)
-    if plan.motion_block_pixels:
+    if any(output.motion_block_pixels for output in plan.outputs):
         raise RefusedError("motion vectors come from libavcodec")
-    if not plan.rows:
-        return GpuPixels(torch.zeros(plan.output_shape, dtype=torch.uint8), None)
+    if not plan.targets:
+        return [GpuPixels(torch.zeros(e.shape, dtype=torch.uint8), None) for e in plan.outputs]
     stored = plan.track.stored_shape
     layout = torch.channels_last if channels_last else torch.contiguous_format
     with borrow_session(surface, stored) as session, torch.cuda.stream(session.stream):
-        shape, device = plan.output_shape, session.device
-        out = torch.empty(shape, dtype=torch.uint8, device=device, memory_format=layout)
-        if plan.has_black_rows:
-            out.zero_()
+        arrays = []
+        for output in plan.outputs:
+            shape, device = output.shape, session.device
+            array = torch.empty(shape, dtype=torch.uint8, device=device, memory_format=layout)
+            arrays.append(array.zero_() if BLACK in output.numbers else array)
         with listen_for_damage():
-            _fill(session, plan, out)
-        return GpuPixels(out, session.record_event())
+            _fill(session, plan, arrays)
+        ready = session.record_event()
+        return [GpuPixels(array, ready) for array in arrays]
 
 
 def stream_frames(plan: DecodePlan, gpu: int) -> Generator[tuple[int, GpuPixels], None, None]:
@@ -67,7 +69,7 @@ def stream_frames(plan: DecodePlan, gpu: int) -> Generator[tuple[int, GpuPixels]
             with torch.cuda.stream(session.stream), listen_for_damage():
                 if (found := next(surfaces, None)) is None:
                     return
-                rgb = to_rgb(found[1][None], surface, track, plan.framings[0])[0]
+                rgb = to_rgb(found[1][None], surface, track, plan.outputs[0].framings[0])[0]
             try:
                 yield found[0], GpuPixels(rgb, session.record_event())
             except GeneratorExit:
@@ -75,33 +77,33 @@ def stream_frames(plan: DecodePlan, gpu: int) -> Generator[tuple[int, GpuPixels]
                 return
 
 
-def _fill(session: Session, plan: DecodePlan, out: torch.Tensor) -> None:
-    stored = plan.track.stored_shape
+def _fill(session: Session, plan: DecodePlan, arrays: list[torch.Tensor]) -> None:
+    stored, device = plan.track.stored_shape, session.device
     shape, dtype = surface_layout(session.surface, stored)
-    capacity = max(1, _BATCH_PIXELS[out.device.type] // (stored.height * stored.width))
-    batch = torch.empty((min(capacity, len(plan.rows)), *shape), dtype=dtype, device=out.device)
+    capacity = max(1, _BATCH_PIXELS[device.type] // (stored.height * stored.width))
+    batch = torch.empty((min(capacity, len(plan.targets)), *shape), dtype=dtype, device=device)
     surfaces = _wanted_surfaces(session, plan, retry=True)
     while True:
-        # For each framing: which surfaces of the batch go to which rows of the output.
-        targets: dict[Framing, list[tuple[int, int]]] = {}
+        # For each framing: which surfaces of the batch go to which places.
+        targets: dict[Framing, list[tuple[int, Target]]] = {}
         for at, (position, surface) in enumerate(islice(surfaces, capacity)):
             batch[at] = surface
-            for row in plan.rows[position]:
-                targets.setdefault(plan.framings[row], []).append((at, row))
+            for target in plan.targets[position]:
+                targets.setdefault(target.framing, []).append((at, target))
         if not targets:
             return
         for framing, pairs in targets.items():
             first, last = pairs[0][0], pairs[-1][0]
             rgb = to_rgb(batch[first : last + 1], session.surface, plan.track, framing)
-            for at, row in pairs:
-                out[row] = rgb[at - first]
+            for at, target in pairs:
+                arrays[target.output][target.row] = rgb[at - first]
 
 
 def _wanted_surfaces(
     session: Session, plan: DecodePlan, retry: bool = False
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """Yield (position, surface) once for each wanted frame. The next overwrites the surface."""
-    missing = set(plan.rows)
+    missing = set(plan.targets)
     for run in plan.runs:
         yield from _decode_run(session, plan.track, run, missing)
     # NVIDIA's parser is closed, and a parser may withhold the first frames after an open GOP's key

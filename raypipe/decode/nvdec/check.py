@@ -10,7 +10,7 @@ from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.nvdec import backend
 from raypipe.decode.nvdec.driver import RefusedError
-from raypipe.decode.plan import plan_decode
+from raypipe.decode.plan import OutputArray, plan_decode
 from raypipe.errors import GpuError, cuda_errors_as_gpu_errors
 from raypipe.synthetic import clip_bytes
 
@@ -28,10 +28,12 @@ def compare_decoders(clip: bytes, gpu: int) -> tuple[str, float]:
         track = media.require_video()
         count, framing = len(track.index.positions), Framing(_SHAPE, "crop", track.orientation)
         every = np.empty((count, 3, *_SHAPE), np.uint8)
-        cpu.decode_frames(plan_decode(track, range(count), [framing] * count), every, None)
+        cpu.decode_frames(
+            plan_decode(track, OutputArray.of(range(count), framing)), [every], [None]
+        )
         # Every third frame, so that frames are left out and discarded, as they are in real work.
         numbers = range(1, count, 3)
-        pixels = backend.decode_frames(plan_decode(track, numbers, [framing] * len(numbers)), gpu)
+        (pixels,) = backend.decode_frames(plan_decode(track, OutputArray.of(numbers, framing)), gpu)
     worst = 0.0
     for number, frame in zip(numbers, as_numpy(pixels.hand_over()).astype(np.int16), strict=True):
         levels = np.abs(every - frame).mean(axis=(1, 2, 3))

@@ -37,6 +37,11 @@ class VideoFacts(NamedTuple):
     width: int
     source_height: int
     source_width: int
+    source_fps: float
+    source_frames: int
+    source_duration: float
+    length_is_estimate: bool
+    """Whether only a span of the source was read, so that its length follows from its header."""
     frames_before: int
     """The source's number for the first of `timestamps`."""
     is_counted: bool

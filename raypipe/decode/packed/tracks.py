@@ -101,7 +101,7 @@ class PackedVideo(VideoTrack):
         return Fraction(1)
 
     def scaled_shape(self, framing: Framing, stored: Shape) -> Shape:
-        if framing.output == stored:
+        if framing.output == stored and (framing.short_side or 0) <= min(stored):
             return stored
         # The pack's sides are rounded to even numbers, which would shift a centre crop.
         return framing.scaled_shape(self.native_shape, Fraction(1))

@@ -67,7 +67,8 @@ def pack(job: Job) -> PackReport:
     if job.clip.frames == 0 and job.pack.audio is None:
         raise ConfigError("clip.frames: 0 with pack.audio: none leaves nothing to pack")
     clip = ClipSpec(audio="waveform", **clip_settings_of_pack(job.clip))
-    report = _run(job.model_copy(update={"clip": clip, "split_seconds": None}), is_pack=True)
+    job = job.without_classes().model_copy(update={"clip": clip, "split_seconds": None})
+    report = _run(job, is_pack=True)
     assert isinstance(report, PackReport)
     return report
 

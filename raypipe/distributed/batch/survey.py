@@ -21,7 +21,7 @@ _MIN_TASK_ROWS = 16
 
 def survey(job: Job) -> tuple[Manifest, dict[str, Facts | DecodeError]]:
     """Return a job's manifest, and by path what each of its files holds or why it is broken."""
-    job, manifest, _ = JobInput.load(job, indexer_for(job))
+    job, manifest, _ = JobInput.load(job.without_classes(), indexer_for(job))
     job = job.model_copy(update={"decoder": "cpu", "hybrid": False, "device": "cpu"})
     first_rows = {path: at for at, path in reversed(list(enumerate(manifest.columns["path"])))}
     named = Manifest({name: manifest.columns[name] for name in ("key", "path")})

@@ -1,6 +1,5 @@
 """`stream`: training batches straight from the decoding actors, with nothing written to disk."""
 
-import hashlib
 import math
 import pickle
 import zlib
@@ -14,8 +13,10 @@ from raypipe.distributed.cluster import connect_until_exit
 from raypipe.distributed.indexing import indexer_for
 from raypipe.distributed.ray_private import TrainDataset
 from raypipe.errors import ConfigError
+from raypipe.training.buckets import row_buckets
 from raypipe.training.order import Order
 from raypipe.training.rank import RankBatches, StreamConfig
+from raypipe.training.weights import row_probabilities
 from raypipe.worker.inputs import JobInput
 from raypipe.worker.shared_disk import find_videos
 
@@ -34,6 +35,7 @@ def stream(
     actors_per_rank: int | None = None,
     resources: Mapping[str, float] | None = None,
     scaling: Any = None,
+    weights: str | None = None,
 ) -> "ClipStream":
     """Stream a job's clips, for the `datasets` of a Ray Train trainer. See docs/training.md.
 
@@ -49,6 +51,7 @@ def stream(
         resources: What each actor asks Ray for, anywhere in the cluster, such as {"CPU": 1} or
             {"nvdec": 1}. By default a rank decodes on its own node, and reserves nothing.
         scaling: The trainer's `ScalingConfig`, to learn at once if the whole can never fit.
+        weights: A column's name, or "balanced" to draw each label equally often.
     """
     for name, value in {"batch_size": batch_size, "actors_per_rank": actors_per_rank}.items():
         if value is not None and (not isinstance(value, int) or not 1 <= value <= _MAX_ARGUMENT):
@@ -58,6 +61,15 @@ def stream(
     inputs = JobInput.load(job, indexer_for(job))
     videos = find_videos(inputs.manifest.columns["path"], job.max_failed)
     manifest = inputs.split()
+    order = Order(
+        len(manifest),
+        job.clip.seed,
+        shuffle=shuffle,
+        drop_last=drop_last,
+        batch_size=batch_size,
+        weights=row_probabilities(manifest, weights),
+        buckets=row_buckets(job.clip, manifest, job.timeout_seconds),
+    )
     connect_until_exit(job)
     import ray
 
@@ -67,10 +79,7 @@ def stream(
     actors = _count_actors(job, request, actors_per_rank, scaling)
     # The manifest goes into the object store, as Ray Train copies its datasets between processes.
     packed_manifest = [ray.put(zlib.compress(pickle.dumps(manifest), level=1))]
-    keys = "\0".join(manifest.columns["key"]).encode(errors="surrogateescape")
-    identity = f"{hashlib.sha256(keys).hexdigest()[:16]} seed={job.clip.seed} shuffle={shuffle}"
-    config, seed = StreamConfig(job.clip, job.max_failed, identity), job.clip.seed
-    order = Order(len(manifest), seed, shuffle=shuffle, drop_last=drop_last, batch_size=batch_size)
+    config = StreamConfig(job.clip, job.max_failed, order.identity(manifest.columns["key"]))
     return ClipStream(
         config, order, PoolOptions(inputs.job, packed_manifest, videos, actors, request)
     )

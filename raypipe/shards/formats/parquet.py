@@ -10,24 +10,31 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.manifest import Manifest
-from raypipe.manifest.arrow import field_for, json_columns
-from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN, VALUE_COLUMNS
-from raypipe.shards.records import FORMAT_VERSION, Record, RecordFormat
+from raypipe.manifest.arrow import ARROW_TYPES, field_for, json_columns
+from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN
+from raypipe.shards.records import ARRAY_NAMES, FORMAT_VERSION, Record, RecordFormat
 
 _ROW_GROUP_BYTES = 16 << 20  # what a writer or a reader holds at once
+_OTHER_ARRAYS = b"raypipe.other_arrays"
 
 
 def schema_for(manifest: Manifest, stored_as: RecordFormat) -> pa.Schema:
     """Derive the schema from the whole manifest, so that all shards read as one table."""
-    fields = [field_for(name, column) for name, column in manifest.columns.items()]
-    for name, kind in VALUE_COLUMNS.items():
-        fields.append((name, pa.bool_() if kind is bool else pa.string()))
+    own = stored_as.value_types
+    fields = [field_for(name, cells) for name, cells in manifest.columns.items() if name not in own]
+    fields += [(name, ARROW_TYPES[kind]) for name, kind in own.items()]
     for name in stored_as.array_names:
-        is_jpeg = name == "video" and stored_as.jpeg_quality
-        fields.append((name, pa.list_(pa.binary()) if is_jpeg else pa.binary()))
+        fields.append((name, pa.list_(pa.binary()) if stored_as.is_jpeg(name) else pa.binary()))
     if stored_as.has_transform:
         fields.append((EXTRAS_COLUMN, pa.map_(pa.string(), pa.binary())))
-    return pa.schema(fields, metadata={"raypipe.format_version": str(FORMAT_VERSION)})
+    metadata = {b"raypipe.format_version": str(FORMAT_VERSION)}
+    if others := [name for name in stored_as.array_names if name not in ARRAY_COLUMNS]:
+        metadata[_OTHER_ARRAYS] = json.dumps(others)
+    return pa.schema(fields, metadata=metadata)
+
+
+def _array_names(schema: pa.Schema) -> list[str]:
+    return [*ARRAY_COLUMNS, *json.loads((schema.metadata or {}).get(_OTHER_ARRAYS, "[]"))]
 
 
 def _one_cell(value: Any, kind: pa.DataType) -> pa.Array:
@@ -46,7 +53,8 @@ class Writer:
         self._group: list[pa.RecordBatch] = []
         self._group_bytes = 0
         # Pixels do not compress, and statistics or a dictionary would copy them.
-        small = [name for name in schema.names if name not in ARRAY_COLUMNS]
+        arrays = _array_names(schema)
+        small = [name for name in schema.names if name not in arrays]
         options = {"compression": "none", "use_dictionary": False, "write_statistics": small}
         # pyarrow gets a handle of its own, as it copies all that it passes to a Python file.
         self._sink = pa.OSFile(f"/dev/fd/{file.fileno()}", "wb")
@@ -75,10 +83,10 @@ class Writer:
 
 def read(file: IO[bytes]) -> Iterator[Record]:
     shard = pq.ParquetFile(file, pre_buffer=False)
-    as_json = json_columns(shard.schema_arrow)
+    as_json, arrays = json_columns(shard.schema_arrow), _array_names(shard.schema_arrow)
     for group in range(shard.num_row_groups):
         for row in shard.read_row_group(group, use_threads=False).to_pylist():
-            yield {
+            yield {ARRAY_NAMES: arrays} | {
                 name: json.loads(value) if name in as_json else value
                 for name, value in row.items()
                 if value is not None

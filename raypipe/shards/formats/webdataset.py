@@ -8,8 +8,8 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN
-from raypipe.shards.records import Record
+from raypipe.sample import EXTRAS_COLUMN
+from raypipe.shards.records import ARRAY_NAMES, Record
 
 _EXTRA = "extra."
 
@@ -20,14 +20,15 @@ def as_text(value: Any) -> str:
 
 
 def _members(record: Record) -> Iterator[tuple[str, bytes]]:
-    values = {name: value for name, value in record.items() if name not in ARRAY_COLUMNS}
+    values = dict(record)
+    arrays = {name: values.pop(name) for name in values.pop(ARRAY_NAMES)}
     extras = values.pop(EXTRAS_COLUMN, ())
     yield "json", json.dumps(values, default=as_text, sort_keys=True).encode()
-    for name in filter(record.__contains__, ARRAY_COLUMNS):
-        if isinstance(record[name], list):
-            yield from ((f"{name}.{at:05d}.jpg", data) for at, data in enumerate(record[name]))
+    for name, array in arrays.items():
+        if isinstance(array, list):
+            yield from ((f"{name}.{at:05d}.jpg", data) for at, data in enumerate(array))
         else:
-            yield f"{name}.npy", record[name]
+            yield f"{name}.npy", array
     yield from ((f"{_EXTRA}{name}", data) for name, data in extras)
 
 
@@ -51,6 +52,7 @@ def read(file: IO[bytes]) -> Iterator[Record]:
     with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
         for _, members in itertools.groupby(tar, lambda member: member.name.partition(".")[0]):
             record: Record = {}
+            arrays: dict[str, Any] = {}
             for member in members:
                 suffix = member.name.partition(".")[2]
                 contents = tar.extractfile(member)
@@ -61,7 +63,7 @@ def read(file: IO[bytes]) -> Iterator[Record]:
                     extra = suffix.removeprefix(_EXTRA), contents.read()
                     record.setdefault(EXTRAS_COLUMN, []).append(extra)
                 elif suffix.endswith(".jpg"):
-                    record.setdefault("video", []).append(contents.read())
+                    arrays.setdefault(suffix.partition(".")[0], []).append(contents.read())
                 else:
-                    record[suffix.removesuffix(".npy")] = contents.read()
-            yield record
+                    arrays[suffix.removesuffix(".npy")] = contents.read()
+            yield record | arrays | {ARRAY_NAMES: list(arrays)}

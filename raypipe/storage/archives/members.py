@@ -45,6 +45,8 @@ class Member(NamedTuple):
     entry: Entry
     parts: tuple[Part, ...] = ()
     """In a tar.gz, the parts that hold it."""
+    source_shape: tuple[int, int] | None = None
+    """In a pack, the height and width of the video that it was made from."""
 
     @property
     def file(self) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 from raypipe import ClipLoader, ClipSpec
 from tests.support.jobs import helper, raypipe, write_manifest
+from tests.support.media import Clip, Video
 from tests.support.media.pan import write_pan
 
 pytestmark = pytest.mark.ray
@@ -87,3 +88,13 @@ def test_nvdec_beside_a_slow_trainer_that_holds_the_whole_node(standin, awkward,
 def test_a_dropped_iterator_ends_its_actors(awkward, tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 9)
     assert raypipe(manifest, program=("-m", "tests.programs.drop_a_stream")).answers == ["1", "0"]
+
+
+def test_buckets_weights_and_classes_are_the_same_as_in_a_data_loader(make_clip, tmp_path):
+    wide, tall = (
+        make_clip(Clip("a.mp4", video=Video(clockwise=turn), audio=None)) for turn in (0, 90)
+    )
+    rows = [{"path": wide, "label": "wide"}] * 10 + [{"path": tall, "label": "tall"}] * 2
+    manifest = write_manifest(tmp_path / "m.jsonl", rows)
+    answers = raypipe(manifest, program=helper("buckets")).answers
+    assert answers == ["True", "True", "({0}, (16, 24)) ({1}, (24, 16))"]

@@ -1,0 +1,301 @@
+"""`View`: which frames of a clip to take, at what size, and what to do to them."""
+
+import importlib.util
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from raypipe.config.augment import Augment
+from raypipe.config.base import (
+    MAX_SIDE_PIXELS,
+    Count,
+    Fit,
+    Interpolation,
+    Positive,
+    PositiveCount,
+    Settings,
+    Size,
+    empty_is_default,
+    means_none,
+    parse_size,
+    suggestion,
+)
+from raypipe.config.plugins import Plugin, find_callable, name_of
+from raypipe.limits import MAX_FRAME_PIXELS, MAX_SAMPLE_FRAMES
+
+SamplerName = Literal[
+    "uniform", "fps", "linspace", "segments", "window", "random_frame", "times", "indices"
+]
+SAMPLING_SETTINGS = (
+    *("sampler", "frames", "fps", "stride", "position", "windows", "align_to_stride"),
+    *("min_frames", "max_frames", "frame_count", "tolerance_seconds"),
+)
+_DEFAULT_FRAMES = {"uniform": 16, "linspace": 16, "segments": 16, "window": 16, "random_frame": 1}
+_PIXEL_BUDGET = ("min_pixels", "max_pixels", "size_multiple")
+_MAX_BUCKETS = 1000
+
+Side = Annotated[PositiveCount, Field(le=MAX_SIDE_PIXELS)]
+Pixels = Annotated[PositiveCount, Field(le=MAX_FRAME_PIXELS)]
+FrameCount = Annotated[PositiveCount, Field(le=MAX_SAMPLE_FRAMES)]
+
+
+def _parse_count_rule(rule: object) -> tuple[int, int]:
+    """Return (step, remainder) for "even", "odd", "4k" or "4k+1"."""
+    text = str(rule).lower().replace(" ", "")
+    text = {"even": "2k", "odd": "2k+1"}.get(text, text)
+    found = re.fullmatch(r"([1-9]\d{0,3})[kn](?:\+(\d{1,4}))?", text)
+    if not found or int(found[2] or 0) >= int(found[1]):
+        raise ValueError(f"should be even, odd or a rule such as 4k+1, not {rule!r:.100}")
+    return int(found[1]), int(found[2] or 0)
+
+
+def _parse_buckets(buckets: Any) -> Any:
+    if buckets is None:
+        return None
+    is_list = isinstance(buckets, list | tuple) and 1 <= len(buckets) <= _MAX_BUCKETS
+    sizes = [parse_size(each) for each in buckets] if is_list else [None]
+    # [256, 448] could be one bucket or two squares.
+    if None in sizes or all(isinstance(each, int) for each in buckets):
+        example = "[[256, 448], [336, 336]]"
+        raise ValueError(f"should list up to {_MAX_BUCKETS:,} sizes, as {example} does")
+    return [(each, each) if isinstance(each, int) else each for each in sizes]
+
+
+def _one_or_three(crops: int) -> int:
+    if crops not in (1, 3):
+        raise ValueError(f"should be 1 or 3, not {crops}")
+    return crops
+
+
+class View(Settings):
+    """The settings for one array of frames. A `ClipSpec` has them all, and may name several views.
+
+    docs/settings.md describes each setting.
+    """
+
+    sampler: SamplerName | Callable[..., Any] = "uniform"
+    """A name, or a function from (timeline, generator) to frame numbers, or "module:function"."""
+    frames: Count | None = 16
+    """0 for audio only. With `fps`, `times`, `indices` or a function: as many as there are."""
+    fps: Annotated[Positive, Field(ge=1e-9, le=1e9)] | None = None
+    min_frames: FrameCount | None = None
+    max_frames: FrameCount | None = None
+    """If `fps` would give more, this many are spread over the whole clip."""
+    frame_count: str | None = None
+    """A rule such as "even" or "4k+1", to which the number of frames is rounded down."""
+    stride: PositiveCount | None = None
+    position: Literal["random", "center"] = "random"
+    windows: PositiveCount = 1
+    align_to_stride: bool = False
+    """Start windows only at multiples of the stride, as VideoMAE's evaluation does."""
+    pad: Literal["repeat", "loop", "black", "error"] = "repeat"
+    tolerance_seconds: Annotated[float, Field(ge=0)] = 0.0
+    """How far a sample may move to reach a frame that is cheaper to decode."""
+    size: Annotated[Size, BeforeValidator(parse_size)] = 224
+    fit: Fit = "crop"
+    short_side: Side | None = None
+    """Scale the short side to this. If there is a `size`, that is then cropped from the result."""
+    min_pixels: Pixels | None = None
+    max_pixels: Pixels | None = None
+    """Scale a frame with more pixels down to at most this many, and keep its aspect."""
+    size_multiple: Side | None = None
+    """Round both sides to multiples of this."""
+    buckets: Annotated[tuple[tuple[int, int], ...] | None, BeforeValidator(_parse_buckets)] = None
+    """Sizes, as (height, width). Each video gets the one that is nearest to its own aspect."""
+    interpolation: Interpolation = "bilinear"
+    crops: Annotated[PositiveCount, AfterValidator(_one_or_three)] = 1
+    """3 takes each window from the start, the centre and the end of the long side."""
+    crop_rounding: Literal["even", "down"] = "even"
+    """How a centre crop's offset of half a pixel is rounded: as in torchvision, or transformers."""
+    augment: Annotated[Augment, BeforeValidator(empty_is_default)] = Augment()
+    video_transform: Plugin | None = None
+    """Takes and gives a clip's `video`."""
+    motion_vectors: bool = False
+    motion_block_pixels: PositiveCount = 16
+    flow: Literal["dis"] | Callable[..., Any] | None = None
+    flow_to: Literal["next_sample", "next_frame"] = "next_sample"
+
+    @property
+    def clips(self) -> int:
+        """The length of the arrays' first axis, which is left out if it is 1."""
+        return self.windows * self.crops
+
+    @property
+    def count_rule(self) -> tuple[int, int]:
+        """The number of frames is step * k + remainder, for this (step, remainder)."""
+        return _parse_count_rule(self.frame_count) if self.frame_count else (1, 0)
+
+    @property
+    def has_pixel_budget(self) -> bool:
+        return any(getattr(self, name) for name in _PIXEL_BUDGET)
+
+    @property
+    def grows_with_length(self) -> bool:
+        """Whether a longer video gives more frames, without a limit."""
+        return self.sampler == "fps" and self.frames is None and self.max_frames is None
+
+    @property
+    def bytes_per_pixel(self) -> int:
+        """The bytes that one pixel of one frame takes, with its flow and confidence."""
+        return 3 * self.augment.bytes_per_value + (12 if self.flow else 0)
+
+    def _without_user_code(self) -> Self:
+        names = ("sampler", "video_transform", "flow")
+        changes: dict[str, Any] = {name: None for name in names if callable(getattr(self, name))}
+        if callable(self.sampler):
+            changes |= {"sampler": "uniform", "frames": self.frames or 1}
+        return self.model_copy(update=changes) if changes else self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_dependent_defaults(cls, values: Any) -> Any:
+        return with_dependent_defaults(values) if isinstance(values, dict) else values
+
+    @field_validator("sampler", mode="before")
+    @classmethod
+    def _find_sampler(cls, sampler: Any) -> Any:
+        if callable(sampler) or sampler in get_args(SamplerName):
+            return sampler
+        if ":" not in str(sampler):
+            hint = suggestion(str(sampler), get_args(SamplerName))
+            raise ValueError(f"unknown sampler {sampler!r}; {hint}")
+        return find_callable(sampler)
+
+    @field_validator("frame_count", mode="before")
+    @classmethod
+    def _check_count_rule(cls, rule: Any) -> Any:
+        if rule is not None:
+            _parse_count_rule(rule)
+        return rule
+
+    @field_validator("flow", mode="before")
+    @classmethod
+    def _find_flow(cls, flow: Any) -> Any:
+        if means_none(flow):
+            return None
+        if isinstance(flow, str) and flow != "dis" and ":" not in flow:
+            raise ValueError(f"should be 'dis', a model or 'module:name', not {flow!r}")
+        if flow == "dis" and not importlib.util.find_spec("cv2"):
+            raise ValueError("'dis' needs OpenCV: pip install opencv-python-headless")
+        return flow if flow == "dis" else find_callable(flow)
+
+    @field_serializer("sampler", "flow", when_used="json-unless-none")
+    def _name_callable(self, value: Any) -> str:
+        return name_of(value)
+
+    def _check_sampling(self) -> None:
+        if self.sampler == "fps" and self.fps is None:
+            raise ValueError("the fps sampler needs fps")
+        if self.fps is not None and self.sampler not in ("fps", "window", "linspace"):
+            raise ValueError("fps goes with the fps or window sampler, or with linspace")
+        if self.sampler == "linspace" and self.fps is not None and self.frames is not None:
+            raise ValueError("linspace takes frames or fps, not both")
+        if (self.stride is not None or self.windows > 1) and self.sampler != "window":
+            raise ValueError("stride and windows go with the window sampler")
+        if self.stride is not None and self.fps is not None:
+            raise ValueError("a window has a stride or an fps, not both")
+        if self.align_to_stride and (self.stride is None or self.tolerance_seconds):
+            raise ValueError("align_to_stride needs a stride, and takes no tolerance_seconds")
+        if self.sampler == "random_frame" and self.frames != 1:
+            raise ValueError("random_frame takes one frame; use segments for more")
+        if self.flow and self.flow_to == "next_sample" and self.frames == 1:
+            raise ValueError("flow between samples needs two frames; or set flow_to to next_frame")
+
+    def _check_length(self) -> None:
+        follows_length = self.fps is not None and self.frames is None
+        for name in ("min_frames", "max_frames"):
+            if getattr(self, name) and not follows_length:
+                raise ValueError(f"{name} limits what fps gives, so it needs fps and no frames")
+        step, remainder = self.count_rule
+        if self.frame_count and not follows_length:
+            if self.frames is None:
+                raise ValueError("frame_count needs fps")
+            if self.frames % step != remainder:
+                raise ValueError(f"frames={self.frames} breaks frame_count={self.frame_count!r}")
+        least, most = self.min_frames or 1, self.max_frames or MAX_SAMPLE_FRAMES
+        if least > most:
+            raise ValueError("min_frames is above max_frames")
+        if least + (remainder - least) % step > most:
+            raise ValueError(f"frame_count={self.frame_count!r} allows no count up to max_frames")
+
+    def _check_size(self) -> None:
+        budget = [name for name in _PIXEL_BUDGET if getattr(self, name)]
+        if self.buckets and (self.size is not None or self.short_side or budget):
+            other = "size" if self.size is not None else (*budget, "short_side")[0]
+            raise ValueError(f"buckets set the size, so they take no {other}")
+        if budget and self.size is not None:
+            raise ValueError(f"{budget[0]} chooses the size, so it needs size=None")
+        if (self.min_pixels or 0) > (most := self.max_pixels or MAX_FRAME_PIXELS):
+            raise ValueError("min_pixels is above max_pixels")
+        if (self.size_multiple or 1) ** 2 > most:
+            raise ValueError("max_pixels is less than one square of size_multiple")
+        if self.short_side and self.size is not None:
+            if self.fit == "stretch":
+                raise ValueError("short_side keeps the aspect, so it cannot go with fit='stretch'")
+            if self.short_side < (self.size if isinstance(self.size, int) else min(self.size)):
+                raise ValueError(
+                    "short_side is too small to crop size from; raise it, or size=None"
+                )
+
+    def _check_crops(self) -> None:
+        augment, has_size = self.augment, self.size is not None or self.buckets
+        if augment.crops and not has_size:
+            raise ValueError("a random crop needs a size")
+        has_own_zoom = augment.random_crop and augment.random_crop.short_side
+        if self.short_side and (augment.random_resized_crop or has_own_zoom):
+            raise ValueError("the random crop chooses its own scale, so it takes no short_side")
+        if self.crops > 1 and (not has_size or self.fit == "stretch"):
+            raise ValueError("crops=3 needs a size, and fit='crop'")
+        if self.crops > 1 and augment.moves_pixels:
+            raise ValueError("crops=3 are fixed, so they take no random crop and no flip")
+
+    def _check(self) -> None:
+        """Refuse the settings that contradict each other, or that would have no effect."""
+        self._check_sampling()
+        self._check_length()
+        self._check_size()
+        self._check_crops()
+
+
+def with_dependent_defaults(values: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the defaults that depend on other settings."""
+    has_rate = values.get("fps") is not None
+    sampler = values.get("sampler", "fps" if has_rate else "uniform")
+    filled = {**values, "sampler": sampler}
+    if filled.get("frames") is None:
+        follows_length = not isinstance(sampler, str) or (sampler == "linspace" and has_rate)
+        filled["frames"] = None if follows_length else _DEFAULT_FRAMES.get(sampler)
+    if any(values.get(name) for name in ("buckets", *_PIXEL_BUDGET)):
+        filled.setdefault("size", None)
+    return filled
+
+
+class NamedView(View):
+    """One of a `ClipSpec`'s `views`. Its random draws are its own, unless it shares another's."""
+
+    same_frames_as: str | None = None
+    """An earlier view, whose frames this one shows too."""
+    every_nth_frame: PositiveCount = 1
+    """Keep only every nth of those frames, as SlowFast's slow pathway does."""
+    same_crop_as: str | None = None
+    """An earlier view, whose random crop and flip this one has too."""
+
+    @model_validator(mode="after")
+    def _check_view(self) -> Self:
+        self._check()
+        if self.frames == 0:
+            raise ValueError("a view needs frames")
+        if self.augment.time_mask or self.augment.frequency_mask:
+            raise ValueError("a view has no audio to mask; put the masks in the clip's own augment")
+        if self.every_nth_frame > 1 and not self.same_frames_as:
+            raise ValueError("every_nth_frame needs same_frames_as")
+        return self

@@ -1,0 +1,78 @@
+"""Turns labels into class numbers, by one stated list."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from raypipe.config.base import suggestion
+from raypipe.manifest.table import ManifestProblem
+from raypipe.storage.text import decode_text
+
+_MAX_LISTED = 20
+
+
+def parse_classes(data: bytes) -> list[str]:
+    """Read a file with one name on each line, or a JSON list of names."""
+    try:
+        text = decode_text(data, None, "save it as UTF-8").strip()
+        is_json = text.startswith(("[", "{")) and text.endswith(("]", "}")) and '"' in text
+        names = json.loads(text) if is_json else text.split("\n")
+    except (ValueError, RecursionError) as error:
+        raise ManifestProblem(str(error)) from None
+    if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
+        raise ManifestProblem("it should be a list of names, or have one name on each line")
+    return [str(name).strip() for name in names]
+
+
+def class_name(label: Any) -> str:
+    """Return the text by which a label is looked up, which no file format changes.
+
+    A CSV file gives 7 where JSON may give "7" or "007", and Parquet 7.0.
+    """
+    text = str(int(label) if isinstance(label, float) and label.is_integer() else label).strip()
+    return (text.lstrip("0") or "0") if text.isdecimal() else text
+
+
+class ClassList:
+    """The names of the classes, in the order of their numbers."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = list(names)
+        self._numbers: dict[str, int] = {}
+        for number, name in enumerate(map(class_name, names)):
+            if not name or name in self._numbers:
+                problem = f"repeats {name!r:.100}" if name else "is empty"
+                raise ManifestProblem(f"entry {number + 1} {problem}")
+            self._numbers[name] = number
+        # Lists such as MMAction2's hold the numbers already, unless the names are numbers too.
+        if not any(name.isdecimal() for name in self._numbers):
+            self._numbers |= {str(number): number for number in range(len(names))}
+
+    def columns(self, keys: Sequence[str], labels: Sequence[Any]) -> dict[str, list[Any]]:
+        """Return `label` and `label_name`. If any row has several labels, all rows get lists."""
+        found = [self._number(key, label) for key, label in zip(keys, labels, strict=True)]
+        if not any(isinstance(each, list) for each in found):
+            return {"label": found, "label_name": [self._names[each] for each in found]}
+        lists = [each if isinstance(each, list) else [each] for each in found]
+        return {"label": lists, "label_name": [[self._names[at] for at in each] for each in lists]}
+
+    def _number(self, key: str, label: Any) -> Any:
+        if label is None:
+            raise ManifestProblem(f"row {key} has no label, and read.classes needs one")
+        if isinstance(label, list | tuple):
+            return [self._one_number(key, each) for each in label]
+        if (name := class_name(label)) not in self._numbers and "," in name:
+            parts = [class_name(part) for part in name.split(",")]  # as in AudioSet's lists
+            if all(part in self._numbers for part in parts):
+                return [self._numbers[part] for part in parts]
+        return self._one_number(key, label)
+
+    def _one_number(self, key: str, label: Any) -> int:
+        if (name := class_name(label)) in self._numbers:
+            return self._numbers[name]
+        hint = suggestion(name, self._names)
+        if hint.startswith("choose") and len(self._names) > _MAX_LISTED:
+            hint = (
+                f"it has {len(self._names):,} names, of which the first is {self._names[0]!r:.100}"
+            )
+        raise ManifestProblem(f"row {key}: the label {name!r:.100} is not in read.classes; {hint}")

@@ -1,0 +1,96 @@
+"""`ClipSampler`: the order of `stream`, for a DataLoader."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch.distributed
+from torch.utils.data import Sampler
+
+from raypipe.manifest import Manifest
+from raypipe.manifest.table import Table
+from raypipe.training.buckets import row_buckets
+from raypipe.training.dataset import ClipDataset
+from raypipe.training.order import Draw, Order, Position, whole_number
+from raypipe.training.weights import row_probabilities
+
+
+class ClipSampler(Sampler[list[Draw]]):
+    """A DataLoader's `batch_sampler`, with buckets, weights, equal steps and exact resuming.
+
+    Every rank gets the same number of batches, all of `batch_size`. Padding is not `ok`. If the
+    dataset's spec has `buckets`, each batch has one size.
+
+    Args:
+        dataset: The dataset that the DataLoader is given too.
+        batch_size: The clips in each rank's batch.
+        shuffle: Whether each epoch has an order of its own.
+        drop_last: Whether to drop each bucket's last, incomplete step instead of padding it.
+        weights: A column's name, or "balanced" to draw each label equally often.
+        rank: The default is this process's in `torch.distributed`, or else 0.
+        world_size: The default is that of `torch.distributed`, or else 1.
+    """
+
+    def __init__(
+        self,
+        dataset: ClipDataset,
+        batch_size: int = 32,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        weights: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if is_distributed else 1
+        if rank is None:
+            rank = torch.distributed.get_rank() if is_distributed else 0
+        world_size = whole_number("world_size", world_size, at_least=1)
+        records = ((number, dataset.row(number)) for number in range(len(dataset)))
+        manifest = Manifest({"key": [], "path": []} | Table.from_records(records).columns)
+        self._order = Order(
+            len(manifest),
+            dataset.spec.seed,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            batch_size=whole_number("batch_size", batch_size, at_least=1, at_most=1_000_000),
+            rank=whole_number("rank", rank, at_most=world_size - 1),
+            world_size=world_size,
+            weights=row_probabilities(manifest, weights),
+            buckets=row_buckets(dataset.spec, manifest) if manifest else None,
+        )
+        self._identity = self._order.identity([str(key) for key in manifest.columns["key"]])
+        self._start = Position(0)
+
+    def __len__(self) -> int:
+        """The batches of the next pass, the same on every rank."""
+        return self._order.count_steps(self._start)
+
+    def __iter__(self) -> Iterator[list[Draw]]:
+        return (batch.draws for batch in self._order.rest_of_epoch(self._start))
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that a pass gives."""
+        return self._start.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order and the random draws. The epoch of a loaded state keeps its position."""
+        if (epoch := whole_number("the epoch", epoch)) != self.epoch:
+            self._start = Position(epoch)
+
+    def state_dict(self, batches: int) -> dict[str, Any]:
+        """Return the position after so many batches of this pass, as JSON values.
+
+        The loop has to count them, as a DataLoader takes batches from its sampler ahead of time.
+        """
+        position, count = self._start, whole_number("batches", batches, at_most=len(self))
+        for batch in itertools.islice(self._order.rest_of_epoch(self._start), count):
+            position = batch.after
+        return self._order.state_at(position, self._identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Begin the next pass at a saved position, even with other ranks or another batch size."""
+        self._start = self._order.position_of(state, self._identity)

@@ -1,0 +1,53 @@
+"""How likely each row is to be drawn."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raypipe.config.base import suggestion
+from raypipe.errors import ConfigError
+from raypipe.manifest import Manifest
+from raypipe.manifest.classes import class_name
+
+
+def row_probabilities(manifest: Manifest, weights: str | None) -> NDArray[np.float64] | None:
+    """Return probabilities that sum to 1, from a column's name or "balanced". None gives None."""
+    if weights is None:
+        return None
+    column = "label" if weights == "balanced" else weights
+    if not isinstance(column, str):
+        raise ConfigError(f"weights should be a column's name or 'balanced', not {weights!r:.100}")
+    if column not in manifest.columns:
+        hint = suggestion(column, [*manifest.columns, "balanced"])
+        raise ConfigError(f"weights: the manifest has no column {column!r}; {hint}")
+    keys, cells = manifest.columns["key"], manifest.columns[column]
+    if None in cells:
+        raise ConfigError(f"weights: row {keys[cells.index(None)]} has no {column}")
+    values = np.array(
+        _balanced(cells) if weights == "balanced" else list(map(_weight, keys, cells))
+    )
+    if not values.any():
+        raise ConfigError("weights: they are all 0")
+    values /= values.max()  # Their sum could overflow.
+    probabilities: NDArray[np.float64] = values / values.sum()
+    return probabilities
+
+
+def _balanced(labels: list[Any]) -> list[float]:
+    """Give each class the same total. A row with several labels has the sum of their weights."""
+    lists = [label if isinstance(label, list | tuple) else [label] for label in labels]
+    counts = Counter(class_name(name) for each in lists for name in each)
+    return [math.fsum(1 / counts[class_name(name)] for name in each) for each in lists]
+
+
+def _weight(key: str, cell: Any) -> float:
+    try:
+        weight = float(cell)
+    except (TypeError, ValueError, OverflowError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise ConfigError(f"weights: row {key} has {cell!r:.100}, which is not a number from 0 up")
+    return weight
