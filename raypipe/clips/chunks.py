@@ -1,8 +1,10 @@
 """Cuts long videos into chunks, each a row of its own. docs/long-videos.md gives the rules."""
 
+import functools
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from fractions import Fraction
 from typing import Literal
 
 from raypipe.audio import features_for
@@ -12,6 +14,7 @@ from raypipe.config import ClipSpec
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.seeking import has_table, stated_seconds
 from raypipe.decode.demux.source import Source
+from raypipe.errors import ConfigError
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.keys import make_unique
 from raypipe.sample import Row, rename_reserved
@@ -42,8 +45,20 @@ def chunk_seconds(
         seconds = max(1, math.floor(seconds))
     if seconds is None or not rates:
         return seconds
-    # A chunk holds a whole number of frames, so that the rate runs on from one to the next.
-    return max(1, math.floor(seconds * min(rates) + 1e-9)) / min(rates)
+    # A chunk holds a whole number of each view's frames, so that its rate runs on into the next.
+    rate = functools.reduce(_common_rate, rates)
+    if len(rates) > 1 and seconds * rate < 1:
+        if setting == "auto":
+            return None
+        needed = f"the views' rates fall in step only every {1 / rate:g} s"
+        raise ConfigError(f"split_seconds of {seconds:g} is too short, as {needed}")
+    return max(1, math.floor(seconds * rate + 1e-9)) / rate
+
+
+def _common_rate(first: float, second: float) -> float:
+    """Return the highest rate of which both are whole multiples."""
+    a, b = (Fraction(each).limit_denominator(10**9) for each in (first, second))
+    return math.gcd(a.numerator, b.numerator) / math.lcm(a.denominator, b.denominator)
 
 
 def count_chunks(spec: ClipSpec, row: Row, seconds: float, is_auto: bool) -> int:

@@ -1,6 +1,7 @@
 """Opens a row's file as its spec needs it, and keeps one that is costly to open again."""
 
 import math
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -15,6 +16,8 @@ from raypipe.decode.demux.video_track import DecoderOptions
 from raypipe.decode.packed.media import PackedMedia
 from raypipe.decode.packed.table import ClipTable
 from raypipe.sample import Row
+from raypipe.storage.archives.members import PackedMember
+from raypipe.storage.places import VideoPath
 from raypipe.transforms.sizes import largest_zoomed_side
 
 Media = MediaFile | PackedMedia
@@ -38,12 +41,19 @@ def open_packed(spec: ClipSpec, row: Row, source: Source) -> PackedMedia | None:
         stack.callback(source.close)
         table = ClipTable.read(source)
         # Taken out of its pack, and so without its row's span, it is an ordinary short video.
-        if table and table.source.span and not has_span(row):
+        if table and table.source.span and not has_span(row) and not _is_in_pack(row["path"]):
             table = None
         if table:
             check_pack(spec, row, table, source.name)
         stack.pop_all()
     return PackedMedia(source, table, audio=spec.audio is not None) if table else None
+
+
+def _is_in_pack(path: str) -> bool:
+    """Whether a path is one that a pack's rows have, perhaps copied as plain text."""
+    if isinstance(path, VideoPath):
+        return isinstance(path.place, PackedMember)
+    return re.search(r"/shard-\d+\.tar(\?.*)?::", path) is not None
 
 
 class FileCache:

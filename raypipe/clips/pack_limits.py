@@ -62,10 +62,15 @@ def pack_warnings(
     """Return, by topic, where this sample has less detail than the source would have given."""
     warnings, settings = {}, table.settings
     video, views = table.video, spec.all_views.values()
-    if spec.metadata and views and video and video.length_is_estimate:
+    if spec.metadata and table.source.estimated_seconds:
         warnings["pack length"] = (
-            "source_frames and source_duration are estimates, as only spans of the source were "
-            "read; to have them counted, pack with clip.metadata: true"
+            "source_fps, source_frames and source_duration are estimates, as only spans of the "
+            "source were read; to have them counted, pack with clip.metadata: true"
+        )
+    if spec.count_frames and video and not video.is_counted:
+        warnings["pack frames"] = (
+            "frame_indices follow from the frame rate, as the pack was made without "
+            "clip.count_frames; to have them counted, pack with it"
         )
     if video and any(_asks_for_more_pixels(view, video) for view in views):
         warnings["pack size"] = (

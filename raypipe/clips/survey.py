@@ -52,7 +52,8 @@ def video_facts(track: VideoTrack) -> Facts:
 def source_metadata(media: MediaFile | PackedMedia, with_video: bool) -> Facts:
     """Return what `ClipSpec.metadata` adds about the file that a sample comes from."""
     if not with_video:
-        return {"source_duration": media.audio_seconds() or media.video_seconds}
+        estimate = media.table.source.estimated_seconds if isinstance(media, PackedMedia) else None
+        return {"source_duration": estimate or media.audio_seconds() or media.video_seconds}
     if isinstance(media, PackedMedia):
         return {name: getattr(media.table.video, name) for name in METADATA_COLUMNS}
     facts = video_facts(media.require_video())

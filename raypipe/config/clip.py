@@ -10,11 +10,27 @@ from raypipe.config.audio import AudioSetting, Waveform, parse_audio, preset_nam
 from raypipe.config.augment import AUDIO_AUGMENTS, Augment
 from raypipe.config.base import Count, suggestion
 from raypipe.config.plugins import Plugin
-from raypipe.config.view import SAMPLING_SETTINGS, NamedView, View, with_dependent_defaults
+from raypipe.config.view import (
+    PIXEL_BUDGET,
+    SAMPLING_SETTINGS,
+    NamedView,
+    View,
+    with_dependent_defaults,
+)
 from raypipe.limits import MAX_SAMPLE_FRAMES
 from raypipe.sample import METADATA_COLUMNS, VALUE_COLUMNS, view_key
 
 _MAX_VIEWS = 64
+# If a view has one of these settings, it does not take the clip's that would contradict it.
+_REPLACES = {
+    "sampler": tuple(set(SAMPLING_SETTINGS) - {"frames", "position", "tolerance_seconds"}),
+    "same_frames_as": SAMPLING_SETTINGS,
+    "fps": ("stride",),
+    "stride": ("fps",),
+    "size": ("buckets", *PIXEL_BUDGET),
+    "buckets": ("size", "short_side", *PIXEL_BUDGET),
+    **dict.fromkeys(PIXEL_BUDGET, ("size", "buckets")),
+}
 _CROP_SETTINGS = {"random_resized_crop", "random_crop", "flip"}
 
 
@@ -137,6 +153,7 @@ class ClipSpec(View):
             raise ValueError("frames=0 reads no video, so it takes no views")
         else:
             _check_views(self.views)
+            _check_each_setting_is_used(self, self.views)
         if self.audio_view is not None and self.audio_view not in (self.views or ()):
             raise ValueError(f"audio_view: there is no view {self.audio_view!r}")
         if len(set(self.array_names)) < len(self.array_names):
@@ -186,9 +203,11 @@ def _with_inherited_settings(views: dict[Any, Any], clip: dict[str, Any]) -> dic
         if own is not None and not isinstance(own, dict):  # It is complete, or no view at all.
             filled[name] = own
             continue
-        own, base = own or {}, inherited
-        if "sampler" in own or own.get("same_frames_as"):
-            base = {key: value for key, value in base.items() if key not in SAMPLING_SETTINGS}
+        own = own or {}
+        replaced = {
+            other for key in own if own[key] is not None for other in _REPLACES.get(key, ())
+        }
+        base = {key: value for key, value in inherited.items() if key not in replaced}
         if (source := filled.get(str(own.get("same_frames_as")))) is not None:
             shared = (*SAMPLING_SETTINGS, "pad")
             base = base | {key: value for key, value in dict(source).items() if key in shared}
@@ -215,6 +234,19 @@ def _check_views(views: dict[str, NamedView]) -> None:
         earlier[name] = view
 
 
+def _check_each_setting_is_used(clip: ClipSpec, views: dict[str, NamedView]) -> None:
+    """Refuse a setting of the clip, such as the command's --size, that every view replaces."""
+    skipped = {"augment": AUDIO_AUGMENTS}
+    plain, own, *of_views = (e.model_dump(exclude=skipped) for e in (View(), clip, *views.values()))
+    implied = with_dependent_defaults({"fps": clip.fps})["sampler"]
+    for name in View.model_fields:
+        is_default = own[name] in (None, plain[name]) or (name, own[name]) == ("sampler", implied)
+        if name == "frames" and clip.sampler == "random_frame":
+            continue
+        if not is_default and all(view[name] != own[name] for view in of_views):
+            raise ValueError(f"{name} has no effect, as no view takes it; set it in the views")
+
+
 def _check_same_frames(name: str, view: NamedView, source: NamedView) -> None:
     for setting in (*SAMPLING_SETTINGS, "pad"):
         if getattr(view, setting) != getattr(source, setting):
@@ -225,6 +257,7 @@ def _check_same_frames(name: str, view: NamedView, source: NamedView) -> None:
 
 def _check_same_crop(name: str, view: NamedView, source: NamedView) -> None:
     own, others = (each.augment.model_dump(include=_CROP_SETTINGS) for each in (view, source))
-    if not source.augment.moves_pixels or own != others or view.windows != source.windows:
-        needs = "the same random crop, flip and windows"
+    is_alike = (own, view.windows, view.short_side) == (others, source.windows, source.short_side)
+    if not (source.augment.moves_pixels and is_alike):
+        needs = "the same random crop, flip, short_side and windows"
         raise ValueError(f"views.{name}.same_crop_as needs both views to have {needs}")

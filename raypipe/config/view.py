@@ -40,7 +40,7 @@ SAMPLING_SETTINGS = (
     *("min_frames", "max_frames", "frame_count", "tolerance_seconds"),
 )
 _DEFAULT_FRAMES = {"uniform": 16, "linspace": 16, "segments": 16, "window": 16, "random_frame": 1}
-_PIXEL_BUDGET = ("min_pixels", "max_pixels", "size_multiple")
+PIXEL_BUDGET = ("min_pixels", "max_pixels", "size_multiple")
 _MAX_BUCKETS = 1000
 
 Side = Annotated[PositiveCount, Field(le=MAX_SIDE_PIXELS)]
@@ -136,12 +136,12 @@ class View(Settings):
 
     @property
     def has_pixel_budget(self) -> bool:
-        return any(getattr(self, name) for name in _PIXEL_BUDGET)
+        return any(getattr(self, name) for name in PIXEL_BUDGET)
 
     @property
     def grows_with_length(self) -> bool:
-        """Whether a longer video gives more frames, without a limit."""
-        return self.sampler == "fps" and self.frames is None and self.max_frames is None
+        """Whether a longer video gives more frames, with no rule for their number."""
+        return self.sampler == "fps" and not (self.frames or self.max_frames or self.frame_count)
 
     @property
     def bytes_per_pixel(self) -> int:
@@ -228,12 +228,12 @@ class View(Settings):
             raise ValueError(f"frame_count={self.frame_count!r} allows no count up to max_frames")
 
     def _check_size(self) -> None:
-        budget = [name for name in _PIXEL_BUDGET if getattr(self, name)]
+        budget = [name for name in PIXEL_BUDGET if getattr(self, name)]
         if self.buckets and (self.size is not None or self.short_side or budget):
             other = "size" if self.size is not None else (*budget, "short_side")[0]
             raise ValueError(f"buckets set the size, so they take no {other}")
         if budget and self.size is not None:
-            raise ValueError(f"{budget[0]} chooses the size, so it needs size=None")
+            raise ValueError(f"{budget[0]} chooses the size, so it needs size=None (native)")
         if (self.min_pixels or 0) > (most := self.max_pixels or MAX_FRAME_PIXELS):
             raise ValueError("min_pixels is above max_pixels")
         if (self.size_multiple or 1) ** 2 > most:
@@ -243,7 +243,7 @@ class View(Settings):
                 raise ValueError("short_side keeps the aspect, so it cannot go with fit='stretch'")
             if self.short_side < (self.size if isinstance(self.size, int) else min(self.size)):
                 raise ValueError(
-                    "short_side is too small to crop size from; raise it, or size=None"
+                    "short_side is too small to crop size from; raise it, or make size native"
                 )
 
     def _check_crops(self) -> None:
@@ -274,7 +274,7 @@ def with_dependent_defaults(values: dict[str, Any]) -> dict[str, Any]:
     if filled.get("frames") is None:
         follows_length = not isinstance(sampler, str) or (sampler == "linspace" and has_rate)
         filled["frames"] = None if follows_length else _DEFAULT_FRAMES.get(sampler)
-    if any(values.get(name) for name in ("buckets", *_PIXEL_BUDGET)):
+    if any(values.get(name) for name in ("buckets", *PIXEL_BUDGET)):
         filled.setdefault("size", None)
     return filled
 

@@ -4,7 +4,7 @@ import os
 
 from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
-from raypipe.manifest.classes import class_name
+from raypipe.manifest.classes import names_in
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.loading import ManifestLike, ManifestReader
 from raypipe.sample import Row
@@ -49,10 +49,10 @@ def list_classes(
     Call it on the training manifest, and give the result to training and evaluation alike.
     The arguments are those of `read_manifest`. Labels that are numbers are sorted as numbers.
     """
+    options = options and options.model_copy(update={"classes": None})
     labels = [row["label"] for row in read_manifest(path, root, options) if "label" in row]
     if not labels:
         raise ConfigError("the manifest has no labels; name their column in read.columns.label")
-    lists = (label if isinstance(label, list | tuple) else [label] for label in labels)
-    names = {class_name(name) for each in lists for name in each}
+    names = {name for label in labels for name in names_in(label)}
     are_numbers = all(name.isdecimal() for name in names)
     return sorted(names, key=lambda name: (len(name) if are_numbers else 0, name))

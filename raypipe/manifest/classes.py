@@ -1,8 +1,11 @@
 """Turns labels into class numbers, by one stated list."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from raypipe.config.base import suggestion
 from raypipe.manifest.table import ManifestProblem
@@ -33,6 +36,16 @@ def class_name(label: Any) -> str:
     return (text.lstrip("0") or "0") if text.isdecimal() else text
 
 
+def names_in(label: Any) -> list[str]:
+    """Return the classes that a label names, where no list of classes says what it means.
+
+    A comma with no space after it parts names, as in AudioSet. VGGSound's names hold ", ".
+    """
+    if isinstance(label, list | tuple | np.ndarray):
+        return list(map(class_name, label))
+    return list(map(class_name, re.split(r",(?=\S)", class_name(label))))
+
+
 class ClassList:
     """The names of the classes, in the order of their numbers."""
 
@@ -59,7 +72,7 @@ class ClassList:
     def _number(self, key: str, label: Any) -> Any:
         if label is None:
             raise ManifestProblem(f"row {key} has no label, and read.classes needs one")
-        if isinstance(label, list | tuple):
+        if isinstance(label, list | tuple | np.ndarray):
             return [self._one_number(key, each) for each in label]
         if (name := class_name(label)) not in self._numbers and "," in name:
             parts = [class_name(part) for part in name.split(",")]  # as in AudioSet's lists

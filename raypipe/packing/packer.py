@@ -132,6 +132,7 @@ class Packer:
             origin_seconds=media.origin_seconds,
             video_seconds=media.video_seconds,
             audio_seconds=media.audio_seconds(),
+            estimated_seconds=None if media.is_whole else _estimated_seconds(media),
         )
 
 
@@ -169,7 +170,6 @@ def _with_video(
         height=height,
         width=width,
         **_source_metadata(media),
-        length_is_estimate=not media.is_whole,
         frames_before=track.index.frames_before + listed.start,
         is_counted=track.index.is_counted,
         slack_seconds=timeline.slack_seconds,
@@ -179,14 +179,18 @@ def _with_video(
     return replace(table, video=facts)
 
 
+def _estimated_seconds(media: MediaFile) -> float:
+    return stated_seconds(media.container) or max(media.video_seconds, media.audio_seconds())
+
+
 def _source_metadata(media: MediaFile) -> dict[str, Any]:
     """Return the source's rate, length and size. If only a span was read, estimate the length."""
     facts = source_metadata(media, with_video=True)
     if media.is_whole:
         return facts
     timeline = media.require_video().index.timeline
-    steps = np.diff([*timeline.timestamps, timeline.duration])
-    fps, seconds = float(1 / np.median(steps)), stated_seconds(media.container) or timeline.duration
+    fps = len(timeline) / float(timeline.duration - timeline.timestamps[0])
+    seconds = _estimated_seconds(media)
     estimates = {"source_frames": round(seconds * fps), "source_duration": seconds}
     return facts | estimates | {"source_fps": fps}
 

@@ -45,6 +45,9 @@ _X264 = {
     "chroma-qp-offset": -4,
     # libswscale puts the chroma between two columns, and H.264 otherwise assumes the left one.
     "chromaloc": 1,
+    # This puts the rate into the header, from which other readers take the last frame's length.
+    # The frames keep their own times.
+    "force-cfr": 1,
     # Without this, x264's AVX-512 code reads unset memory, and gives other bytes on every run.
     "cpu-independent": 1,
 }

@@ -142,7 +142,7 @@ class ShardLayout:
             found = [each for each in found if not each.startswith("shard_size")]
             found.append(f"the manifest had {before:,} rows and now has {now:,}")
         elif self.manifest_sha256 != earlier.manifest_sha256:
-            found.append("the manifest's rows, or the root that their paths start at, differ")
+            found.append("the manifest's rows, or the root or `read` settings for them, differ")
         return found
 
 

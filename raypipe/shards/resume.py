@@ -1,12 +1,28 @@
 """Whether a job can go on in an output folder, and how one is claimed afresh."""
 
 import os
+from collections.abc import Iterable
 
 from raypipe.config import Job
 from raypipe.errors import ConfigError
 from raypipe.shards.layout import JOB_FILE, ShardLayout
 from raypipe.shards.output import FAILURES_FILE, Output, own_files
+from raypipe.storage import locations
 from raypipe.storage.folder import Folder, LocalFolder
+
+
+def check_not_input(folder: Folder, input_files: Iterable[str]) -> None:
+    """Raise `ConfigError` if the job reads this folder's own shards, which it would remove."""
+    shards = {file for file in input_files if "/shard-" in file}
+    for parent in set(map(locations.parent, shards)):
+        is_local = isinstance(folder, LocalFolder) and not locations.scheme_of(parent)
+        resolve = os.path.realpath if is_local else _without_options
+        if resolve(parent) == resolve(folder.location):
+            raise ConfigError(f"{folder} holds the videos that the job reads; use another folder")
+
+
+def _without_options(location: str) -> str:
+    return locations.split_options(location)[0].rstrip("/")
 
 
 def existing_output(job: Job, folder: Folder, layout: ShardLayout) -> Output | None:

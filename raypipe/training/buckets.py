@@ -17,7 +17,7 @@ from raypipe.worker.work import Survey
 
 _MAX_PROCESSES = 16
 _QUICK_SURVEY_FILES = 2000
-_UNREADABLE = Shape(1, 1)  # Such a clip fails when it is loaded, so any bucket will do.
+_UNREADABLE = Shape(0, 0)
 
 
 def row_buckets(
@@ -36,7 +36,8 @@ def row_buckets(
         return numbers.setdefault(tuple(frame_size(view, shape) for view in views), len(numbers))
 
     shapes = _source_shapes(spec, manifest, timeout_seconds)
-    return np.array([bucket_of(shape) for shape in shapes], np.int64)
+    # A file that cannot be read fails when it is loaded, so it joins the first bucket.
+    return np.array([0 if each == _UNREADABLE else bucket_of(each) for each in shapes], np.int64)
 
 
 def _source_shapes(spec: ClipSpec, manifest: Manifest, timeout_seconds: float) -> list[Shape]:

@@ -78,6 +78,11 @@ class ClipDataset(Dataset[Sample]):
         for index in range(len(self)):
             yield self[index]
 
+    @property
+    def epoch(self) -> int:
+        """The epoch that `set_epoch` has chosen."""
+        return int(self._epoch)
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's random draws. Call it before iterating; it reaches running workers."""
         self._epoch.fill_(epoch)
@@ -96,7 +101,7 @@ class ClipDataset(Dataset[Sample]):
     def __getitem__(self, index: int | Draw) -> Sample:
         """Load a row by its number, or what a `ClipSampler` has drawn."""
         if not isinstance(index, Draw):
-            index = Draw(range(len(self))[operator.index(index)], int(self._epoch))
+            index = Draw(range(len(self))[operator.index(index)], self.epoch)
         if index.row == PADDING:
             return flag_padding(self._new_blank(self.row(0)))
         row = self.row(index.row)

@@ -62,35 +62,45 @@ class ClipSampler(Sampler[list[Draw]]):
             buckets=row_buckets(dataset.spec, manifest) if manifest else None,
         )
         self._identity = self._order.identity([str(key) for key in manifest.columns["key"]])
-        self._start = Position(0)
+        self._dataset = dataset
+        self._loaded: Position | None = None
+        """Where the next pass begins, if a state has been loaded and not yet used."""
+        self._latest_start: Position | None = None
+
+    def _in_this_epoch(self, position: Position | None) -> Position:
+        return position if position and position.epoch == self.epoch else Position(self.epoch)
 
     def __len__(self) -> int:
         """The batches of the next pass, the same on every rank."""
-        return self._order.count_steps(self._start)
+        return self._order.count_steps(self._in_this_epoch(self._loaded))
 
     def __iter__(self) -> Iterator[list[Draw]]:
-        return (batch.draws for batch in self._order.rest_of_epoch(self._start))
+        # This is a generator, as a DataLoader also makes an iterator that it never reads.
+        self._latest_start, self._loaded = self._in_this_epoch(self._loaded), None
+        for batch in self._order.rest_of_epoch(self._latest_start):
+            yield batch.draws
 
     @property
     def epoch(self) -> int:
-        """The epoch that a pass gives."""
-        return self._start.epoch
+        """The epoch that a pass gives, which is the dataset's."""
+        return self._dataset.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the random draws. The epoch of a loaded state keeps its position."""
-        if (epoch := whole_number("the epoch", epoch)) != self.epoch:
-            self._start = Position(epoch)
+        self._dataset.set_epoch(whole_number("the epoch", epoch))
 
     def state_dict(self, batches: int) -> dict[str, Any]:
         """Return the position after so many batches of this pass, as JSON values.
 
         The loop has to count them, as a DataLoader takes batches from its sampler ahead of time.
         """
-        position, count = self._start, whole_number("batches", batches, at_most=len(self))
-        for batch in itertools.islice(self._order.rest_of_epoch(self._start), count):
+        position = self._in_this_epoch(self._loaded or self._latest_start)
+        count = whole_number("batches", batches, at_most=self._order.count_steps(position))
+        for batch in itertools.islice(self._order.rest_of_epoch(position), count):
             position = batch.after
         return self._order.state_at(position, self._identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begin the next pass at a saved position, even with other ranks or another batch size."""
-        self._start = self._order.position_of(state, self._identity)
+        self._loaded = self._order.position_of(state, self._identity)
+        self.set_epoch(self._loaded.epoch)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from raypipe.config.base import suggestion
 from raypipe.errors import ConfigError
 from raypipe.manifest import Manifest
-from raypipe.manifest.classes import class_name
+from raypipe.manifest.classes import names_in
 
 
 def row_probabilities(manifest: Manifest, weights: str | None) -> NDArray[np.float64] | None:
@@ -24,8 +24,9 @@ def row_probabilities(manifest: Manifest, weights: str | None) -> NDArray[np.flo
         hint = suggestion(column, [*manifest.columns, "balanced"])
         raise ConfigError(f"weights: the manifest has no column {column!r}; {hint}")
     keys, cells = manifest.columns["key"], manifest.columns[column]
-    if None in cells:
-        raise ConfigError(f"weights: row {keys[cells.index(None)]} has no {column}")
+    for key, cell in zip(keys, cells, strict=True):
+        if cell is None:
+            raise ConfigError(f"weights: row {key} has no {column}")
     values = np.array(
         _balanced(cells) if weights == "balanced" else list(map(_weight, keys, cells))
     )
@@ -38,9 +39,9 @@ def row_probabilities(manifest: Manifest, weights: str | None) -> NDArray[np.flo
 
 def _balanced(labels: list[Any]) -> list[float]:
     """Give each class the same total. A row with several labels has the sum of their weights."""
-    lists = [label if isinstance(label, list | tuple) else [label] for label in labels]
-    counts = Counter(class_name(name) for each in lists for name in each)
-    return [math.fsum(1 / counts[class_name(name)] for name in each) for each in lists]
+    lists = list(map(names_in, labels))
+    counts = Counter(name for names in lists for name in names)
+    return [math.fsum(1 / counts[name] for name in names) for names in lists]
 
 
 def _weight(key: str, cell: Any) -> float:

@@ -47,6 +47,9 @@ class _ViewTransforms:
             for at, clip in enumerate(as_tensor(arrays["video"]))
         ]
         kept = {name: array for name, array in arrays.items() if not name.startswith("next_")}
+        if self._video_transform is not None and "frame_size" in kept and clips[0].ndim == 4:
+            size = [clips[0].shape[self._view.augment.layout.index(axis)] for axis in "HW"]
+            kept["frame_size"] = np.array([size] * len(clips))
         return kept | {"video": stack(clips)}
 
     def _augment_video(

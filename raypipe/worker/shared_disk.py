@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from raypipe.errors import DecodeError, JobError, printable
 from raypipe.storage import locations, remote
+from raypipe.storage.lookup import split_inside
 from raypipe.storage.places import InMemory, VideoPath
 
 _REMEDY = "keep it on a file system that all nodes share, or in s3:// or gs://"
@@ -35,12 +36,19 @@ class LocalVideos(NamedTuple):
             raise JobError(f"{socket.gethostname()} cannot see the videos in {self.folder}")
 
 
+def file_of(path: str) -> str:
+    """Return the file that holds a video, which may be an archive, or "" if there is none."""
+    if isinstance(path, VideoPath):
+        return path.place.file
+    inside = split_inside(path)
+    return inside[0] if inside else path
+
+
 def find_videos(
     paths: list[str], max_failed: float, root_setting: str = "--root"
 ) -> LocalVideos | None:
     """Look for some of the videos, and raise `JobError` if none is where the manifest says."""
-    files = [path.place.file if isinstance(path, VideoPath) else path for path in paths]
-    files = list(filter(None, files))
+    files = list(filter(None, map(file_of, paths)))
     probed = files[:_PROBED_ROWS] + files[_PROBED_ROWS :: max(1, len(files) // (2 * _PROBED_ROWS))]
     found = remote.first_existing(list(dict.fromkeys(probed)))
     if found and found.startswith("/"):

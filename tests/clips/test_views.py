@@ -5,6 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from raypipe import ClipDataset, ClipLoader, ClipSpec, ConfigError, collate
+from raypipe.clips.chunks import chunk_seconds
 from raypipe.decode.demux.video_track import VideoTrack
 from tests.support.media import Clip, Video, beep_seconds, numbers_in
 
@@ -124,3 +125,27 @@ def test_views_that_make_no_sense_are_refused_by_name(settings, named):
         ClipSpec(**settings)
     (error,) = refusal.value.errors()
     assert named in f"{error['loc']} {error['msg']}"
+
+
+def test_a_view_takes_what_does_not_contradict_its_own_settings():
+    views = {"a": {}, "b": {"sampler": "segments", "buckets": ["8x8"]}, "c": {"fps": 2}}
+    spec = ClipSpec(sampler="window", stride=2, frames=4, position="center", size=32, views=views)
+    found = [(e.frames, e.position, e.stride, e.size) for e in spec.views.values()]
+    assert found == [(4, "center", 2, 32), (4, "center", None, None), (4, "center", None, 32)]
+    for unused in ({"size": 64}, {"frames": 8}, {"fps": 1}):
+        with pytest.raises(ValidationError, match=f"{next(iter(unused))} has no effect"):
+            ClipSpec(views={"a": {"fps": 8, "frames": 64, "size": 384}}, **unused)
+
+
+def test_chunks_keep_every_views_rate():
+    spec = ClipSpec(views={"a": {"fps": 1}, "b": {"fps": 1.5}}, audio=None)
+    assert [chunk_seconds(spec, each, rows=1) for each in (3.0, 5.0, "auto")] == [2, 4, 60]
+    with pytest.raises(ConfigError, match="only every 2 s"):
+        chunk_seconds(spec, 1.0, rows=1)
+    assert chunk_seconds(ClipSpec(fps=2, frame_count="4k+1"), "auto", rows=1) is None
+
+
+def test_frame_size_follows_a_video_transform(awkward):
+    view = {"short_side": 24, "size": None, "video_transform": lambda video: video[..., :20]}
+    spec = ClipSpec(views={"a": view}, augment={"layout": "THWC"})
+    assert ClipLoader(spec, "cpu")(awkward / "plain.mp4")["frame_size_a"].tolist() == [24, 20]

@@ -75,5 +75,5 @@ def test_what_does_not_fit_is_refused(label, classes, message):
 
 
 def test_list_classes_sorts_numbers_as_numbers():
-    for given, expected in [([10, "9", 10], ["9", "10"]), (["b", "aa"], ["aa", "b"])]:
+    for given, expected in [([10, "9", 10], ["9", "10"]), (["b,aa", "c, d"], ["aa", "b", "c, d"])]:
         assert list_classes([{"path": "a.mp4", "label": each} for each in given]) == expected

@@ -24,6 +24,7 @@ from raypipe import (
     Job,
     read_manifest,
     read_shards,
+    run,
 )
 from raypipe.decode.decoder import Decoder
 from raypipe.decode.demux import seeking
@@ -378,3 +379,27 @@ def test_a_pack_of_a_span_says_when_it_has_estimated_the_length(make_clip, tmp_p
         make_pack(rows, out := tmp_path / str(is_counted), clip={"metadata": is_counted})
         assert load(read_manifest(out)[0], metadata=True)["source_frames"] == 250
         assert ("are estimates" in caplog.text) != is_counted
+
+
+def test_a_packed_span_is_not_read_as_the_whole_video(make_clip, tmp_path, caplog):
+    video = Video(size=(64, 48), tick=Fraction(1, 30), holds=(1,) * 1500, gop=15)
+    source = make_clip(Clip("long.mkv", video=video, audio=Audio(end=50)))
+    make_pack([{"path": source, "start": 10 + at, "end": 12 + at} for at in range(4)], tmp_path)
+    rows = read_manifest(tmp_path)
+    for path in (rows[0]["path"], str(rows[0]["path"])):
+        with pytest.raises(DecodeError, match="holds only its span"):
+            load(path)
+    assert load(rows[0], metadata=True)["source_fps"] == pytest.approx(30, abs=0.01)
+    assert load(rows[0], metadata=True, frames=0)["source_duration"] == pytest.approx(50, abs=0.1)
+    load(rows[0], count_frames=True)
+    assert "made without clip.count_frames" in caplog.text
+    saved = ClipDataset(json.loads(json.dumps(rows)), ClipSpec(frames=1, size=8))
+    assert [int(each["frame_indices"]) for each in saved] == [330, 360, 390, 420]
+
+
+def test_a_job_does_not_overwrite_the_pack_that_it_reads(make_clip, tmp_path):
+    make_pack([make_clip(Clip("a.mp4"))], out := tmp_path / "pack")
+    (tmp_path / "link").symlink_to(out)
+    with pytest.raises(ConfigError, match="holds the videos that the job reads"):
+        run(Job(manifest=out, output=tmp_path / "link", overwrite=True))
+    assert len(read_manifest(out)) == 1

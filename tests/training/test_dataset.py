@@ -1,11 +1,10 @@
 """`ClipDataset`, `collate` and the order of a stream, none of which needs Ray."""
 
 import itertools
+import pkgutil
 import re
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
@@ -136,10 +135,12 @@ def test_a_wrong_root_is_refused_and_a_flagged_clip_is_warned_of(rows, awkward, 
     assert "empty.mp4" in warning
 
 
-@pytest.mark.parametrize("table", [pd.DataFrame, pa.table])
+@pytest.mark.parametrize("table", ["pandas:DataFrame", "pyarrow:table"])
 def test_a_table_gives_its_rows(table, awkward):
     columns = {"file": ["plain.mp4", "hevc.mp4"], "start": [1.0, None], "stop": [2.0, None]}
-    dataset = ClipDataset(table(columns), ClipSpec(frames=1, size=None), root=awkward)
+    dataset = ClipDataset(
+        pkgutil.resolve_name(table)(columns), ClipSpec(frames=1, size=None), root=awkward
+    )
     assert [numbers_in(sample["video"]) for sample in dataset] == [[37], [37]]
     assert [dataset.row(at).get("end") for at in range(len(dataset))] == [2.0, None]
 
@@ -165,7 +166,9 @@ def test_times_in_dicts_are_used_or_warned_of(awkward, caplog):
     for samples in (
         ClipDataset([{"path": path, "start": 0.2, "stop": 0.8}], spec),
         ClipDataset([{"path": path, "on": 0.2, "off": 0.8}], spec, options=options),
-        ClipLoader(spec).map(pd.DataFrame({"path": [path], "begin": [0.2], "end": [0.8]})),
+        ClipLoader(spec).map(
+            pytest.importorskip("pandas").DataFrame({"path": [path], "begin": [0.2], "end": [0.8]})
+        ),
     ):
         assert [numbers_in(sample["video"]) for sample in samples] == [[12]]
     assert "not used" not in caplog.text

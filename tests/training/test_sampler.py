@@ -77,12 +77,13 @@ def test_a_sampler_resumes_with_the_same_draws(rows):
     dataset = ClipDataset(rows, SPEC)
     first, resumed = (ClipSampler(dataset, 3, weights="balanced") for _ in range(2))
     earlier = contents(dataset, first)
-    first.set_epoch(1)
+    dataset.set_epoch(1)
     whole = contents(dataset, first, workers=1)
     assert whole != earlier
     resumed.load_state_dict(json.loads(json.dumps(first.state_dict(2))))
     resumed.set_epoch(1)
-    assert contents(dataset, resumed) == whole[2:]
+    assert contents(dataset, resumed, workers=1) == whole[2:]
+    assert contents(dataset, resumed) == whole
     with pytest.raises(ConfigError, match="another manifest's, seed's or order's"):
         ClipSampler(dataset, 3).load_state_dict(first.state_dict(2))
 

@@ -99,6 +99,7 @@ def test_vectors_send_a_clip_to_the_cpu(nvdec, pan):
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_flow_follows_the_picture(view, pan, decoder):
+    pytest.importorskip("cv2")  # gpu-check lacks it.
     stored, read, truth = VIEWS[view]
     spec = ClipSpec(**WINDOW, **read, frames=3, stride=2, flow="dis")
     sample = ClipLoader(spec, decoder)(pan(**stored))

@@ -40,8 +40,6 @@ class VideoFacts(NamedTuple):
     source_fps: float
     source_frames: int
     source_duration: float
-    length_is_estimate: bool
-    """Whether only a span of the source was read, so that its length follows from its header."""
     frames_before: int
     """The source's number for the first of `timestamps`."""
     is_counted: bool
@@ -75,6 +73,8 @@ class SourceFacts(NamedTuple):
     origin_seconds: float
     video_seconds: float
     audio_seconds: float
+    estimated_seconds: float | None
+    """If only a span of the source was read, this is its length by its header."""
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 import av
 import numpy as np
-from scipy.ndimage import gaussian_filter
+import pytest
 
 from tests.support.media.encode import Video, configure
 
 
 def texture(seed, height, width):
+    gaussian_filter = pytest.importorskip("scipy.ndimage").gaussian_filter  # gpu-check lacks it.
     draw = np.random.default_rng(seed)
     layers = [s * gaussian_filter(draw.normal(size=(height, width, 3)), (s, s, 0)) for s in (2, 5)]
     return (128 + 110 * sum(layers)).clip(0, 255).astype(np.uint8)
