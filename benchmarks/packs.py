@@ -103,7 +103,7 @@ def report_samples(paths: list[str], pack: Path) -> dict[str, dict[str, float]]:
     row(
         "Geometric mean",
         *[""] * 5,
-        *(f"**{geometric_mean(e):.1f}**" for e in zip(*ratios, strict=True)),
+        *(f"**{geometric_mean(e):.2f}**" for e in zip(*ratios, strict=True)),
         "",
     )
     return sums

@@ -42,6 +42,8 @@ def plan_video(
     for name, view in spec.all_views.items():
         if isinstance(view, NamedView) and view.same_crop_as:
             draws[name] = draws[view.same_crop_as]
+        elif not view.augment.moves_pixels:
+            draws[name] = [Draw(region=None, flipped=False)] * view.windows
         else:
             generator = generator_for(spec.seed, request.epoch, request.row["key"], "framing", name)
             draws[name] = [draw_crop(view, track, generator) for _ in range(view.windows)]

@@ -1,11 +1,14 @@
 """Scaling, turning and cropping, worked out once so that both decoders frame the same frame."""
 
+import functools
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal, NamedTuple
 
 from raypipe.config.base import Fit, Interpolation, Size
 from raypipe.decode.demux.orientation import Images, Orientation
+
+_MAX_SHIFT_PIXELS, _FILTER_PIXELS = 0.1, 2
 
 
 class Shape(NamedTuple):
@@ -30,6 +33,20 @@ def output_shape(size: Size, native: Shape) -> Shape:
 def with_short_side(shape: Shape, short_side: int) -> Shape:
     """Scale a shape as torchvision's Resize does, which rounds the long side down."""
     return Shape(*(side * short_side // min(shape) for side in shape))
+
+
+@functools.lru_cache(256)
+def spare_margin(stored: int, scaled: int, output: int) -> tuple[int, int]:
+    """Return how much of both ends of a side need not be scaled for a centre crop.
+
+    The margin is given in stored pixels and in scaled ones. Both are even, so that the chroma and
+    the crop's rounding stay as they are, and the picture shifts by `_MAX_SHIFT_PIXELS` at most.
+    """
+    for margin in reversed(range(2, (scaled - output) // 2 - _FILTER_PIXELS + 1, 2)):
+        cut = 2 * round(margin * stored / scaled / 2)
+        if abs(cut * scaled / stored - margin) <= _MAX_SHIFT_PIXELS:
+            return cut, margin
+    return 0, 0
 
 
 class Region(NamedTuple):

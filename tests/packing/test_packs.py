@@ -12,7 +12,9 @@ import av
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import webdataset
+from torchvision.transforms.v2.functional import center_crop
 
 from raypipe import (
     ClipDataset,
@@ -403,3 +405,12 @@ def test_a_job_does_not_overwrite_the_pack_that_it_reads(make_clip, tmp_path):
     with pytest.raises(ConfigError, match="holds the videos that the job reads"):
         run(Job(manifest=out, output=tmp_path / "link", overwrite=True))
     assert len(read_manifest(out)) == 1
+
+
+@pytest.mark.parametrize("shape", [(144, 254), (254, 144), (144, 192)])
+def test_a_centre_crop_of_a_pack_is_that_of_its_whole_frame(textured, tmp_path, shape):
+    make_pack([textured(*shape)[0]], tmp_path, short_side=128)
+    (row,), settings = read_manifest(tmp_path), {"frames": 2, "fit": "crop", "audio": None}
+    for side in (112, 101, 64):
+        whole = torch.from_numpy(load(row, size=None, short_side=side, **settings)["video"])
+        assert_close(load(row, size=side, **settings)["video"], center_crop(whole, [side, side]))

@@ -49,6 +49,9 @@ class Source:
             self._file = io.BytesIO(source.read()) if self._owned else source
         else:
             raise TypeError(f"expected a path, URL, bytes or file object, not {source!r}")
+        # Slicing bytes that are already in memory is several times as fast as reading them.
+        file = self._file
+        self._data = file.getvalue() if self._owned and isinstance(file, io.BytesIO) else None
         self._file.seek(0, os.SEEK_END)
         self.size_bytes = self._file.tell()
         self.identity: object = None
@@ -97,6 +100,9 @@ class Source:
         """Return up to `count` bytes from `offset`."""
         if not 0 <= offset < self.size_bytes:
             return b""
+        if self._data is not None:
+            heartbeat.beat()
+            return self._data[offset : offset + count]
         with heartbeat.waiting_for_storage():
             if self._descriptor is not None:  # pread keeps no offset for a forked process to share
                 return os.pread(self._descriptor, count, offset)
@@ -134,7 +140,7 @@ class Source:
             raise DecodeError("unreadable", self.name, f"cannot open as media: {cause}") from None
 
     def close(self) -> None:
-        self._descriptor = None
+        self._descriptor = self._data = None
         if self._owned:
             self._file.close()
 

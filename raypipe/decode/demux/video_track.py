@@ -59,6 +59,9 @@ class DecoderOptions(NamedTuple):
 class VideoTrack:
     """One video stream. Give it every packet with `add`. The rest is worked out on first use."""
 
+    is_lossy_copy = False
+    """Whether its frames only resemble the source's, so that they may be scaled inexactly."""
+
     def __init__(
         self,
         source: Source,

@@ -71,7 +71,7 @@ class PackedVideo(VideoTrack):
     """All that a `VideoTrack` works out from its packets comes from the table here."""
 
     codec, pixel_format, matrix, full_range, interlaced = "h264", "yuv420p", BT709, False, False
-    has_left_sited_chroma = False
+    has_left_sited_chroma, is_lossy_copy = False, True
 
     def __init__(self, source: Source, table: ClipTable, facts: VideoFacts) -> None:
         arrays = table.arrays
