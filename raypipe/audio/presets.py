@@ -115,10 +115,16 @@ _PRESETS: dict[str, AudioInput | AudioFeatures] = {
     "ast": _AST,
     "cavmae": _CAVMAE,
     "beats": _BEATS,
-    "imagebind": AudioFeatures(_IMAGEBIND, _imagebind, math.inf, 400, 160, 198),
+    "imagebind": AudioFeatures(
+        _IMAGEBIND, _imagebind, window_samples=400, hop_samples=160, max_frames=198
+    ),
     "whisper": _WHISPER,
-    "vggish": AudioFeatures(Waveform(), _vggish, math.inf, 95 * 160 + 400, 96 * 160),
-    "vggsound": AudioFeatures(Waveform(), _vggsound, 10 * _RATE_HZ, 512, 159),
+    "vggish": AudioFeatures(
+        Waveform(), _vggish, window_samples=95 * 160 + 400, hop_samples=96 * 160
+    ),
+    "vggsound": AudioFeatures(
+        Waveform(), _vggsound, 10 * _RATE_HZ, window_samples=512, hop_samples=159
+    ),
     "waveform": Waveform(),
 }
 

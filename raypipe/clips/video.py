@@ -16,7 +16,7 @@ from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.plan import BLACK, DecodePlan, OutputArray, plan_decode
 from raypipe.decode.vectors import check_exports_vectors
 from raypipe.sample import ClipRequest, Sample
-from raypipe.transforms.crops import Draw, crop_box, draw_crop, framings_for
+from raypipe.transforms.crops import CropDraw, crop_box, draw_crop, framings_for
 from raypipe.transforms.seeding import generator_for
 
 Arrays = dict[str, Array]
@@ -37,13 +37,13 @@ def plan_video(
     spec: ClipSpec, request: ClipRequest, track: VideoTrack, selections: dict[str, Selection]
 ) -> VideoPlan:
     """Draw each window's crop and flip, and plan the packets for all the views' frames."""
-    draws: dict[str, list[Draw]] = {}
+    draws: dict[str, list[CropDraw]] = {}
     outputs, arrays, size_bytes = [], {}, 0
     for name, view in spec.all_views.items():
         if isinstance(view, NamedView) and view.same_crop_as:
             draws[name] = draws[view.same_crop_as]
         elif not view.augment.moves_pixels:
-            draws[name] = [Draw(region=None, flipped=False)] * view.windows
+            draws[name] = [CropDraw(region=None, flipped=False)] * view.windows
         else:
             generator = generator_for(spec.seed, request.epoch, request.row["key"], "framing", name)
             draws[name] = [draw_crop(view, track, generator) for _ in range(view.windows)]
@@ -58,7 +58,7 @@ def plan_video(
 
 
 def _plan_view(
-    view: View, track: VideoTrack, selection: Selection, draws: list[Draw]
+    view: View, track: VideoTrack, selection: Selection, draws: list[CropDraw]
 ) -> tuple[OutputArray, Arrays]:
     indices, valid = (
         each.repeat(view.crops, axis=0) for each in (selection.indices, selection.valid)

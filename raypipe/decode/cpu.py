@@ -72,9 +72,8 @@ def _fill(
             # Crops and flips of one scaled frame share it.
             size = plan.track.scaled_shape(framing, Shape(frame.height, frame.width))
             part, size = _centre_part(plan.track, frame, framing, size)
-            if (
-                key := (size, part.width, part.height, framing.region, framing.interpolation)
-            ) not in scaled:
+            key = size, part.width, part.height, framing.region, framing.interpolation
+            if key not in scaled:
                 scaled[key] = _scale(plan.track, part, framing, size)
             _place(scaled[key], framing, arrays[output][row])
             if motion := motions[output]:

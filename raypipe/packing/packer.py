@@ -22,6 +22,7 @@ from raypipe.clips.survey import source_metadata, video_facts
 from raypipe.clips.timing import timing
 from raypipe.config import ClipSpec, PackSpec
 from raypipe.config.pack import clip_settings_of_pack
+from raypipe.decode.cpu import Pixels
 from raypipe.decode.decoder import Decoder
 from raypipe.decode.demux.bitstream import open_bitstream
 from raypipe.decode.demux.media import MediaFile
@@ -36,7 +37,6 @@ from raypipe.errors import DecodeError, raise_if_out_of_memory
 from raypipe.packing.audio import add_audio
 from raypipe.packing.video import (
     FrameChoice,
-    Pixels,
     SourceFrames,
     VideoEncoder,
     choose_frames,

@@ -17,6 +17,7 @@ from raypipe.arrays import as_numpy
 from raypipe.clips.sampling import Indices, span_seconds, timeline_for
 from raypipe.clips.timing import timing
 from raypipe.config import ClipSpec, PackSpec
+from raypipe.decode.cpu import Pixels
 from raypipe.decode.decoder import Decoder
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.packets import Packet
@@ -26,7 +27,6 @@ from raypipe.decode.packed.tracks import BT709
 from raypipe.decode.plan import OutputArray, plan_decode
 from raypipe.sample import Row
 
-Pixels = NDArray[np.uint8]
 TICK = Fraction(1, 90_000)
 _LIMITED_RANGE = 1
 _PLANNED_FRAMES, _BATCH_FRAMES = 2048, 32

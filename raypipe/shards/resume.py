@@ -9,11 +9,13 @@ from raypipe.shards.layout import JOB_FILE, ShardLayout
 from raypipe.shards.output import FAILURES_FILE, Output, own_files
 from raypipe.storage import locations
 from raypipe.storage.folder import Folder, LocalFolder
+from raypipe.storage.lookup import file_of
 
 
-def check_not_input(folder: Folder, input_files: Iterable[str]) -> None:
+def check_not_input(folder: Folder, paths: Iterable[str]) -> None:
     """Raise `ConfigError` if the job reads this folder's own shards, which it would remove."""
-    shards = {file for file in input_files if "/shard-" in file}
+    files = {file_of(path) for path in paths if "/shard-" in path}
+    shards = [file for file in files if "/shard-" in file]
     for parent in set(map(locations.parent, shards)):
         is_local = isinstance(folder, LocalFolder) and not locations.scheme_of(parent)
         resolve = os.path.realpath if is_local else _without_options

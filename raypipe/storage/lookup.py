@@ -27,6 +27,14 @@ def split_inside(path: str) -> tuple[str, str] | None:
     return (file, name) if is_container else None
 
 
+def file_of(path: str) -> str:
+    """Return the file that holds a video, which may be an archive, or "" if there is none."""
+    if isinstance(path, VideoPath):
+        return path.place.file
+    inside = split_inside(path)
+    return inside[0] if inside else path
+
+
 def with_places(paths: list[str], indexer: Indexer) -> list[str]:
     """Return the paths, with a `VideoPath` for each that leads into another file."""
     wanted: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)

@@ -1,7 +1,6 @@
 """Which bucket each row falls into, which has to be known before any batch is put together."""
 
 import functools
-import os
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +11,9 @@ from raypipe.errors import DecodeError, warn
 from raypipe.manifest import Manifest
 from raypipe.storage.archives.members import PackedMember
 from raypipe.transforms.sizes import frame_size
-from raypipe.worker.supervisor import run_in_children
+from raypipe.worker.supervisor import children_for, run_in_children
 from raypipe.worker.work import Survey
 
-_MAX_PROCESSES = 16
 _QUICK_SURVEY_FILES = 2000
 _UNREADABLE = Shape(0, 0)
 
@@ -52,11 +50,9 @@ def _source_shapes(spec: ClipSpec, manifest: Manifest, timeout_seconds: float) -
     surveyed = {}
     if unknown:
         rows = [{"key": "", "path": path} for path in unknown]
-        processes = min(len(rows), os.cpu_count() or 1, _MAX_PROCESSES)
         work = Survey(spec.without_user_code())
-        for path, facts in zip(
-            unknown, run_in_children(work, rows, timeout_seconds, count=processes), strict=True
-        ):
+        outcomes = run_in_children(work, rows, timeout_seconds, count=children_for(rows))
+        for path, facts in zip(unknown, outcomes, strict=True):
             if not isinstance(facts, DecodeError) and "source_height" in facts:
                 surveyed[path] = Shape(facts["source_height"], facts["source_width"])
     pairs = zip(paths, known, strict=True)

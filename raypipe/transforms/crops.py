@@ -15,18 +15,18 @@ from raypipe.transforms.sizes import frame_size
 _TRIES = 10
 
 
-class Draw(NamedTuple):
+class CropDraw(NamedTuple):
     """What is random about the framing of one window."""
 
     region: Region | None
     flipped: bool
 
 
-def draw_crop(view: View, track: VideoTrack, generator: np.random.Generator) -> Draw:
+def draw_crop(view: View, track: VideoTrack, generator: np.random.Generator) -> CropDraw:
     native, augment = track.native_shape, view.augment
     flipped = bool(generator.random() < augment.flip)
     if not augment.crops:
-        return Draw(None, flipped)
+        return CropDraw(None, flipped)
     if augment.random_resized_crop:
         height, width = _resized_crop_size(augment.random_resized_crop, native, generator)
     else:
@@ -38,10 +38,12 @@ def draw_crop(view: View, track: VideoTrack, generator: np.random.Generator) -> 
         height, width = output.height / zoom, output.width / zoom
     tall, wide = height / native.height, width / native.width
     top, left = generator.random() * (1 - tall), generator.random() * (1 - wide)
-    return Draw(Region(top, left, top + tall, left + wide).to_stored(track.orientation), flipped)
+    return CropDraw(
+        Region(top, left, top + tall, left + wide).to_stored(track.orientation), flipped
+    )
 
 
-def framings_for(view: View, track: VideoTrack, draw: Draw) -> list[Framing]:
+def framings_for(view: View, track: VideoTrack, draw: CropDraw) -> list[Framing]:
     """Return the framing of each of a window's crops."""
     is_native = not (view.size or view.short_side or view.buckets or view.has_pixel_budget)
     turn = track.orientation

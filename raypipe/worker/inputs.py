@@ -1,6 +1,5 @@
 """Loads, checks and splits a job's manifest, for `run`, `stream` and `preview` alike."""
 
-import os
 from typing import NamedTuple, Self
 
 from raypipe import limits
@@ -11,10 +10,8 @@ from raypipe.manifest import Manifest, ManifestReader
 from raypipe.storage.archives.index import default_index_dir
 from raypipe.storage.archives.indexer import Indexer
 from raypipe.worker.preflight import check_settings
-from raypipe.worker.supervisor import run_in_children
+from raypipe.worker.supervisor import children_for, run_in_children
 from raypipe.worker.work import CountChunks
-
-_MAX_PROCESSES = 16
 
 
 class JobInput(NamedTuple):
@@ -51,7 +48,7 @@ class JobInput(NamedTuple):
         # The user's callables need not pickle plainly, and play no part in a video's length.
         spec = job.clip.without_user_code()
         work = CountChunks(spec, self.chunk_seconds, is_auto=job.split_seconds == "auto")
-        processes = min(len(rows), os.cpu_count() or 1, _MAX_PROCESSES)
+        processes = children_for(rows)
         counts = enumerate(run_in_children(work, rows, job.timeout_seconds, count=processes))
         chunks = [(at, count) for at, count in counts if isinstance(count, int) and count > 1]
         if sum(count for _, count in chunks) > limits.MAX_MANIFEST_ROWS:

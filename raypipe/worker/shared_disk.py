@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from raypipe.errors import DecodeError, JobError, printable
 from raypipe.storage import locations, remote
-from raypipe.storage.lookup import split_inside
-from raypipe.storage.places import InMemory, VideoPath
+from raypipe.storage.lookup import file_of
+from raypipe.storage.places import InMemory
 
 _REMEDY = "keep it on a file system that all nodes share, or in s3:// or gs://"
 _SHARED_DISK_LAG_SECONDS = 65  # NFS may cache a folder's listing for a minute.
@@ -34,14 +34,6 @@ class LocalVideos(NamedTuple):
         is_local = not locations.scheme_of(error.path)
         if is_local and error.kind == "missing" and _is_empty(self.folder):
             raise JobError(f"{socket.gethostname()} cannot see the videos in {self.folder}")
-
-
-def file_of(path: str) -> str:
-    """Return the file that holds a video, which may be an archive, or "" if there is none."""
-    if isinstance(path, VideoPath):
-        return path.place.file
-    inside = split_inside(path)
-    return inside[0] if inside else path
 
 
 def find_videos(

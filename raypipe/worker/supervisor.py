@@ -1,5 +1,6 @@
 """Runs work in a child process, and decides whether the child's death is the clip's fault."""
 
+import os
 import pickle
 import socket
 import sys
@@ -19,6 +20,8 @@ from raypipe.worker.work import Work
 _START_SECONDS = 600  # Importing torch from a cold network disk can take minutes.
 _MAX_OUTSIDE_KILLS = 4
 _MAX_REQUESTS_AHEAD = 256
+
+_MAX_CHILDREN = 16
 
 
 class Supervisor:
@@ -125,6 +128,11 @@ class Supervisor:
         """End the child for good. Another thread may call this to stop a wait."""
         self._is_closed = True
         self._drop_child()
+
+
+def children_for(rows: list[Row]) -> int:
+    """Return how many children should share a quick look at each of these rows."""
+    return min(len(rows), os.cpu_count() or 1, _MAX_CHILDREN)
 
 
 def run_in_children(

@@ -23,7 +23,7 @@ from raypipe.storage import locations
 from raypipe.storage.folder import open_folder
 from raypipe.worker import preflight
 from raypipe.worker.inputs import JobInput
-from raypipe.worker.shared_disk import LocalVideos, file_of, find_videos
+from raypipe.worker.shared_disk import LocalVideos, find_videos
 from raypipe.worker.work import LoadClips, PackClips, Work
 
 # Past its failure budget, a job with fewer rows than this to go still finishes them, so that
@@ -78,7 +78,7 @@ def _run(job: Job, is_pack: bool) -> Report:
         raise ConfigError("output: is required to run a job")
     folder = open_folder(job.output)
     inputs = JobInput.load(job, indexer_for(job, locations.join(folder.location, INDEX_FOLDER)))
-    resume.check_not_input(folder, map(file_of, inputs.manifest.columns["path"]))
+    resume.check_not_input(folder, inputs.manifest.columns["path"])
     if is_pack:
         layout = ShardLayout.of_pack(job, inputs.manifest)
     else:
