@@ -18,6 +18,7 @@ FailureKind = Literal[
     "timeout",
     "crashed",
     "ambiguous",
+    "dropped",
 ]
 
 
@@ -62,6 +63,17 @@ class OutOfRangeError(DecodeError, IndexError):
     @classmethod
     def of(cls, path: str, cause: str) -> "OutOfRangeError":
         return cls("out-of-range", path, cause)
+
+
+class DroppedError(DecodeError):
+    """Kind `dropped`: the user's transform returned None. The row has no sample, and no fault.
+
+    It travels as a `DecodeError` does, but counts toward no failure budget.
+    """
+
+    @classmethod
+    def of(cls, path: str) -> "DroppedError":
+        return cls("dropped", path, "the transform returned None")
 
 
 class ConfigError(ValueError):

@@ -17,7 +17,7 @@ from raypipe.config.base import DecoderChoice
 from raypipe.decode.nvdec.driver import describe_machine_from_outside, visible_gpus
 from raypipe.distributed.capacity import NVDEC, own_node_id, own_resources
 from raypipe.distributed.placement import Hardware, Placement, place_actors
-from raypipe.errors import DecodeError
+from raypipe.errors import DecodeError, DroppedError
 from raypipe.sample import ClipRequest
 from raypipe.worker.messages import Answer
 from raypipe.worker.shared_disk import LocalVideos
@@ -74,7 +74,8 @@ class Worker:
     def record(self, answer: Answer) -> None:
         """Add an answer's outcome, if it has one, and its times to Ray's metrics."""
         if isinstance(answer.outcome, DecodeError):
-            self._failures.inc(tags={"kind": answer.outcome.kind})
+            if not isinstance(answer.outcome, DroppedError):
+                self._failures.inc(tags={"kind": answer.outcome.kind})
         elif answer.outcome and "decoder" in answer.outcome:
             self._clips.inc(tags={"decoder": answer.outcome["decoder"]})
         for stage, seconds in answer.seconds.items():

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec, ManifestOptions
 from raypipe.config.base import DecoderChoice
-from raypipe.errors import ConfigError, DecodeError
+from raypipe.errors import ConfigError, DecodeError, DroppedError
 from raypipe.manifest import ManifestLike, ManifestReader
 from raypipe.sample import Row, Sample
 from raypipe.training.batches import blank_candidates, flag_failed, flag_loaded, flag_padding
@@ -108,7 +108,7 @@ class ClipDataset(Dataset[Sample]):
         try:
             return flag_loaded(self._loader(row, index.epoch), index.row)
         except DecodeError as error:
-            if self._errors == "raise":
+            if self._errors == "raise" and not isinstance(error, DroppedError):
                 raise
             sample = flag_failed(error, index.row, row, self._new_blank(row))
             self._failures.add(sample["error"])

@@ -12,6 +12,9 @@ class FailureLog:
         self.count = 0
 
     def add(self, error: str) -> None:
+        """Take a sample's `error`. A clip that the user's transform dropped is no failure."""
+        if error.startswith("dropped:"):
+            return
         self.count += 1
         if self.count <= _MAX_WARNINGS:
             warn(f"a clip is flagged as not `ok`: {error}")

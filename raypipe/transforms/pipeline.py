@@ -11,6 +11,7 @@ from raypipe.audio import features_for
 from raypipe.config import ClipSpec
 from raypipe.config.plugins import build
 from raypipe.config.view import View
+from raypipe.errors import DroppedError
 from raypipe.sample import ClipRequest, Row, Sample, view_key
 from raypipe.transforms import values
 from raypipe.transforms.flow import FlowEstimator, compute_flow
@@ -112,7 +113,10 @@ class Transforms:
         with running_user_code("transform", self._spec.transform, sample):
             with seeded_globals(generator, self._device):
                 changed = self._transform(dict(sample))
-            if not isinstance(changed, dict):
-                raise TypeError(f"transform must return the sample's dict, not {type(changed)}")
+            if not isinstance(changed, dict | None):
+                expected = "the sample's dict, or None to drop it"
+                raise TypeError(f"transform must return {expected}, not {type(changed)}")
+        if changed is None:
+            raise DroppedError.of(sample["path"])
         # A job counts its clips by these values, so a transform cannot change them.
         return changed | {name: sample[name] for name in ("key", "path", *self._spec.value_types)}
