@@ -11,10 +11,10 @@ BIN := .venv/bin
 demo: .venv/.has-run
 	$(BIN)/raypipe demo
 
-test: .venv/.has-dev
+test: .venv/.has-dev .venv/models/complete
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow'
 
-test-all: .venv/.has-dev
+test-all: .venv/.has-dev .venv/models/complete
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.has-dev
@@ -35,6 +35,10 @@ gpu-wheels:
 
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check $(WHEELS) $(REPORT) $(VIDEOS)
+
+# One test needs these, and skips if they cannot be had.
+.venv/models/complete: | .venv/.has-dev
+	-$(BIN)/python tests/support/models.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -4,8 +4,10 @@ from .config import ClipSpec as ClipSpec
 from .config import Job as Job
 from .config import PackSpec as PackSpec
 from .decode.reader import VideoReader as VideoReader
+from .distributed.batch.read_clips import read_clips as read_clips
 from .distributed.batch.run import pack as pack
 from .distributed.batch.run import run as run
+from .distributed.cluster import connect as connect
 from .distributed.dataset import read_dataset as read_dataset
 from .distributed.streaming.stream import stream as stream
 from .errors import ConfigError as ConfigError
@@ -20,3 +22,4 @@ from .training.batches import collate as collate
 from .training.dataset import ClipDataset as ClipDataset
 from .training.huggingface import for_transformers as for_transformers
 from .training.sampler import ClipSampler as ClipSampler
+from .training.shard_dataset import ShardDataset as ShardDataset

@@ -26,6 +26,7 @@ _JOB_FLAGS: list[Flag] = [
     ("--max-failed", "max_failed", "FRACTION", "share of rows that may fail (default: 0.25)"),
     ("--address", "address", "ADDRESS", "a Ray cluster to join (default: RAY_ADDRESS, else none)"),
     ("--retry-failed", "retry_failed", None, "try the rows that failed earlier again"),
+    ("--append", "append", None, "add the rows whose keys OUT lacks, as new shards"),
     ("--overwrite", "overwrite", None, "remove the job that OUT holds, and start afresh"),
     ("--ray-logs", "ray_logs", None, "show Ray's own log"),
 ]

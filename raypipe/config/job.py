@@ -150,6 +150,10 @@ class Job(Settings):
     """A Ray cluster to join. The default is the one this job was submitted to, if any."""
     progress: bool = True
     ray_logs: bool = False
+    array_format: Literal["npy", "arrow"] = "npy"
+    """How Parquet holds arrays: as `.npy` bytes, or as typed lists that SQL can use."""
+    append: bool = False
+    """Add the rows whose keys the output lacks, as new shards."""
 
     @property
     def manifest_name(self) -> str:
@@ -165,6 +169,10 @@ class Job(Settings):
         augments = [view.augment for view in self.clip.all_views.values()]
         if self.frame_format == "jpeg" and any(e.normalize or e.layout != "TCHW" for e in augments):
             raise ValueError("JPEG frames are uint8 TCHW, so they take no normalize and no layout")
+        if self.array_format == "arrow" and self.format != "parquet":
+            raise ValueError("array_format: arrow needs format: parquet")
+        if self.append and self.overwrite:
+            raise ValueError("choose append or overwrite, not both")
         if self.hybrid and (self.decoder == "cpu" or self.decoders_per_actor > 1):
             raise ValueError("hybrid goes with neither decoder: cpu nor decoders_per_actor")
         if self.device == "cuda" and (self.hybrid or self.decoder == "cpu"):

@@ -127,7 +127,7 @@ def _init(address: str, ray_logs: bool, **options: Any) -> None:
 def ray_session(job: Job, machine: Machine | None, for_training: bool = False) -> Iterator[None]:
     """Stay connected to Ray within the block. What this starts, it also stops.
 
-    `machine` describes this one, for a batch job's embedded Ray. For training, Ray's logs stay on,
+    `machine` describes this one, for an embedded Ray. For training, Ray's logs stay on,
     as they carry what the trainer's workers print.
     """
     address, show_logs = cluster_address(job.address), job.ray_logs or for_training
@@ -136,7 +136,7 @@ def ray_session(job: Job, machine: Machine | None, for_training: bool = False) -
             stack.enter_context(_environment(_CLOSED))
         ray = _import("ray")
         if address is None:
-            _start_embedded(stack, job, machine, show_logs)
+            _start_embedded(stack, job, machine, for_training)
         elif address:
             stack.callback(ray.shutdown)
             try:
@@ -149,24 +149,43 @@ def ray_session(job: Job, machine: Machine | None, for_training: bool = False) -
         yield
 
 
-def connect_until_exit(job: Job) -> None:
+def connect_until_exit(job: Job, machine: Machine | None = None) -> None:
     """Connect to Ray for training, where it must outlast the call that needs it."""
     if (address := cluster_address(job.address)) != "":
         check_address(address)
         stack = ExitStack()
-        stack.enter_context(ray_session(job, None, for_training=True))
+        stack.enter_context(ray_session(job, machine, for_training=True))
         atexit.register(stack.close)
 
 
-def _start_embedded(stack: ExitStack, job: Job, machine: Machine | None, show_logs: bool) -> None:
+def connect(address: str | None = None) -> None:
+    """Connect this process to Ray until it exits, as `read_clips` and `stream` do by themselves.
+
+    Call it before you build a Dataset of your own. That would otherwise start Ray with its
+    defaults, which listen on outside addresses and report usage.
+
+    Args:
+        address: A cluster to join. The default is `RAY_ADDRESS`, or else a Ray of this process's
+            own that stays on this machine.
+    """
+    connect_until_exit(Job(manifest="none", address=address))
+
+
+def _start_embedded(
+    stack: ExitStack, job: Job, machine: Machine | None, for_training: bool
+) -> None:
     import ray
 
+    show_logs = job.ray_logs or for_training
     ray_private.bind_to_loopback(stack)
     options: dict[str, Any] = {}
     environment = {}
     if machine:
-        options = {"num_gpus": machine.gpus, "object_store_memory": _OBJECT_STORE_BYTES}
-        environment = {"OPENBLAS_NUM_THREADS": "1"}
+        if not for_training:
+            options = {"num_gpus": machine.gpus, "object_store_memory": _OBJECT_STORE_BYTES}
+            environment = {"OPENBLAS_NUM_THREADS": "1"}
+        elif machine.gpus:  # Otherwise Ray finds any GPUs that only a model will use.
+            options = {"num_gpus": machine.gpus}
         if job.hybrid:
             engines = machine.gpus * (job.engines_per_gpu or machine.engines)
             options["num_cpus"] = max(engines, ray_private.local_cores())

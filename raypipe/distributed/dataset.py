@@ -1,41 +1,64 @@
 """`read_dataset`: finished shards as a Ray Dataset."""
 
-import os
-from collections.abc import Iterator
+import pickle
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from raypipe.config import Job
+from raypipe.arrays import as_numpy, map_arrays
+from raypipe.config import Augment, Job
 from raypipe.distributed.cluster import connect_until_exit
 from raypipe.sample import Sample
-from raypipe.shards.reader import find_shards, read_records
-from raypipe.shards.records import decode_record
-from raypipe.storage.folder import Folder
+from raypipe.shards.reader import Outputs, Shard, find_shards, with_tensors
 
 if TYPE_CHECKING:
     import ray.data
 
-
-def _read_shard(item: dict[str, Any], folder: Folder) -> Iterator[Sample]:
-    return map(decode_record, read_records(folder, item["shard"]))
+    from raypipe.transforms.stored import StoredAugment
 
 
-def read_dataset(out: str | os.PathLike[str]) -> "ray.data.Dataset":
+def _read_shard(item: dict[str, Any], augment: "StoredAugment | None") -> Iterator[Sample]:
+    shard: Shard = pickle.loads(item["shard"])
+    for sample in shard.samples():
+        if augment:
+            epoch = int(item["draw"] * 2**53)
+            sample = map_arrays(as_numpy, augment(with_tensors(sample), epoch, shard.clip_settings))
+        yield sample
+
+
+def read_dataset(
+    out: Outputs,
+    augment: Augment | Mapping[str, Any] | None = None,
+    *,
+    size: int | tuple[int, int] | None = None,
+    seed: int = 0,
+) -> "ray.data.Dataset":
     """Return a Dataset with a row for each sample of `read_shards(out, arrays="numpy")`.
 
     If this process is not connected to Ray, it connects and stays so until it exits.
+
+    Args:
+        out: A job's folder, a folder of shards or a single shard, or a list of those.
+        augment: Applied to the stored frames and audio, with new draws in each pass.
+        size: What the augment's random crop is scaled to. The default is the stored size.
+        seed: Selects the augment's draws.
     """
-    folder, names = find_shards(out)
-    connect_until_exit(Job(manifest=str(folder)))
+    stored_augment = None
+    if augment or size:
+        from raypipe.transforms.stored import StoredAugment  # This loads torch.
+
+        stored_augment = StoredAugment(augment or Augment(), size, seed)
+    shards = find_shards(out)
+    connect_until_exit(Job(manifest="the shards"))
     import pyarrow as pa
     import ray.data
+    from ray.data.expressions import random
 
-    readers = max(2, int(ray.cluster_resources().get("CPU", 0)))
-    shards = ray.data.from_blocks([pa.table({"shard": [name]}) for name in names])
-    # Readers reserve no core, so trainers that hold them all cannot starve them.
-    dataset: ray.data.Dataset = shards.flat_map(
-        _read_shard,
-        fn_args=(folder,),
-        num_cpus=0,
-        compute=ray.data.TaskPoolStrategy(size=readers),
+    readers = ray.data.TaskPoolStrategy(size=max(2, int(ray.cluster_resources().get("CPU", 0))))
+    blocks = ray.data.from_blocks([pa.table({"shard": [pickle.dumps(each)]}) for each in shards])
+    # No step reserves a core, so trainers that hold them all cannot starve it.
+    if stored_augment:  # Ray draws this column anew in each pass. It has no public epoch number.
+        blocks = blocks.with_column("draw", random(seed=seed), num_cpus=0, compute=readers)
+    dataset: ray.data.Dataset = blocks.flat_map(
+        _read_shard, fn_args=(stored_augment,), num_cpus=0, compute=readers
     )
     return dataset

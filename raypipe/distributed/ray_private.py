@@ -104,6 +104,17 @@ def disable_backpressure(context: Any) -> None:
     context.set_config("backpressure_policies.enabled", [])
 
 
+def repartition_without_cores(dataset: Any, rows_per_block: int, compute: Any) -> Any:
+    """Cut a Dataset's blocks in tasks that reserve no core, for which Ray has no argument.
+
+    On any other Ray they reserve one, and so wait while trainers hold them all.
+    """
+    cut = dataset.repartition(target_num_rows_per_block=rows_per_block)
+    if is_tested_ray():
+        vars(cut._logical_plan.dag).update(ray_remote_args={"num_cpus": 0}, compute=compute)
+    return cut
+
+
 def local_cores() -> int:
     """Return the cores that Ray would give this machine, within a container's quota."""
     if not is_tested_ray():

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raypipe.storage.places import VideoPath
 
-_JSON_TEXT = {b"raypipe.encoding": b"json"}
+JSON_TEXT = {b"raypipe.encoding": b"json"}
 ARROW_TYPES = {float: pa.float64(), int: pa.int64(), str: pa.string(), bool: pa.bool_()}
 
 
@@ -23,7 +23,23 @@ def field_for(name: str, values: list[Any]) -> pa.Field:
             return pa.field(name, array.type)
     except (pa.ArrowException, OverflowError, UnicodeEncodeError):
         pass
-    return pa.field(name, pa.string(), metadata=_JSON_TEXT)
+    return pa.field(name, pa.string(), metadata=JSON_TEXT)
+
+
+def can_hold(field: pa.Field, values: list[Any]) -> bool:
+    """Whether a column of this field would give these values back unchanged."""
+    try:
+        return field.metadata == JSON_TEXT or _same_items(
+            pa.array(values, field.type).to_pylist(), values
+        )
+    except (pa.ArrowException, OverflowError, UnicodeEncodeError):
+        return False
+
+
+def _same_items(stored: Any, given: Any) -> bool:
+    if isinstance(stored, list) and isinstance(given, list):
+        return len(stored) == len(given) and all(map(_same_items, stored, given))
+    return _same(stored, given)
 
 
 def _same(stored: Any, given: Any) -> bool:
@@ -31,12 +47,12 @@ def _same(stored: Any, given: Any) -> bool:
 
 
 def json_columns(schema: pa.Schema) -> list[str]:
-    return [field.name for field in schema if field.metadata == _JSON_TEXT]
+    return [field.name for field in schema if field.metadata == JSON_TEXT]
 
 
 def to_array(field: pa.Field, cells: list[Any]) -> pa.Array:
     """Convert a column, or some of it, to the field that `field_for` gave."""
-    if field.metadata == _JSON_TEXT:
+    if field.metadata == JSON_TEXT:
         cells = [None if cell is None else json.dumps(cell, default=str) for cell in cells]
     return pa.array(cells, field.type)
 

@@ -21,6 +21,8 @@ from raypipe.storage.places import VideoPath
 from raypipe.storage.random_access import RandomAccessFile
 
 PACK_FORMAT_VERSION = 2
+NEWEST_FORMAT_VERSION = 3
+"""That of any output which has been appended to, or which has typed columns."""
 INDEX_FOLDER = "_pack_index"
 FACTS_COLUMN = "_pack"
 """Holds all that the pack itself records of a row. The other columns are the manifest's."""
@@ -63,14 +65,16 @@ def decode_index(data: bytes) -> tuple[dict[str, list[Any]], int]:
 
 def read_pack(listing: Listing, job: dict[str, Any]) -> Manifest:
     """Return a pack's rows. `job` is what its `_job.json` holds."""
-    if job["format_version"] > PACK_FORMAT_VERSION:
+    if job["format_version"] > NEWEST_FORMAT_VERSION:
         raise ManifestProblem("it was packed by a newer raypipe; upgrade to read it")
     shards = sorted(int(found[1]) for found in map(_INDEX_NAME.fullmatch, listing.names) if found)
     with ThreadPoolExecutor(_PARALLEL_READS) as threads:
         table = Table.joined(threads.map(lambda shard: _read_shard(listing.base, shard), shards))
     if not table:
         raise ManifestProblem("the pack holds no clip yet")
-    if missing := len(range(0, job["rows"], job["settings"]["shard_size"])) - len(shards):
+    parts = [job, *job.get("appended", ())]
+    expected = sum(len(range(0, part["rows"], part["settings"]["shard_size"])) for part in parts)
+    if missing := expected - len(shards):
         warn(f"the pack {listing.base} lacks {missing:,} shards; run `raypipe pack` to finish it")
     return Manifest({name: shared(cells) for name, cells in table.columns.items()})
 

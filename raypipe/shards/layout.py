@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from raypipe.config import Job
 from raypipe.config.pack import clip_settings_of_pack
 from raypipe.errors import ConfigError
 from raypipe.manifest import Manifest
-from raypipe.manifest.pack_index import PACK_FORMAT_VERSION
+from raypipe.manifest.pack_index import NEWEST_FORMAT_VERSION, PACK_FORMAT_VERSION
 from raypipe.shards.fingerprint import fingerprint
 from raypipe.shards.formats import FORMATS, PACK, Format
 from raypipe.shards.records import FORMAT_VERSION
@@ -35,7 +35,11 @@ def default_shard_size(rows: int) -> int:
 
 @dataclass(frozen=True)
 class ShardLayout:
-    """What a job records of itself, so that a later run can tell whether it is the same job."""
+    """What a job records of itself, so that a later run can tell whether it is the same job.
+
+    Each `--append` adds a part, which is a layout of its own. The fields describe one part, and the
+    first part also holds the others. A part never changes, so its receipts stay valid.
+    """
 
     rows: int
     manifest_sha256: str
@@ -46,17 +50,20 @@ class ShardLayout:
 
     The file calls them `windows`.
     """
+    first_shard: int = 0
+    appended: tuple["ShardLayout", ...] = ()
 
     @classmethod
     def of(cls, job: Job, manifest: Manifest, chunk_seconds: float | None = None) -> Self:
         names = {"clip", "format", "frame_format", "audio_dtype"}
         names |= {"jpeg_quality"} if job.frame_format == "jpeg" else set()
+        names |= {"array_format"} if job.array_format == "arrow" else set()
         settings = job.model_dump(mode="json", include=names)
         settings["shard_size"] = job.shard_size or default_shard_size(len(manifest))
         settings["split_seconds"] = chunk_seconds
         if digests := {name: fingerprint(each) for name, each in job.clip.user_code.items()}:
             settings[_ARGUMENTS] = digests
-        return cls(len(manifest), _hash_of(manifest), settings)
+        return cls(len(manifest), hash_of(manifest), settings, _version_for(settings))
 
     @classmethod
     def of_pack(cls, job: Job, manifest: Manifest) -> Self:
@@ -67,11 +74,20 @@ class ShardLayout:
             "clip": clip,
         }
         settings["shard_size"] = job.shard_size or default_shard_size(len(manifest))
-        return cls(len(manifest), _hash_of(manifest), settings, PACK_FORMAT_VERSION)
+        return cls(len(manifest), hash_of(manifest), settings, _version_for(settings))
 
     @property
     def is_pack(self) -> bool:
         return bool(self.settings["format"] == "pack")
+
+    @property
+    def has_typed_columns(self) -> bool:
+        return self.settings.get("array_format") == "arrow"
+
+    def with_part(self, part: "ShardLayout") -> Self:
+        """Return the layout with a further part, whose shards follow all the others."""
+        placed = replace(part, first_shard=self.shard_count)
+        return replace(self, appended=(*self.appended, placed))
 
     def with_chunks(self, chunks: Sequence[Sequence[int]], shard_size: int | None) -> Self:
         """Return the layout once these videos are split. `shard_size` is the job's setting."""
@@ -91,62 +107,114 @@ class ShardLayout:
         """Read a folder's layout, or return None if it holds no job."""
         try:
             stored = json.loads(folder.read(JOB_FILE))
-            if stored["format_version"] > PACK_FORMAT_VERSION:
+            if stored["format_version"] > NEWEST_FORMAT_VERSION:
                 raise ConfigError(f"{folder} was written by a newer raypipe; upgrade to read it")
-            return cls(chunks=stored.pop("windows", []), **stored)
+            appended = tuple(map(cls._from_stored, stored.pop("appended", ())))
+            return replace(cls._from_stored(stored), appended=appended)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise ConfigError(f"{folder}: {JOB_FILE} is damaged ({error})") from None
 
+    @classmethod
+    def _from_stored(cls, stored: dict[str, Any]) -> Self:
+        stored["format_version"] = _version_for(stored["settings"])
+        return cls(chunks=stored.pop("windows", []), **stored)
+
+    def _to_stored(self) -> dict[str, Any]:
+        names = ("rows", "manifest_sha256", "settings", "format_version")
+        optional = {"windows": self.chunks, "first_shard": self.first_shard}
+        stored = {name: getattr(self, name) for name in names}
+        return stored | {name: value for name, value in optional.items() if value}
+
     def to_json(self) -> bytes:
-        stored = asdict(self)
-        if chunks := stored.pop("chunks"):
-            stored["windows"] = chunks
+        stored = self._to_stored()
+        if self.appended:  # The version makes an older reader refuse, and not miss these rows.
+            appended = [part._to_stored() for part in self.appended]
+            stored |= {"format_version": NEWEST_FORMAT_VERSION, "appended": appended}
         return json.dumps(stored, indent=1, sort_keys=True).encode() + b"\n"
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.to_json()).hexdigest()[:16]
+        """Names this part alone."""
+        return hashlib.sha256(replace(self, appended=()).to_json()).hexdigest()[:16]
+
+    @property
+    def parts(self) -> list["ShardLayout"]:
+        return [self, *self.appended]
+
+    @property
+    def shards(self) -> range:
+        """The numbers of this part's shards."""
+        count = len(range(0, self.rows, self.settings["shard_size"]))
+        return range(self.first_shard, self.first_shard + count)
 
     @property
     def shard_count(self) -> int:
-        return len(range(0, self.rows, self.settings["shard_size"]))
+        """The shards of all the parts."""
+        return self.parts[-1].shards.stop
+
+    @property
+    def total_rows(self) -> int:
+        """The rows of all the parts."""
+        return sum(part.rows for part in self.parts)
+
+    def part_of(self, shard: int) -> "ShardLayout":
+        return next(part for part in self.parts if shard in part.shards)
 
     @property
     def format(self) -> Format:
         return PACK if self.is_pack else FORMATS[self.settings["format"]]
 
     def rows_of(self, shard: int) -> range:
+        """Return the numbers, among this part's rows, of those in one of its shards."""
         size = self.settings["shard_size"]
-        return range(shard * size, min((shard + 1) * size, self.rows))
+        start = (shard - self.first_shard) * size
+        return range(start, min(start + size, self.rows))
 
     def shard_name(self, shard: int) -> str:
         return f"shard-{shard:05d}.{self.format.extension}"
 
     def differences_from(self, earlier: Self) -> list[str]:
+        """Say why this is not the earlier job, in its settings or in its rows."""
+        found = self.different_settings(earlier)
+        if self.is_pack != earlier.is_pack:
+            return found
+        before, now = earlier.manifest_rows, self.manifest_rows
+        if now != before:
+            return [*found, f"the manifest had {before:,} rows and now has {now:,}"]
+        if (size := self.settings["shard_size"]) != earlier.settings["shard_size"]:
+            found.append(f"shard_size was {earlier.settings['shard_size']} and is now {size}")
+        if self.manifest_sha256 != earlier.manifest_sha256:
+            found.append("the manifest's rows, or the root or `read` settings for them, differ")
+        return found
+
+    def different_settings(self, earlier: Self) -> list[str]:
+        """Say why this job's samples would not be like the earlier one's."""
         if self.is_pack != earlier.is_pack:
             return ["it is a pack" if earlier.is_pack else "it holds samples, and is not a pack"]
         # A setting that is newer than the earlier run counts as having had its default there.
         defaults = Job(manifest="any").model_dump(mode="json", include={"clip", "pack"})
-        old, new = dict(earlier.settings), dict(self.settings)
+        old, new = (
+            {"array_format": "npy", **each.settings, "shard_size": None} for each in (earlier, self)
+        )
         # Older releases recorded no arguments, so their jobs are taken on trust.
         old_arguments, new_arguments = old.pop(_ARGUMENTS, {}), new.pop(_ARGUMENTS, {})
-        found = list(_differences(old, new, defaults, "")) or [
+        return list(_differences(old, new, defaults, "")) or [
             f"clip.{name} holds other arguments or weights"
             for name, digest in old_arguments.items()
             if new_arguments.get(name) != digest
         ]
-        before, now = earlier.manifest_rows, self.manifest_rows
-        if now != before:
-            found = [each for each in found if not each.startswith("shard_size")]
-            found.append(f"the manifest had {before:,} rows and now has {now:,}")
-        elif self.manifest_sha256 != earlier.manifest_sha256:
-            found.append("the manifest's rows, or the root or `read` settings for them, differ")
-        return found
 
 
-def _hash_of(manifest: Manifest) -> str:
+def _version_for(settings: dict[str, Any]) -> int:
+    """Return the oldest format that has these settings, so that older readers still work."""
+    if settings.get("array_format") == "arrow":
+        return NEWEST_FORMAT_VERSION
+    return PACK_FORMAT_VERSION if settings["format"] == "pack" else FORMAT_VERSION
+
+
+def hash_of(manifest: Manifest) -> str:
     digest = hashlib.sha256()
     for name, column in sorted(manifest.columns.items()):
         for start in range(0, len(column), _HASHED_ROWS):

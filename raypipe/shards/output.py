@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from raypipe.errors import ConfigError
@@ -18,14 +18,16 @@ from raypipe.storage.folder import FileFacts, Folder, open_folder
 
 FAILURES_FILE = "_failures.jsonl"
 INDEX_FOLDER = "_index"
+KEYS_FOLDER = "_keys"
+CARD_FILE = ".huggingface.yaml"
 SHARD_NAME = re.compile(rf"shard-(\d{{5,}})\.({'|'.join(BY_EXTENSION)})")
 _RECEIPT_NAME = re.compile(r"shard-\d{5,}\.(json|suspect)")
-_PARALLEL_READS = 16
+PARALLEL_READS = 16
 
 
 @dataclass(frozen=True)
 class Report:
-    """A job's totals over all its runs. `rows` is `ok + failed + pending`."""
+    """A job's totals over all its runs. `rows` is `ok + failed + dropped + pending`."""
 
     output: str
     rows: int
@@ -44,6 +46,8 @@ class Report:
     """Summed over the actors: read, decode, audio and write."""
     damaged: dict[str, str]
     """What is wrong with each damaged shard. Their rows count as pending."""
+    dropped: int = field(default=0, kw_only=True)
+    """The rows for which the user's transform returned None."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Output:
         self._files = folder.list()
         self._index_files = _index_files(folder) if layout.is_pack else set()
         listed = [at for at in range(layout.shard_count) if receipt_name(at) in self._receipt_files]
-        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        with ThreadPoolExecutor(PARALLEL_READS) as pool:
             for shard, found in zip(listed, pool.map(self._examine, listed), strict=True):
                 if isinstance(found, Receipt):
                     self.finished[shard] = found
@@ -92,7 +96,8 @@ class Output:
         name = self.layout.shard_name(shard)
         receipt = Receipt.from_json(self.folder.read(f"{RECEIPTS}/{receipt_name(shard)}"))
         facts: FileFacts | None = self._files.get(name)
-        if receipt is None or receipt.plan != self.layout.digest or receipt.shard != shard:
+        digest = self.layout.part_of(shard).digest
+        if receipt is None or receipt.plan != digest or receipt.shard != shard:
             return "its receipt is damaged"
         if facts is None:
             return "it is gone"
@@ -156,13 +161,13 @@ class Output:
             return dict(sums.most_common())
 
         kinds = Counter(failure["kind"] for failure in self.failures)
-        ok = sum(receipt.ok for receipt in receipts)
         report = Report(
             output=str(self.folder),
-            rows=self.layout.rows,
-            ok=ok,
+            rows=self.layout.total_rows,
+            ok=sum(receipt.ok for receipt in receipts),
             failed=kinds.total(),
-            pending=self.layout.rows - ok - kinds.total(),
+            dropped=sum(len(receipt.dropped or ()) for receipt in receipts),
+            pending=self.layout.total_rows - sum(receipt.rows for receipt in receipts),
             shards=self.layout.shard_count,
             finished_shards=len(receipts),
             size_bytes=sum(receipt.size_bytes for receipt in receipts),
@@ -199,4 +204,8 @@ def own_files(folder: Folder) -> list[str]:
     receipts = [f"{RECEIPTS}/{name}" for name in receipt_files if _RECEIPT_NAME.fullmatch(name)]
     shards = [name for name in files if SHARD_NAME.fullmatch(name)]
     shards += sorted(_index_files(folder))
-    return receipts + shards + [name for name in (FAILURES_FILE, JOB_FILE) if name in files]
+    others = [name for name in (FAILURES_FILE, JOB_FILE) if name in files]
+    if JOB_FILE in files:  # Anywhere else, these could be the user's own.
+        keys = [f"{KEYS_FOLDER}/{name}" for name in folder.list(KEYS_FOLDER)]
+        others = [name for name in (CARD_FILE,) if name in files] + keys + others
+    return receipts + shards + others

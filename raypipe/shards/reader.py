@@ -1,36 +1,53 @@
-"""`read_shards`: the samples of an output folder, in either format."""
+"""`read_shards`: the samples of output folders, in any format."""
 
 import os
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
 from raypipe.arrays import as_tensor, map_arrays
 from raypipe.errors import ConfigError, JobError, warn
 from raypipe.sample import Sample
-from raypipe.shards.formats import BY_EXTENSION
+from raypipe.shards.formats import BY_EXTENSION, Format
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import SHARD_NAME, Output
 from raypipe.shards.records import Record, decode_record
 from raypipe.storage import locations
 from raypipe.storage.folder import Folder, open_folder
 
+Outputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+"""A job's folder, a folder of shards copied from one, or a single shard; or a list of those."""
+
+
+class Shard(NamedTuple):
+    folder: Folder
+    name: str
+    clip_settings: dict[str, Any]
+    """The job's `clip`, as `_job.json` has it. It is empty for a shard away from its folder."""
+
+    @property
+    def format(self) -> Format:
+        return BY_EXTENSION[self.name.rpartition(".")[2]]
+
+    def samples(self) -> Iterator[Sample]:
+        """Yield the samples, with numpy arrays."""
+        return map(decode_record, read_records(self.folder, self.name))
+
 
 def read_records(folder: Folder, name: str) -> Iterator[Record]:
     with folder.open(name) as file:
-        yield from BY_EXTENSION[name.rpartition(".")[2]].read(file)
+        yield from Shard(folder, name, {}).format.read(file)
 
 
-def read_shards(
-    out: str | os.PathLike[str], arrays: Literal["torch", "numpy"] = "torch"
-) -> Iterator[Sample]:
+def read_shards(out: Outputs, arrays: Literal["torch", "numpy"] = "torch") -> Iterator[Sample]:
     """Yield the samples as `ClipLoader` gave them, on the CPU, in the manifest's order.
 
     An unfinished job gives what it has, with a warning.
 
     Args:
-        out: A job's folder, a folder of shards copied from one, or a single shard.
+        out: A job's folder, a folder of shards copied from one, or a single shard. A list of
+            those is read one after another.
         arrays: Whether arrays come as torch tensors or as numpy arrays.
 
     Raises:
@@ -38,23 +55,31 @@ def read_shards(
     """
     if arrays not in ("torch", "numpy"):
         raise ConfigError(f"arrays should be 'torch' or 'numpy', not {arrays!r}")
-    folder, names = find_shards(out)
-    samples = (decode_record(record) for name in names for record in read_records(folder, name))
-    if arrays == "torch":
-        return (map_arrays(_as_tensor_if_numeric, sample) for sample in samples)
-    return samples
+    shards = find_shards(out)
+    samples = (sample for shard in shards for sample in shard.samples())
+    return map(with_tensors, samples) if arrays == "torch" else samples
 
 
-def find_shards(out: str | os.PathLike[str]) -> tuple[Folder, list[str]]:
+def with_tensors(sample: Sample) -> Sample:
+    return map_arrays(_as_tensor_if_numeric, sample)
+
+
+def find_shards(out: Outputs) -> list[Shard]:
+    if not (outputs := [out] if isinstance(out, str | os.PathLike) else list(out)):
+        raise ConfigError("the list of outputs is empty")
+    return [shard for each in outputs for shard in _shards_in(each)]
+
+
+def _shards_in(out: str | os.PathLike[str]) -> list[Shard]:
     location = locations.absolute(os.fspath(out))
     if SHARD_NAME.fullmatch(name := locations.split_options(location)[0].rpartition("/")[2]):
-        return open_folder(locations.parent(location)), [name]
+        return [Shard(open_folder(locations.parent(location)), name, {})]
     folder = open_folder(location)
     if (layout := ShardLayout.read(folder)) is None:
         found = filter(None, map(SHARD_NAME.fullmatch, folder.list()))
         if not (names := [each[0] for each in sorted(found, key=lambda each: int(each[1]))]):
             raise ConfigError(f"{folder} holds no shards")
-        return folder, names
+        return [Shard(folder, name, {}) for name in names]
     if layout.is_pack:
         remedy = "give it as the manifest to `ClipDataset`, `stream` or `run`"
         raise ConfigError(f"{folder} is a pack, which holds videos and not samples; {remedy}")
@@ -64,7 +89,8 @@ def find_shards(out: str | os.PathLike[str]) -> tuple[Folder, list[str]]:
         raise JobError(f"{folder}/{name}: {cause}; run the job again to rebuild it")
     if report.pending:
         warn(f"{folder} lacks {report.pending} of its {report.rows} rows")
-    return folder, [layout.shard_name(shard) for shard in sorted(output.finished)]
+    clip = layout.settings.get("clip", {})
+    return [Shard(folder, layout.shard_name(shard), clip) for shard in sorted(output.finished)]
 
 
 def _as_tensor_if_numeric(array: NDArray[Any]) -> Any:

@@ -26,10 +26,16 @@ class Receipt:
     """Where it was made, as "HOST process PID gpu ID"."""
     pack: dict[str, Any] | None = None
     """In a pack: the checksum of the shard's index, the size of its sources, and its loss."""
+    dropped: list[dict[str, str]] | None = None
+    """The `key` and `path` of each row that the user's transform dropped, if there are any."""
 
     @property
     def ok(self) -> int:
         return sum(self.decoders.values())
+
+    @property
+    def rows(self) -> int:
+        return self.ok + len(self.failures) + len(self.dropped or ())
 
     def to_json(self) -> bytes:
         fields = {name: value for name, value in asdict(self).items() if value is not None}

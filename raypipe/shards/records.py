@@ -44,7 +44,7 @@ def _indices_name(video_name: str) -> str:
     return "frame_indices" + video_name.removeprefix("video")
 
 
-def _to_npy(array: NDArray[Any]) -> bytes:
+def to_npy(array: NDArray[Any]) -> bytes:
     array, header = np.asarray(array, order="C"), io.BytesIO()
     if array.dtype.hasobject:
         raise TypeError("an array of Python objects cannot be stored")
@@ -71,7 +71,7 @@ def encode_sample(sample: Sample, row: Row, stored_as: RecordFormat) -> Record:
             frames = array.reshape(-1, *array.shape[-3:])
             record[name] = [_to_jpeg(frame, stored_as.jpeg_quality) for frame in frames]
         else:
-            record[name] = _to_npy(array)
+            record[name] = to_npy(array)
     return record
 
 
@@ -90,7 +90,7 @@ def _set_extras_aside(record: Record, row: Row, stored_as: RecordFormat) -> None
             raise JobError(f"a transform's key must be letters, digits, _ and -, not {name!r}")
         try:
             if is_array(value) or isinstance(value, np.generic):
-                extras[f"{name}.npy"] = _to_npy(value)
+                extras[f"{name}.npy"] = to_npy(value)
             else:
                 extras[f"{name}.json"] = json.dumps(value).encode()
         except (TypeError, ValueError) as error:
@@ -110,10 +110,10 @@ def decode_record(record: Record) -> Sample:
         if isinstance(record.get(name), bytes):
             sample[name] = np.load(io.BytesIO(record[name]), allow_pickle=False)
     for name in names:
-        if isinstance(record.get(name), list):
+        if isinstance(record.get(name), list) and isinstance(next(iter(record[name]), 0), bytes):
             frames = np.stack([_from_jpeg(data) for data in record[name]])
             sample[name] = frames.reshape(*sample[_indices_name(name)].shape, *frames.shape[1:])
-    if "audio" in sample and sample["audio"].dtype == np.float16:
+    if getattr(sample.get("audio"), "dtype", None) == np.float16:
         sample["audio"] = sample["audio"].astype(np.float32)
     for file_name, data in sample.pop(EXTRAS_COLUMN, ()):
         name, _, kind = file_name.partition(".")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from raypipe.config import Job
 from raypipe.errors import ConfigError
 from raypipe.shards.layout import JOB_FILE, ShardLayout
-from raypipe.shards.output import FAILURES_FILE, Output, own_files
+from raypipe.shards.output import Output, own_files
 from raypipe.storage import locations
 from raypipe.storage.folder import Folder, LocalFolder
 from raypipe.storage.lookup import file_of
@@ -36,13 +36,15 @@ def existing_output(job: Job, folder: Folder, layout: ShardLayout) -> Output | N
             raise ConfigError(f"{folder} holds {names[0]}, which is not raypipe's; use another")
         return None
     earlier = None if job.overwrite else ShardLayout.read(folder)
-    if earlier is None or set(names) <= {JOB_FILE, FAILURES_FILE}:  # there is nothing to lose
+    if earlier is None or not any("shard-" in name for name in names):  # There is nothing to lose.
         return None
-    if differences := layout.with_chunks(earlier.chunks, job.shard_size).differences_from(earlier):
-        raise ConfigError(
-            f"{folder} holds another job: {'; '.join(differences)}. "
-            "Use another folder, or --overwrite"
-        )
+    differences, remedy = layout.different_settings(earlier), "Use another folder, or --overwrite"
+    if not (job.append or earlier.appended):  # Otherwise, `match_rows` looks at the rows.
+        if not differences and layout.manifest_sha256 != earlier.manifest_sha256:
+            remedy += ", or --append to add the new rows"
+        differences = layout.with_chunks(earlier.chunks, job.shard_size).differences_from(earlier)
+    if differences:
+        raise ConfigError(f"{folder} holds another job: {'; '.join(differences)}. {remedy}")
     output = Output(folder, earlier, checksums="suspect")
     output.clear_marks(list(output.finished))
     return output

@@ -20,10 +20,11 @@ def _counts(counts: Mapping[str, int]) -> str:
 
 def summarise(report: Report) -> str:
     pending = f", {report.pending:,} pending" if report.pending else ""
+    dropped = f", {report.dropped:,} dropped" if report.dropped else ""
     finished = f"{report.finished_shards:,} of " if report.pending else ""
     size = describe_bytes(report.size_bytes)
     lines = [
-        f"{report.rows:,} rows: {report.ok:,} ok, {report.failed:,} failed{pending}",
+        f"{report.rows:,} rows: {report.ok:,} ok, {report.failed:,} failed{dropped}{pending}",
         f"Shards:    {finished}{report.shards:,}, {size}, in {report.output}",
     ]
     if isinstance(report, PackReport) and report.source_bytes:
@@ -47,5 +48,7 @@ def summarise(report: Report) -> str:
         lines.append(f"Failures:  {_counts(report.failures_by_kind)}, listed in {FAILURES_FILE}")
     if not report.ok and set(report.failures_by_kind) == {"missing"}:
         lines.append("No video was found. Is --root the folder that the manifest's paths start at?")
+    if not report.ok and report.dropped:
+        lines.append("Every sample was dropped. Does the transform return the sample?")
     lines += [f"Damaged:   {name}: {cause}" for name, cause in report.damaged.items()]
     return "\n".join(map(printable, lines))

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
-from raypipe.errors import DecodeError, JobError
+from raypipe.errors import DecodeError, DroppedError, JobError
 from raypipe.manifest.pack_index import index_name
 from raypipe.shards.formats import pack
 from raypipe.shards.layout import ShardLayout
@@ -31,7 +31,7 @@ class ShardWriter:
         self, folder: Folder, layout: ShardLayout, schema: Any, shard: int, actor: str = ""
     ) -> None:
         self._folder, self._layout = folder, layout
-        self._receipt = Receipt(shard, layout.digest, actor=actor)
+        self._receipt = Receipt(shard, layout.part_of(shard).digest, actor=actor)
         self.write_seconds = 0.0
         with ExitStack() as stack:
             self._draft = stack.enter_context(folder.drafting())
@@ -45,9 +45,17 @@ class ShardWriter:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
+    @property
+    def failed(self) -> int:
+        """The rows that have failed so far."""
+        return len(self._receipt.failures)
+
     def add(self, key: str, outcome: Record | DecodeError) -> None:
         """Store a row's encoded sample, or note why it has none."""
         receipt = self._receipt
+        if isinstance(outcome, DroppedError):
+            receipt.dropped = [*(receipt.dropped or ()), {"key": key, "path": outcome.path}]
+            return
         if isinstance(outcome, DecodeError):
             receipt.failures.append(describe_failure(key, outcome))
             return

@@ -13,6 +13,7 @@ from typing import IO, NamedTuple
 
 from raypipe.errors import ConfigError
 from raypipe.storage import locations, remote
+from raypipe.storage.random_access import RandomAccessFile
 from raypipe.storage.retry import with_retries
 
 SCRATCH = "_scratch"
@@ -67,6 +68,10 @@ class Folder(ABC):
         the file.
         """
         return None
+
+    def open_ranges(self, name: str) -> RandomAccessFile:
+        """Open a file of which only some parts are needed, so that nothing is read ahead."""
+        return RandomAccessFile(locations.join(self.location, name))
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:

@@ -28,6 +28,15 @@ def sample_bytes(clip: ClipSpec, stored_as: RecordFormat) -> int | None:
     return _video_bytes(clip) + clip.audio_clips * audio_values * bytes_per_value
 
 
+def typical_sample_bytes(clip: ClipSpec) -> int | None:
+    """Estimate a sample's size before any transform, or return None if only its video can tell."""
+    if not all(view.frames and (view.size or view.buckets) for view in clip.all_views.values()):
+        return None
+    # Other features grow with the sound. This is about ten seconds of a waveform.
+    audio_values = _AUDIO_VALUES.get(str(clip.audio), 500_000) if clip.audio else 0
+    return _video_bytes(clip) + clip.audio_clips * audio_values * 4
+
+
 def _video_bytes(clip: ClipSpec) -> int:
     """Return the least that a sample's frames take, whatever the video."""
     total = 0

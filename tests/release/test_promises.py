@@ -1,6 +1,7 @@
 """The two promises to users, checked against the released code itself, from git's history."""
 
 import io
+import json
 import pickle
 import subprocess
 import tarfile
@@ -9,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from raypipe import read_shards
+from raypipe import ClipSpec, ShardDataset, read_shards
 from tests.support.jobs import REPOSITORY, helper, raypipe, results_in, snapshot, write_manifest
+from tests.support.shards import write_shards
 
 RELEASE = "1a918ac"
 CURRENT = {"environment": {"PYTHONPATH": str(REPOSITORY)}}
@@ -72,7 +74,7 @@ def test_a_released_program_gives_the_same_samples(released, manifest, tmp_path)
 @pytest.mark.parametrize(
     "shard_format", ["parquet", pytest.param("webdataset", marks=pytest.mark.slow)]
 )
-def test_a_released_job_and_stream_resume(shard_format, released, manifest, tmp_path):
+def test_a_released_job_resumes_and_grows(shard_format, released, manifest, awkward, tmp_path):
     out = tmp_path / "out"
     arguments = (manifest, out, shard_format, tmp_path / "state.json")
     old = raypipe(*arguments, program=helper("job_and_stream"), **released)
@@ -89,3 +91,23 @@ def test_a_released_job_and_stream_resume(shard_format, released, manifest, tmp_
     assert results_in(out) == whole
     assert all(snapshot(out)[each] == before[each] for each in sorted(out.glob("shard-*"))[::2])
     assert_same(list(read_shards(out)), samples)
+    assert_same(list(ShardDataset(out)), samples)
+
+    # The new row comes first, so that the old ones can only be found in the shards.
+    grown = tmp_path / "grown.jsonl"
+    row = {"path": str(awkward / "plain.mp4"), "label": 9, "end": 1.0}
+    grown.write_text(f"{json.dumps(row)}\n{manifest.read_text()}")
+    before = snapshot(out)
+    raypipe(grown, out, shard_format, "append", program=helper("job_and_stream"), **CURRENT)
+    *kept, added = ShardDataset(out)
+    assert_same(kept, samples)
+    assert added["label"] == 9
+    assert all(snapshot(out)[each] == before[each] for each in before if "shard-" in each.name)
+    assert "newer raypipe" in raypipe("status", out, expect=2, **released).stderr
+
+
+def test_the_released_reader_refuses_typed_columns(released, awkward, tmp_path):
+    write_shards(tmp_path, awkward, [{}], ClipSpec(frames=1, size=16), array_format="arrow")
+    program = ("-c", "import raypipe, sys; list(raypipe.read_shards(sys.argv[1]))")
+    assert "newer raypipe" in raypipe(tmp_path, program=program, expect=1, **released).stderr
+    raypipe(tmp_path / "shard-00000.parquet", program=program, expect=1, **released)

@@ -13,58 +13,24 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from raypipe import ClipLoader, ClipSpec, ConfigError, DecodeError, Job, JobError, read_shards
-from raypipe.manifest import Manifest
-from raypipe.manifest.table import Table
+from raypipe import ClipSpec, ConfigError, Job, JobError, read_shards
 from raypipe.shards.layout import JOB_FILE, ShardLayout, default_shard_size
-from raypipe.shards.records import ARRAY_NAMES, RecordFormat, encode_sample
+from raypipe.shards.records import ARRAY_NAMES, RecordFormat
 from raypipe.shards.writer import ShardWriter
 from raypipe.storage.folder import open_folder
+from tests.support.shards import assert_same, manifest_of, write_shards
 
 pytestmark = pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
 SPEC = ClipSpec(frames=2, size=32, audio="waveform")
 VIEWS = {"a": {"frames": 2, "size": 16, "crops": 3}, "b_2": {"fps": 1, "max_pixels": 900}}
 
 
-def manifest_of(rows):
-    return Manifest(Table.from_records(enumerate(rows)).columns)
-
-
 @pytest.fixture
 def write(shard_format, tmp_path, awkward):
-    """Writes rows as a job would, and gives the samples as they were loaded."""
-
-    def write(rows, clip=SPEC, shards=None, **settings):
-        rows = [
-            {"key": f"k{at}", "path": str(awkward / "plain.mp4"), **row}
-            for at, row in enumerate(rows)
-        ]
-        job = Job(manifest="m", output=tmp_path, clip=clip, format=shard_format, **settings)
-        folder, layout = open_folder(tmp_path), ShardLayout.of(job, manifest_of(rows))
-        folder.write(JOB_FILE, layout.to_json())
-        loaded = list(ClipLoader(clip, "cpu").map(rows))
-        stored_as = RecordFormat.of(job)
-        schema = layout.format.schema_for(manifest_of(rows), stored_as)
-        for shard in shards or range(layout.shard_count):
-            with ShardWriter(folder, layout, schema, shard) as writer:
-                for at in layout.rows_of(shard):
-                    outcome = loaded[at]
-                    if not isinstance(outcome, DecodeError):
-                        outcome = encode_sample(outcome, rows[at], stored_as)
-                    writer.add(rows[at]["key"], outcome)
-                writer.commit({})
-        return loaded
+    def write(rows, clip=SPEC, **settings):
+        return write_shards(tmp_path, awkward, rows, clip, format=shard_format, **settings)
 
     return write
-
-
-def assert_same(stored, loaded):
-    assert stored.keys() == loaded.keys()
-    for name, value in loaded.items():
-        if torch.is_tensor(value):
-            torch.testing.assert_close(stored[name], value, atol=0, rtol=0)
-        else:
-            assert stored[name] == value
 
 
 @pytest.mark.parametrize(

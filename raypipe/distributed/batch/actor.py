@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from raypipe.distributed.actor import Worker, WorkerConfig
-from raypipe.errors import DecodeError
+from raypipe.errors import DecodeError, DroppedError
 from raypipe.manifest import Manifest
 from raypipe.sample import ClipRequest, Row
-from raypipe.shards.formats import pack
+from raypipe.shards.formats import pack, typed_columns
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.reader import read_records
 from raypipe.shards.receipts import Receipt
@@ -81,6 +81,19 @@ class SurveyActor(TaskActor):
         return task.shard, [self._worker.load_first(queue[at:]).outcome for at in range(len(queue))]
 
 
+class ExampleActor(TaskActor):
+    def work(self, task: Task) -> list[typed_columns.Values]:
+        """Describe the first few samples of the task's rows, to give typed columns their types."""
+        queue = [ClipRequest(row) for row in task.rows()]
+        examples: list[typed_columns.Values] = []
+        while queue and len(examples) < typed_columns.EXAMPLE_SAMPLES:
+            outcome = self._worker.load_first(queue).outcome
+            del queue[0]
+            if not isinstance(outcome, DecodeError):
+                examples.append(typed_columns.example_of(outcome))
+        return examples
+
+
 class ShardActor(TaskActor):
     """Writes whole shards. `tally` is the handle of the actor that counts progress, or None."""
 
@@ -108,9 +121,13 @@ class ShardActor(TaskActor):
         if layout.is_pack:
             kept_records = pack.read_back(folder, task.shard)
         seconds = Counter(task.earlier.seconds if task.earlier else {})
-        done = failed = 0
+        dropped = {row["key"]: row["path"] for row in (task.earlier and task.earlier.dropped) or ()}
+        done = 0
         with ShardWriter(folder, layout, schema, task.shard, self._worker.name) as writer:
             for key in (row["key"] for row in rows):
+                if key in dropped:
+                    writer.add(key, DroppedError.of(dropped[key]))
+                    continue
                 if key not in keys_to_try:
                     # A retry that was cut short may have added samples that `earlier` lacks.
                     writer.add(key, next(each for each in kept_records if each["key"] == key))
@@ -123,9 +140,8 @@ class ShardActor(TaskActor):
                 writer.add(key, answer.outcome)
                 seconds.update(answer.seconds)
                 done += 1
-                failed += 1 if isinstance(answer.outcome, DecodeError) else 0
                 del answer  # It may be hundreds of megabytes, and the next is on its way.
-                self._report_progress(task.shard, done, failed)
+                self._report_progress(task.shard, done, writer.failed)
             receipt = writer.commit(seconds)
         self._worker.record(Answer(None, {"write": writer.write_seconds}))
         return receipt

@@ -6,24 +6,27 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
+from raypipe.clips.chunks import chunk_seconds
 from raypipe.config import ClipSpec, Job
 from raypipe.config.pack import clip_settings_of_pack
 from raypipe.decode.nvdec.driver import Machine
 from raypipe.distributed import ray_private
+from raypipe.distributed.batch.schema import choose_schema, schema_after
 from raypipe.distributed.cluster import check_address, cluster_address, ray_session
 from raypipe.distributed.indexing import indexer_for
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError, printable
-from raypipe.shards import lock, resume
+from raypipe.shards import append, lock, resume
+from raypipe.shards.dataset_card import write_card
 from raypipe.shards.layout import ShardLayout
-from raypipe.shards.output import FAILURES_FILE, INDEX_FOLDER, Output, PackReport, Report
+from raypipe.shards.output import CARD_FILE, FAILURES_FILE, INDEX_FOLDER, Output, PackReport, Report
 from raypipe.shards.progress import Progress
 from raypipe.shards.records import RecordFormat
 from raypipe.shards.summary import describe_bytes
 from raypipe.storage import locations
-from raypipe.storage.folder import open_folder
+from raypipe.storage.folder import Folder, open_folder
 from raypipe.worker import preflight
 from raypipe.worker.inputs import JobInput
-from raypipe.worker.shared_disk import LocalVideos, find_videos
+from raypipe.worker.shared_disk import find_videos
 from raypipe.worker.work import LoadClips, PackClips, Work
 
 # Past its failure budget, a job with fewer rows than this to go still finishes them, so that
@@ -79,29 +82,22 @@ def _run(job: Job, is_pack: bool) -> Report:
     folder = open_folder(job.output)
     inputs = JobInput.load(job, indexer_for(job, locations.join(folder.location, INDEX_FOLDER)))
     resume.check_not_input(folder, inputs.manifest.columns["path"])
-    if is_pack:
-        layout = ShardLayout.of_pack(job, inputs.manifest)
-    else:
-        layout = ShardLayout.of(job, inputs.manifest, inputs.chunk_seconds)
+    inputs = _split_as_before(inputs, folder)
+    layout = _layout_of(inputs, is_pack)
     output = resume.existing_output(job, folder, layout)
-    if output is None or _shards_to_write(job, output):
+    if output is None or job.append or output.layout.appended or _shards_to_write(job, output):
         address = cluster_address(job.address)
         machine = preflight.local_machine(job) if address is None else None
         check_address(address)
-        videos = find_videos(inputs.manifest.columns["path"], job.max_failed)
+        if output is None:  # A wrong root is then refused before the folder is made.
+            find_videos(inputs.manifest.columns["path"], job.max_failed)
         resume.create(folder)
         with lock.exclusive(folder) as check_lock:
             # Another run may have changed the folder before this one held it.
             if (output := resume.existing_output(job, folder, layout)) is None:
                 layout = layout.with_chunks(inputs.find_chunks(), job.shard_size)
                 output = resume.start_afresh(folder, layout)
-            try:
-                _write_shards(inputs, output, machine, videos, check_lock)
-            finally:
-                _tidy(output)
-            # What is in the folder counts, not what the actors have reported.
-            output = Output(folder, output.layout)
-            output.update_failures_file()
+            output = _write_parts(inputs, output, machine, check_lock)
     else:
         output.update_failures_file()
 
@@ -116,6 +112,50 @@ def _run(job: Job, is_pack: bool) -> Report:
     if report.pending:
         raise JobError(f"{report.pending:,} rows are not in {folder}; run the job again")
     return report
+
+
+def _layout_of(inputs: JobInput, is_pack: bool) -> ShardLayout:
+    if is_pack:
+        return ShardLayout.of_pack(inputs.job, inputs.manifest)
+    return ShardLayout.of(inputs.job, inputs.manifest, inputs.chunk_seconds)
+
+
+def _split_as_before(inputs: JobInput, folder: Folder) -> JobInput:
+    """`split_seconds: auto` depends on the number of rows, so an append goes by the first run's."""
+    job = inputs.job
+    earlier = None if job.overwrite else ShardLayout.read(folder)
+    if earlier is None or not (job.append or earlier.appended):
+        return inputs
+    seconds = chunk_seconds(job.clip, job.split_seconds, earlier.manifest_rows)
+    return inputs._replace(chunk_seconds=seconds)
+
+
+def _write_parts(
+    inputs: JobInput, output: Output, machine: Machine | None, check_lock: Callable[[], None]
+) -> Output:
+    """Finish what earlier runs began, append any new rows, and return the folder's new state."""
+    job = inputs.job
+    unfinished, new = append.match_rows(job, output, inputs.manifest)
+    try:
+        for part, rows in unfinished:
+            _write_shards(inputs._replace(manifest=rows), output, part, machine, check_lock)
+        if new and not output.pending:
+            inputs = inputs._replace(manifest=new)
+            # What could refuse these rows comes first, as a recorded part has to be finished.
+            find_videos(new.columns["path"], job.max_failed)
+            schema_after(output, output.layout.shard_count, new, RecordFormat.of(job))
+            part = _layout_of(inputs, output.layout.is_pack)
+            part = part.with_chunks(inputs.find_chunks(), job.shard_size)
+            output = append.add_part(output, part, new)
+            _write_shards(inputs, output, output.layout.parts[-1], machine, check_lock)
+    finally:
+        _tidy(output)
+    # What is in the folder counts, not what the actors have reported.
+    output = Output(output.folder, output.layout)
+    output.update_failures_file()
+    write_card(output)
+    output.folder.clear_drafts()
+    return output
 
 
 def _is_over_budget(job: Job, failed: int, rows: int) -> bool:
@@ -149,17 +189,17 @@ def _shards_to_write(job: Job, output: Output) -> list[int]:
 
 
 def _should_stop(job: Job, output: Output) -> bool:
-    receipts, rows = output.finished.values(), output.layout.rows
+    receipts, rows = output.finished.values(), output.layout.total_rows
     failed = sum(len(receipt.failures) for receipt in receipts)
-    pending = rows - failed - sum(receipt.ok for receipt in receipts)
+    pending = rows - sum(receipt.rows for receipt in receipts)
     return _is_over_budget(job, failed, rows) and pending > _ROWS_WORTH_STOPPING_FOR
 
 
 def _write_shards(
     inputs: JobInput,
     output: Output,
+    part: ShardLayout,
     machine: Machine | None,
-    videos: LocalVideos | None,
     check_lock: Callable[[], None],
 ) -> None:
     def say(message: str) -> None:
@@ -167,18 +207,22 @@ def _write_shards(
             print(printable(message), file=sys.stderr, flush=True)
 
     job, folder, layout = inputs.job, output.folder, output.layout
-    if not (shards := _shards_to_write(job, output)):
+    if not (shards := [each for each in _shards_to_write(job, output) if each in part.shards]):
         return
-    refused, manifest = _late_long_videos(inputs, output), inputs.split(layout.chunks)
-    if layout.chunks:
+    videos = find_videos(inputs.manifest.columns["path"], job.max_failed)
+    refused, manifest = _late_long_videos(inputs, output), inputs.split(part.chunks)
+    if part.chunks:
         seconds = inputs.chunk_seconds
-        say(f"{len(layout.chunks):,} long videos are split into chunks of {seconds:g} s")
+        say(f"{len(part.chunks):,} long videos are split into chunks of {seconds:g} s")
     stored_as = RecordFormat.of(job)
     size_bytes = None if layout.is_pack else preflight.sample_bytes(job.clip, stored_as)
-    expected = f", about {describe_bytes(size_bytes * layout.rows)}" if size_bytes else ""
-    done = f" ({len(output.finished):,} finished already)" if output.finished else ""
-    say(f"{layout.rows:,} clips into {layout.shard_count:,} shards{done}{expected}, in {folder}")
+    expected = f", about {describe_bytes(size_bytes * part.rows)}" if size_bytes else ""
+    finished = len(output.finished.keys() & part.shards)
+    done = f" ({finished:,} finished already)" if finished else ""
+    more = " more" if part.first_shard else ""
+    say(f"{part.rows:,}{more} clips into {len(part.shards):,} shards{done}{expected}, in {folder}")
     folder.clear_drafts()
+    folder.remove(CARD_FILE)  # If this run were killed, the card would leave its shards out.
     output.forget(list(output.damaged))
 
     with ray_session(job, machine), ExitStack() as stack:
@@ -188,19 +232,19 @@ def _write_shards(
         from raypipe.distributed.batch.actor import Destination, ShardActor, Task
 
         earlier = output.finished.get
-        tasks = [Task.of(at, manifest.take(layout.rows_of(at)), earlier(at)) for at in shards]
+        tasks = [Task.of(at, manifest.take(part.rows_of(at)), earlier(at)) for at in shards]
         size = sizing.size_pool(job, machine, len(tasks), say)
         say(size.describe())
         work: Work = LoadClips.of(job, stored_as)
         if layout.is_pack:
             work = PackClips(job.clip, job.pack, folder.scratch_folder())
         config = WorkerConfig.of(job, work, size.placement, videos)
-        schema = layout.format.schema_for(manifest, stored_as)
-        destination = Destination(folder, layout, schema, folder.create_marker(), refused)
-        has_tally = job.progress and layout.settings["shard_size"] > _SHARD_ROWS_WORTH_A_TALLY
-        tally = pool.start_tally() if has_tally else None
         if machine:
             ray_private.skip_helper_actors(stack)
+        schema = choose_schema(output, part, manifest, stored_as, size, config)
+        destination = Destination(folder, layout, schema, folder.create_marker(), refused)
+        has_tally = job.progress and part.settings["shard_size"] > _SHARD_ROWS_WORTH_A_TALLY
+        tally = pool.start_tally() if has_tally else None
 
         clips = {task.shard: task.clips for task in tasks}
         retrying = {task.shard for task in tasks if task.earlier}
@@ -215,7 +259,7 @@ def _write_shards(
             progress.finish_shard(receipt.shard, clips[receipt.shard], len(receipt.failures))
             if not size_bytes and receipt.ok:
                 size_bytes = receipt.size_bytes // receipt.ok
-                total = describe_bytes(size_bytes * layout.rows)
+                total = describe_bytes(size_bytes * part.rows)
                 progress.say(f"Going by the first shard, the output will be about {total}")
             if time.monotonic() - listed_at > _FAILURES_FILE_SECONDS:
                 listed_at = time.monotonic()

@@ -1,11 +1,14 @@
-"""The shard formats. Each is a module with a writer and a reader, and an entry in `FORMATS`."""
+"""The shard formats. Each is a module with a writer and readers, and an entry in `FORMATS`."""
 
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple, Protocol
 
 from raypipe.manifest import Manifest, pack_index
+from raypipe.sample import Row
 from raypipe.shards.formats import pack, parquet, webdataset
 from raypipe.shards.records import Record, RecordFormat
+from raypipe.storage.folder import Folder
+from raypipe.storage.random_access import RandomAccessFile
 
 
 class RecordWriter(Protocol):
@@ -18,14 +21,38 @@ class Format(NamedTuple):
     writer: Callable[[IO[bytes], Any], RecordWriter]
     """Takes an open file, and what `schema_for` gave."""
     read: Callable[[IO[bytes]], Iterator[Record]]
+    locate: Callable[[RandomAccessFile], list[tuple[int, int]]]
+    """Gives two numbers for each record, with which `read_one` reads only that one."""
+    read_one: Callable[[RandomAccessFile, int, int], Record]
+    list_rows: Callable[[Folder, str], list[Row]]
+    """Gives each record's `key`, `path` and any `video_key`, and reads no array."""
     schema_for: Callable[[Manifest, RecordFormat], Any] = lambda manifest, record_format: None
     """Works out, once for a job, what all its shards have to agree on."""
 
 
 FORMATS = {
-    "parquet": Format("parquet", parquet.Writer, parquet.read, parquet.schema_for),
-    "webdataset": Format("tar", webdataset.Writer, webdataset.read),
+    "parquet": Format(
+        extension="parquet",
+        writer=parquet.Writer,
+        read=parquet.read,
+        locate=parquet.locate,
+        read_one=parquet.read_one,
+        list_rows=parquet.list_rows,
+        schema_for=parquet.schema_for,
+    ),
+    "webdataset": Format(
+        extension="tar",
+        writer=webdataset.Writer,
+        read=webdataset.read,
+        locate=webdataset.locate,
+        read_one=webdataset.read_one,
+        list_rows=webdataset.list_rows,
+    ),
 }
 BY_EXTENSION = {each.extension: each for each in FORMATS.values()}
 """The formats that hold samples. A pack holds videos, and is read as a manifest."""
-PACK = Format("tar", pack.Writer, webdataset.read, lambda rows, _: pack_index.schema_for(rows))
+PACK = FORMATS["webdataset"]._replace(
+    writer=pack.Writer,
+    list_rows=pack.list_rows,
+    schema_for=lambda rows, _: pack_index.schema_for(rows),
+)

@@ -72,11 +72,16 @@ class Writer:
         }
 
 
+def list_rows(folder: Folder, name: str) -> list[Row]:
+    index_name = f"{pack_index.INDEX_FOLDER}/{name.removesuffix('.tar')}.parquet"
+    columns, _ = pack_index.decode_index(folder.read(index_name))
+    return Manifest(columns).rows()
+
+
 def read_back(folder: Folder, shard: int) -> Iterator[Record]:
     """Yield a finished shard's records, for a writer to take again."""
-    columns, _ = pack_index.decode_index(folder.read(pack_index.index_name(shard)))
-    rows = Manifest(columns).rows()
-    with folder.open(f"shard-{shard:05d}.tar") as file, tarfile.TarFile(fileobj=file) as tar:
+    rows = list_rows(folder, name := f"shard-{shard:05d}.tar")
+    with folder.open(name) as file, tarfile.TarFile(fileobj=file) as tar:
         members = {member.name: member for member in tar}
         for row in rows:
             media = tar.extractfile(members[f"{row['key']}.mp4"])

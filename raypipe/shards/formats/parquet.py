@@ -1,5 +1,6 @@
-"""Parquet shards: one row per sample, with arrays in binary columns."""
+"""Parquet shards: one row per sample, with arrays in binary columns or else typed ones."""
 
+import base64
 import json
 import struct
 from collections.abc import Iterator
@@ -9,13 +10,19 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raypipe.errors import ConfigError, warn
 from raypipe.manifest import Manifest
-from raypipe.manifest.arrow import ARROW_TYPES, field_for, json_columns
-from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN
+from raypipe.manifest.arrow import ARROW_TYPES, can_hold, field_for, json_columns, to_columns
+from raypipe.sample import ARRAY_COLUMNS, EXTRAS_COLUMN, Row
+from raypipe.shards.formats import typed_columns
 from raypipe.shards.records import ARRAY_NAMES, FORMAT_VERSION, Record, RecordFormat
+from raypipe.storage.folder import Folder
+from raypipe.storage.random_access import RandomAccessFile
 
 _ROW_GROUP_BYTES = 16 << 20  # what a writer or a reader holds at once
+_TYPED_ROW_GROUP_BYTES = 2 << 20  # Parquet works through lists value by value, which takes longer.
 _OTHER_ARRAYS = b"raypipe.other_arrays"
+_EMPTY_SHAPES = b"raypipe.empty_shapes"
 
 
 def schema_for(manifest: Manifest, stored_as: RecordFormat) -> pa.Schema:
@@ -31,6 +38,37 @@ def schema_for(manifest: Manifest, stored_as: RecordFormat) -> pa.Schema:
     if others := [name for name in stored_as.array_names if name not in ARRAY_COLUMNS]:
         metadata[_OTHER_ARRAYS] = json.dumps(others)
     return pa.schema(fields, metadata=metadata)
+
+
+def stored_schema(folder: Folder, name: str) -> pa.Schema:
+    """Return exactly the schema that a shard was written with. Reading it renames lists' items."""
+    with folder.open_ranges(name) as file:
+        text = pq.read_metadata(file).metadata[b"ARROW:schema"]
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def continued_schema(earlier: pa.Schema, manifest: Manifest, own: dict[str, type]) -> pa.Schema:
+    """Return a schema under which appended rows read as one table with the earlier shards.
+
+    Raises:
+        ConfigError: A column's new values do not fit its type.
+    """
+    from_transform = json.loads(earlier.metadata.get(typed_columns.TRANSFORM_COLUMNS, "[]"))
+    schema = earlier
+    for name, cells in manifest.columns.items():
+        if name in own or name in from_transform:
+            continue
+        if name not in earlier.names:
+            schema = schema.append(field_for(name, cells))
+        elif not can_hold(field := earlier.field(name), cells):
+            example = next(cell for cell in cells if not can_hold(field, [cell]))
+            cause = f"the column {name!r} holds {field.type}, and a new row has {example!r:.100}"
+            raise ConfigError(f"cannot append: {cause}")
+    if added := schema.names[len(earlier) :]:
+        warn(
+            f"the earlier shards lack the columns {', '.join(added)}; see docs/output.md#appending"
+        )
+    return schema
 
 
 def _array_names(schema: pa.Schema) -> list[str]:
@@ -52,23 +90,34 @@ class Writer:
         self._schema, self._as_json = schema, json_columns(schema)
         self._group: list[pa.RecordBatch] = []
         self._group_bytes = 0
+        self._is_typed = typed_columns.is_typed(schema)
+        self._empty_shapes: dict[str, Any] = {}
         # Pixels do not compress, and statistics or a dictionary would copy them.
         arrays = _array_names(schema)
         small = [name for name in schema.names if name not in arrays]
-        options = {"compression": "none", "use_dictionary": False, "write_statistics": small}
+        dictionary = typed_columns.dictionary_columns(schema) or False
+        options = {"compression": "none", "use_dictionary": dictionary, "write_statistics": small}
         # pyarrow gets a handle of its own, as it copies all that it passes to a Python file.
         self._sink = pa.OSFile(f"/dev/fd/{file.fileno()}", "wb")
         self._writer = pq.ParquetWriter(self._sink, schema, **options)
 
     def add(self, record: Record) -> None:
-        names = record.keys() & self._as_json
-        texts = {name: json.dumps(record[name], default=str) for name in names}
-        cells = record | texts
-        columns = [_one_cell(cells.get(field.name), field.type) for field in self._schema]
-        self._group.append(pa.RecordBatch.from_arrays(columns, schema=self._schema))
+        cells = self._typed_cells(record) if self._is_typed else self._binary_cells(record)
+        self._group.append(pa.RecordBatch.from_arrays(cells, schema=self._schema))
         self._group_bytes += self._group[-1].nbytes
-        if self._group_bytes >= _ROW_GROUP_BYTES:
+        if self._group_bytes >= (_TYPED_ROW_GROUP_BYTES if self._is_typed else _ROW_GROUP_BYTES):
             self._flush()
+
+    def _binary_cells(self, record: Record) -> list[pa.Array]:
+        names = record.keys() & self._as_json
+        values = record | {name: json.dumps(record[name], default=str) for name in names}
+        return [_one_cell(values.get(field.name), field.type) for field in self._schema]
+
+    def _typed_cells(self, record: Record) -> list[pa.Array]:
+        values = typed_columns.values_of(record)
+        if shapes := typed_columns.empty_shapes(values):
+            self._empty_shapes[record["key"]] = shapes
+        return typed_columns.to_cells(values, self._schema)
 
     def _flush(self) -> None:
         group, self._group, self._group_bytes = self._group, [], 0
@@ -78,16 +127,48 @@ class Writer:
     def close(self) -> None:
         with closing(self._sink):
             self._flush()
+            if shapes := self._empty_shapes:
+                self._empty_shapes = {}
+                self._writer.add_key_value_metadata({_EMPTY_SHAPES: json.dumps(shapes)})
             self._writer.close()
 
 
 def read(file: IO[bytes]) -> Iterator[Record]:
     shard = pq.ParquetFile(file, pre_buffer=False)
-    as_json, arrays = json_columns(shard.schema_arrow), _array_names(shard.schema_arrow)
     for group in range(shard.num_row_groups):
-        for row in shard.read_row_group(group, use_threads=False).to_pylist():
-            yield {ARRAY_NAMES: arrays} | {
-                name: json.loads(value) if name in as_json else value
-                for name, value in row.items()
-                if value is not None
-            }
+        yield from _to_records(shard, shard.read_row_group(group, use_threads=False))
+
+
+def locate(file: RandomAccessFile) -> list[tuple[int, int]]:
+    """Return each sample's row group, and its place in that."""
+    metadata = pq.read_metadata(file)
+    groups = range(metadata.num_row_groups)
+    return [(group, at) for group in groups for at in range(metadata.row_group(group).num_rows)]
+
+
+def read_one(file: RandomAccessFile, group: int, at: int) -> Record:
+    shard = pq.ParquetFile(file, pre_buffer=False)
+    return next(_to_records(shard, shard.read_row_group(group, use_threads=False).slice(at, 1)))
+
+
+def list_rows(folder: Folder, name: str) -> list[Row]:
+    with folder.open_ranges(name) as file:
+        shard = pq.ParquetFile(file)
+        names = [each for each in ("key", "path", "video_key") if each in shard.schema_arrow.names]
+        return Manifest(to_columns(shard.read(names, use_threads=False))).rows()
+
+
+def _to_records(shard: pq.ParquetFile, rows: pa.Table) -> Iterator[Record]:
+    schema = shard.schema_arrow
+    as_json, arrays = json_columns(schema), _array_names(schema)
+    if typed_columns.is_typed(schema):
+        shapes = json.loads(shard.metadata.metadata.get(_EMPTY_SHAPES, "{}"))
+        for at in range(len(rows)):
+            yield typed_columns.to_record(rows.slice(at, 1), shapes, arrays)
+        return
+    for row in rows.to_pylist():
+        yield {ARRAY_NAMES: arrays} | {
+            name: json.loads(value) if name in as_json else value
+            for name, value in row.items()
+            if value is not None
+        }

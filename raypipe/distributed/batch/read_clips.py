@@ -1,0 +1,179 @@
+"""`read_clips`: decoding as a step of an ordinary Ray Data pipeline.
+
+    source -> add_requests -> repartition -> the pool of `ClipOperator`s
+
+The first step reads large blocks as a manifest, and the second cuts them so that each task of the
+pool gives one block of a bounded size. A task that Ray repeats then cannot lose or double a row.
+"""
+
+import math
+import os
+import sys
+from typing import TYPE_CHECKING, Any, Literal
+
+from raypipe.config import ClipSpec, Job
+from raypipe.config.base import suggestion
+from raypipe.decode.nvdec.driver import Machine
+from raypipe.distributed import ray_private
+from raypipe.distributed.cluster import cluster_address, connect_until_exit
+from raypipe.distributed.indexing import indexer_for
+from raypipe.errors import ConfigError
+from raypipe.manifest import Manifest, ManifestLike
+from raypipe.storage import locations
+from raypipe.training.order import whole_number
+from raypipe.worker import preflight
+from raypipe.worker.inputs import JobInput
+from raypipe.worker.shared_disk import LocalVideos, find_videos
+from raypipe.worker.work import LoadClips
+
+if TYPE_CHECKING:
+    import ray.data
+
+    from raypipe.distributed.batch.sizing import PoolSize
+
+Errors = Literal["flag", "drop", "raise"]
+_SETTINGS = (
+    *("root", "read", "split_seconds", "max_failed", "timeout_seconds", "decoder", "device"),
+    *("engines_per_gpu", "decoders_per_actor", "hybrid", "max_actors", "address", "progress"),
+)
+_BLOCK_BYTES = 24 << 20
+_MAX_BLOCK_ROWS = 32
+_PREPARING_TASKS = 2
+_TASKS_PER_ACTOR = 4
+_MAX_ACTORS = 10_000
+
+
+def read_clips(
+    source: "ManifestLike | ray.data.Dataset | Job",
+    spec: ClipSpec | None = None,
+    *,
+    errors: Errors = "flag",
+    epoch: int = 0,
+    **settings: Any,
+) -> "ray.data.Dataset":
+    """Return a lazy Ray Dataset with a row for each clip. See docs/ray-data.md.
+
+    A row holds a sample, `ok` and `error`. Arrays are tensor columns on the CPU: by default `video`
+    is uint8 (T, 3, H, W) and `audio` is float32 (bins, frames). If this process is not connected to
+    Ray, it connects and stays so until it exits.
+
+    Args:
+        source: Any manifest, a `Job`, or a Dataset with a column of paths or of videos' bytes.
+        spec: What a sample holds. The default is the job's, or else `ClipSpec()`.
+        errors: A clip that fails gets zeros and is not `ok` ("flag"), is left out ("drop"), or
+            raises `DecodeError` when the Dataset runs ("raise").
+        epoch: Selects the random frames and crops.
+        **settings: Those of a `Job` that concern reading, such as `root`, `read`, `decoder`,
+            `max_failed` and `max_actors`.
+
+    Raises:
+        ConfigError: A setting or the manifest cannot be used.
+    """
+    if errors not in ("flag", "drop", "raise"):
+        raise ConfigError(f"errors should be 'flag', 'drop' or 'raise', not {errors!r}")
+    epoch = whole_number("the epoch", epoch)
+    dataset = source if _is_dataset(source) else None
+    job = _job_for("the Dataset" if dataset is not None else source, spec, settings)
+    manifest = videos = None
+    if dataset is None:
+        inputs = JobInput.load(job, indexer_for(job))
+        videos = find_videos(inputs.manifest.columns["path"], job.max_failed, root_setting="root")
+        job, manifest = inputs.job, inputs.split()
+    elif isinstance(job.split_seconds, float):
+        raise ConfigError("split_seconds needs a manifest; give a Dataset's rows `start` and `end`")
+    else:  # The tasks that read the paths have a working folder of their own.
+        job = job.model_copy(update={"root": locations.absolute(job.root or os.getcwd())})
+    machine = preflight.local_machine(job) if cluster_address(job.address) is None else None
+    connect_until_exit(job, machine)
+
+    return _build(job, machine, dataset if manifest is None else manifest, videos, errors, epoch)
+
+
+def _build(
+    job: Job,
+    machine: Machine | None,
+    source: Any,
+    videos: LocalVideos | None,
+    errors: Errors,
+    epoch: int,
+) -> "ray.data.Dataset":
+    """Chain the operators. `source` is a `Manifest` or a Dataset."""
+    # These import Ray, which reads its settings then, so they come after connecting.
+    import ray.data
+
+    from raypipe.distributed.actor import WorkerConfig
+    from raypipe.distributed.batch import operator, request_blocks
+    from raypipe.distributed.capacity import actor_options
+
+    rows = len(source) if isinstance(source, Manifest) else 0
+    size, block_rows = _size_pool(job, machine, rows or _MAX_ACTORS), _block_rows(job.clip)
+    shared = operator.start_shared_state(job.max_failed, rows)
+    plain_spec = job.clip.without_user_code()
+    # No step before the pool reserves a core, so trainers that hold them all cannot starve it.
+    preparing = ray.data.TaskPoolStrategy(size=_PREPARING_TASKS)
+    if isinstance(source, Manifest):
+        block_rows = min(block_rows, math.ceil(rows / (_TASKS_PER_ACTOR * size.actors)))
+        requests = ray.data.from_blocks(request_blocks.of_manifest(source, shared))
+    else:
+        requests = source.map_batches(
+            request_blocks.add_requests,
+            fn_args=(job.model_copy(update={"clip": plain_spec}), shared),
+            batch_format="pyarrow",
+            num_cpus=0,
+            compute=preparing,
+        )
+    requests = ray_private.repartition_without_cores(requests, block_rows, preparing)
+
+    config = WorkerConfig.of(job, LoadClips.of(job), size.placement, videos)
+    clips: ray.data.Dataset = requests.map_batches(
+        operator.ClipOperator,
+        fn_constructor_args=(config, operator.Options(plain_spec, errors, epoch, shared)),
+        batch_size=block_rows,
+        batch_format="pyarrow",
+        # An actor holds two tasks at once, so that its decoders never wait for the next.
+        compute=ray.data.ActorPoolStrategy(
+            min_size=size.actors,
+            max_size=size.max_actors,
+            max_concurrent_calls_per_actor=2,
+            max_tasks_in_flight_per_actor=2,
+            enable_true_multi_threading=True,
+        ),
+        **actor_options(size.request),
+    )
+    clips.context.raise_original_map_exception = True  # so that `except DecodeError` works
+    if size.max_actors > size.actors:
+        # Ray counts an actor with two tasks as fully used, and would by default wait for more.
+        clips.context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.75
+    return clips
+
+
+def _is_dataset(source: object) -> bool:
+    return "ray.data" in sys.modules and isinstance(source, sys.modules["ray.data"].Dataset)
+
+
+def _job_for(source: Any, spec: ClipSpec | None, settings: dict[str, Any]) -> Job:
+    for name in settings.keys() - set(_SETTINGS):
+        raise ConfigError(f"read_clips has no setting {name!r}; {suggestion(name, _SETTINGS)}")
+    given = dict(source) if isinstance(source, Job) else {"manifest": source}
+    return Job.from_settings(given | settings | ({} if spec is None else {"clip": spec}))
+
+
+def _size_pool(job: Job, machine: Machine | None, rows: int) -> "PoolSize":
+    """Plan a job's pool, but leave the pipeline's other steps room to run."""
+    from raypipe.distributed.batch.sizing import size_pool
+    from raypipe.distributed.capacity import Capacity
+
+    size = size_pool(job, machine, rows, lambda message: None)
+    capacity = Capacity.read()
+    if capacity.autoscales or len(capacity.nodes) > 1:
+        # Ray Data grows a pool only within its share of the cluster.
+        return size._replace(actors=1)
+    # On one machine there is no node to choose, so the actors need reserve nothing.
+    placement = "engine" if size.placement == "gpu" else size.placement
+    return size._replace(placement=placement, request={}, max_actors=size.actors)
+
+
+def _block_rows(spec: ClipSpec) -> int:
+    """Return how many samples make a block. Those of an unknown size get one each."""
+    sample_bytes = preflight.typical_sample_bytes(spec)
+    return min(_MAX_BLOCK_ROWS, max(1, _BLOCK_BYTES // sample_bytes)) if sample_bytes else 1

@@ -1,0 +1,84 @@
+"""The blocks that `read_clips` feeds its pool: the columns to pass on, and each row to load."""
+
+import pickle
+from typing import Any
+
+import pyarrow as pa
+
+from raypipe.config import Job
+from raypipe.errors import ConfigError
+from raypipe.manifest import Manifest, ManifestReader
+from raypipe.manifest.arrow import field_for, to_array
+from raypipe.sample import COMPUTED_COLUMNS, rename_reserved
+from raypipe.worker.preflight import check_settings
+
+ROW_COLUMN = "_raypipe_row"
+"""Holds each row, pickled, as its path may carry the place of its video."""
+FLAG_COLUMNS = ("ok", "error")
+_CANDIDATES = 64
+_BLOCK_ROWS = 2048
+
+
+def of_manifest(manifest: Manifest, shared: Any) -> list[pa.Table]:
+    """Return a manifest's blocks. They all have the types that its shards would have."""
+    columns = rename_reserved(manifest.columns, FLAG_COLUMNS)
+    _offer_candidates(Manifest(columns), shared)
+    schema = pa.schema(field_for(name, cells) for name, cells in columns.items())
+    blocks = []
+    for start in range(0, len(manifest), _BLOCK_ROWS):
+        rows = Manifest(columns).take(range(len(manifest))[start : start + _BLOCK_ROWS])
+        arrays = [to_array(field, rows.columns[field.name]) for field in schema]
+        blocks.append(_with_rows(pa.table(arrays, schema=schema), rows))
+    return blocks
+
+
+def add_requests(block: pa.Table, job: Job, shared: Any) -> pa.Table:
+    """Read a Dataset's block as a manifest. Its columns stay as they are, but for videos' bytes."""
+    if not len(block):
+        return block
+    given = rename_reserved(dict(zip(block.schema.names, block.columns, strict=True)), FLAG_COLUMNS)
+    # With no bytes in any row, a block would not show which column holds the videos.
+    filled = {
+        name: column.fill_null(b"") if _is_binary(column.type) else column
+        for name, column in given.items()
+    }
+    rows = ManifestReader(job.root, job.read, job.clip.frames == 0).read(pa.table(filled))
+    if len(rows) != len(block):
+        raise ConfigError(
+            "a Dataset's row is one clip; give each span a row, with `start` and `end`"
+        )
+    check_settings(job.clip, rows, "the Dataset")
+    _offer_candidates(rows, shared)
+
+    columns = {
+        name: column
+        for name, column in given.items()
+        if name in rows.columns.keys() - {"path"} or not _is_video(name, column.type, rows)
+    }
+    columns = rename_reserved(columns, COMPUTED_COLUMNS)
+    for name in ("key", "path"):
+        columns.setdefault(name, pa.array(map(str, rows.columns[name]), pa.string()))
+    if job.read.classes is not None or job.read.label_from_folder:
+        for name in rows.columns.keys() & {"label", "label_name"}:
+            columns[name] = pa.array(rows.columns[name])
+    return _with_rows(pa.table(columns), rows)
+
+
+def _is_binary(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def _is_video(name: str, kind: pa.DataType, rows: Manifest) -> bool:
+    """Whether the manifest's reader has taken this column's bytes for the videos."""
+    holds_bytes = _is_binary(kind) or (pa.types.is_struct(kind) and "bytes" in kind.names)
+    return holds_bytes and f"manifest_{name}" not in rows.columns
+
+
+def _with_rows(block: pa.Table, rows: Manifest) -> pa.Table:
+    pickled = pa.array(map(pickle.dumps, rows.rows()), pa.large_binary())
+    return block.append_column(ROW_COLUMN, pickled)
+
+
+def _offer_candidates(rows: Manifest, shared: Any) -> None:
+    numbers = range(0, len(rows), max(1, len(rows) // _CANDIDATES))
+    shared.offer_candidates.remote(rows.take(numbers))
