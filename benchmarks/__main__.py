@@ -15,6 +15,7 @@ PARTS = {
     "clips": "per-clip work against torchcodec, decord2, OpenCV, SPDL and the floor",
     "gpu": "NVDEC: kept and fresh decoders, engines, memory, and the GPU peers (needs no Ray)",
     "jobs": "a whole job and a stream, against a DataLoader, plain Ray Data and bare loaders",
+    "ray_data": "read_clips against bare loaders and Ray Data's map with torchcodec; its memory",
     "packs": "a pack against the originals: samples, size, loss, cost and a stream",
     "shapes": "three crops, several views and the models' recipes, against torchcodec",
     "archives": "a job over tar, tar.gz, zip and Parquet against loose files: rate, bytes, memory",
@@ -41,9 +42,9 @@ def main() -> None:
     print(describe_machine())
     with tempfile.TemporaryDirectory() as generated:
         paths = find_clips(options.folder, Path(generated))
-        if {"clips", "jobs", "packs", "shapes"} & set(options.parts) and not has_torchcodec(
-            paths[0]
-        ):
+        if {"clips", "jobs", "ray_data", "packs", "shapes"} & set(
+            options.parts
+        ) and not has_torchcodec(paths[0]):
             parser.exit(
                 2,
                 f"torchcodec cannot open {paths[0]}. Most parts need it,"

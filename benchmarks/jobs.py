@@ -121,7 +121,7 @@ def _one_round(manifest: Path, out: Path) -> tuple[dict[str, float], dict[str, f
     return seconds, rates
 
 
-def _medians(rounds: Sequence[dict[str, float]], base: str) -> None:
+def medians(rounds: Sequence[dict[str, float]], base: str) -> None:
     """Ratios are taken within a round, as a shared machine's speed drifts."""
     for name in rounds[0]:
         ratios = [each[name] / each[base] for each in rounds]
@@ -136,9 +136,9 @@ def report(paths: list[str], scratch: Path) -> None:
     manifest.write_text("".join(json.dumps(each) + "\n" for each in rows))
     rounds = [_one_round(manifest, scratch / "out") for _ in range(_ROUNDS)]
     heading(f"{CLIPS} clips", "Seconds, with start-up", "Over raypipe's", "Range")
-    _medians([seconds for seconds, _ in rounds], _OURS)
+    medians([seconds for seconds, _ in rounds], _OURS)
     heading("Steady", "Clips/s", "Over the bare processes'", "Range")
-    _medians([rates for _, rates in rounds], _BARE)
+    medians([rates for _, rates in rounds], _BARE)
 
 
 if __name__ == "__main__":
