@@ -18,5 +18,6 @@ from .manifest import read_manifest as read_manifest
 from .shards.reader import read_shards as read_shards
 from .training.batches import collate as collate
 from .training.dataset import ClipDataset as ClipDataset
+from .training.decoding_loader import DecodingLoader as DecodingLoader
 from .training.huggingface import for_transformers as for_transformers
 from .training.sampler import ClipSampler as ClipSampler

@@ -6,6 +6,7 @@ its work, and needs no guess at the machine's speed. Without a supervisor, nothi
 
 import ctypes
 import mmap
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,7 +25,11 @@ class Heartbeat(ctypes.Structure):
     ]
 
 
-_current = Heartbeat()
+class _ThreadState(threading.local):
+    own: Heartbeat | None = None
+
+
+_current, _thread = Heartbeat(), _ThreadState()
 
 
 def share(memory: mmap.mmap) -> None:
@@ -33,8 +38,14 @@ def share(memory: mmap.mmap) -> None:
     _current = Heartbeat.from_buffer(memory)
 
 
+def separate_thread() -> Heartbeat:
+    """Count this thread's beats by themselves, so that other threads cannot hide its hang."""
+    _thread.own = Heartbeat()
+    return _thread.own
+
+
 def beat() -> None:
-    _current.beats += 1
+    (_thread.own or _current).beats += 1
 
 
 def allow(seconds: float) -> None:

@@ -7,6 +7,9 @@ MAX_CODED_PIXELS = 2 * MAX_FRAME_PIXELS  # libavcodec counts its padding too
 MAX_SAMPLE_FRAMES = 100_000
 MAX_SAMPLE_BYTES = 2_000_000_000  # one Parquet value must stay under 2 GiB
 
+# Past this, an actor decodes a clip itself instead of sending its packets to a trainer.
+MAX_PLAN_BYTES = 256_000_000
+
 MAX_MANIFEST_BYTES = 1_000_000_000
 MAX_MANIFEST_ROWS = 20_000_000
 MAX_MANIFEST_COLUMNS = 100_000

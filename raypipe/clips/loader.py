@@ -5,26 +5,28 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from raypipe import heartbeat, limits
-from raypipe.arrays import Array, as_numpy, map_arrays
+from raypipe.arrays import as_numpy, map_arrays
 from raypipe.audio import features_for
 from raypipe.clips.audio import AudioPlan, audio_warnings, compute_audio, plan_audio, valid_lengths
 from raypipe.clips.blank import zeros_like
+from raypipe.clips.finishing import Clip, Finisher
 from raypipe.clips.opening import FileCache
 from raypipe.clips.ordered_map import ordered_map
 from raypipe.clips.pack_limits import pack_warnings
 from raypipe.clips.sampling import Selection, select_frames
 from raypipe.clips.survey import source_metadata
 from raypipe.clips.timing import timing
-from raypipe.clips.video import Arrays, VideoPlan, plan_video, video_fields
+from raypipe.clips.video import Arrays, VideoPlan, plan_video
 from raypipe.config import ClipSpec, ManifestOptions
 from raypipe.config.base import DecoderChoice
-from raypipe.decode.decoder import Decoder, Frames, check_decoder_name, choose_decoder
+from raypipe.decode.decoder import Decoder, check_decoder_name, choose_decoder
 from raypipe.decode.demux.source import Source
+from raypipe.decode.forwarder import Forwarder
 from raypipe.decode.packed.media import PackedMedia
 from raypipe.errors import ConfigError, DecodeError, WarnOnce, cuda_errors_as_gpu_errors
 from raypipe.manifest import ManifestReader
@@ -35,32 +37,17 @@ from raypipe.manifest.python_rows import (
     has_key,
     unused_times_warning,
 )
-from raypipe.sample import (
-    ClipRequest,
-    Row,
-    Sample,
-    check_no_column_is_replaced,
-    plain_row,
-    view_key,
-)
+from raypipe.sample import ClipRequest, Row, Sample
 from raypipe.synthetic import clip_bytes
 
 if TYPE_CHECKING:
     import torch
 
-    from raypipe.transforms.pipeline import Transforms
-
 _SLOWEST_BYTES_PER_SECOND = 2e6  # of features and encoding, on a badly overloaded machine
-_building_lock = threading.Lock()
 
 
-class _Clip(NamedTuple):
-    """What was read from a file, before any transform."""
-
-    plan: VideoPlan | None
-    frames: Frames | None
-    audio: Arrays
-    facts: dict[str, Any]
+class CpuRequest(ClipRequest):
+    """Asks `plan_each` for a clip's frames, as the trainer's NVDEC has failed on its plan."""
 
 
 class ClipLoader:
@@ -74,6 +61,8 @@ class ClipLoader:
         decoder: "nvdec", "cpu", or "auto" for NVDEC where it works.
         device: Where the frames, audio and motion go. The other tensors stay on the CPU.
         arrays: With "numpy", torch is loaded only if the spec or the decoder needs it.
+        raw_frames: Leave `normalize` and `layout` to whoever makes the batch, unless a
+            `transform` needs them. A stream does this, so that frames travel as uint8.
     """
 
     def __init__(
@@ -83,6 +72,7 @@ class ClipLoader:
         device: "str | torch.device" = "cpu",
         *,
         arrays: Literal["torch", "numpy"] = "torch",
+        raw_frames: bool = False,
     ) -> None:
         check_decoder_name(decoder)
         if arrays not in ("torch", "numpy"):
@@ -90,13 +80,12 @@ class ClipLoader:
         self.spec = ClipSpec() if spec is None else spec
         self._choice, self._device, self._arrays = decoder, str(device), arrays
         self._files = FileCache(self.spec)
-        self._transforms: Transforms | None = None
+        self._raw_frames = raw_frames
+        finished_as = self.spec.with_raw_frames() if raw_frames else self.spec
+        self._finisher = Finisher(finished_as, self._device, tensors=arrays == "torch")
         self.warnings, self._keys = WarnOnce(), KeyWatch()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         """Time spent so far to `read`, to `decode`, on `audio`, and to `augment`, flow included."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_transforms": None}
 
     def __call__(self, row: RowLike, epoch: int = 0) -> Sample:
         """Load one path, URL, manifest row or video's bytes. A bad file raises `DecodeError`."""
@@ -131,7 +120,7 @@ class ClipLoader:
         # One CPU decoder fills its core, so threads could only hide the wait for storage.
         only_fetch_ahead = decoder.gpu is None and threads == 1
 
-        def work_ahead(request: ClipRequest) -> Source | _Clip:
+        def work_ahead(request: ClipRequest) -> Source | Clip:
             """Return the opened file, or the decoded clip where threads speed up decoding too."""
             source = Source(request.row["path"])
             return source if only_fetch_ahead else self._read_clip(request, decoder, source)
@@ -140,8 +129,20 @@ class ClipLoader:
         for request, ahead in ordered_map(work_ahead, requests, max_in_flight=max_in_flight):
             yield request, self._outcome(request, decoder, ahead)
 
+    def plan_each(
+        self, requests: Iterable[ClipRequest], forwarder: Forwarder
+    ) -> Iterator[tuple[ClipRequest, Clip | DecodeError]]:
+        """Do the part of `load_each` that needs only a CPU, and leave the rest to a trainer."""
+        opened = ordered_map(lambda request: Source(request.row["path"]), requests, max_in_flight=2)
+        for request, source in opened:
+            decoder = Decoder(None) if isinstance(request, CpuRequest) else forwarder
+            try:
+                yield request, self._read_clip(request, decoder, source.result())
+            except DecodeError as error:
+                yield request, error
+
     def _outcome(
-        self, request: ClipRequest, decoder: Decoder, ahead: Future[Source | _Clip]
+        self, request: ClipRequest, decoder: Decoder, ahead: Future[Source | Clip]
     ) -> Sample | DecodeError:
         """Do the rest of a clip's work on the caller's thread, with its CUDA stream."""
         try:
@@ -162,10 +163,13 @@ class ClipLoader:
             self.warnings({"unused times": warning})
         return ClipRequest(row, epoch)
 
-    def _read_clip(self, request: ClipRequest, decoder: Decoder, source: Source) -> _Clip:
+    def _read_clip(
+        self, request: ClipRequest, decoder: Decoder | Forwarder, source: Source
+    ) -> Clip:
         """Open the file, select frames, plan, decode, and compute the audio features."""
         spec, row = self.spec, request.row
-        video_plan = frames = audio_plan = None
+        video_plan = video = audio_plan = None
+        is_counted = True
         selections: dict[str, Selection] = {}
         audio: Arrays = {}
         with ExitStack() as open_file:
@@ -175,12 +179,13 @@ class ClipLoader:
                     track = media.require_video()
                     selections = select_frames(spec, request, track.index, media.audio_seconds())
                     video_plan = plan_video(spec, request, track, selections)
+                    is_counted = track.index.is_counted
                 if spec.audio is not None:
                     audio_plan = plan_audio(spec, row, media, selections.get(spec.audio_view or ""))
                 _check_size(media.name, video_plan, audio_plan)
             if video_plan:
                 with decoder.slots, timing(self.seconds, "decode"):
-                    frames = decoder.decode(video_plan.decode)
+                    video = decoder.decode(video_plan.decode)
             if audio_plan:
                 with timing(self.seconds, "audio"):
                     audio["audio"] = compute_audio(audio_plan, media)
@@ -192,29 +197,13 @@ class ClipLoader:
                 facts |= source_metadata(media, with_video=video_plan is not None)
         if isinstance(media, PackedMedia):
             self.warnings(pack_warnings(spec, media.table, selections.values()))
-        return _Clip(video_plan, frames, audio, facts)
+        return Clip(video_plan.arrays if video_plan else {}, video, is_counted, audio, facts)
 
     @cuda_errors_as_gpu_errors()
-    def _finish_sample(self, request: ClipRequest, clip: _Clip) -> Sample:
-        """Augment the arrays, add the row's columns, and apply the user's transforms."""
-        spec, transforms = self.spec, self._get_transforms()
-        augmenting = transforms if spec.changes_values else None
+    def _finish_sample(self, request: ClipRequest, clip: Clip) -> Sample:
+        self._finisher.prepare()  # Building the user's code is no part of a clip's time.
         with timing(self.seconds, "augment"):
-            views: dict[str, Arrays] = {}
-            values: Sample = {"frames_counted": True, "decoder": "cpu", "fallback_reason": ""}
-            if clip.plan and clip.frames:
-                views, values = video_fields(clip.plan, clip.frames)
-            arrays: Arrays = {}
-            for name, own in views.items():
-                own = augmenting.augment_view(name, own, request) if augmenting else own
-                arrays |= {view_key(key, name): _squeezed(array) for key, array in own.items()}
-            if clip.audio and augmenting:
-                augmenting.mask_audio(clip.audio["audio"], request)
-            arrays |= {key: _squeezed(array) for key, array in clip.audio.items()}
-            check_no_column_is_replaced(arrays, request.row)
-            sample = plain_row(request.row) | arrays | values | clip.facts
-            if transforms:
-                sample = transforms.finish(sample, request.epoch)
+            sample = self._finisher(request, clip)
             return map_arrays(as_numpy, sample) if self._arrays == "numpy" else sample
 
     def uses_nvdec(self) -> bool:
@@ -228,10 +217,14 @@ class ClipLoader:
             Why `auto` has taken the CPU, or "".
         """
         reason = self._choose_decoder().why_not_nvdec
-        self._get_transforms()
-        if self.spec.audio is not None:  # Some features load torch.
-            features_for(self.spec.audio)(np.zeros(1, np.float32))
+        self._finisher.prepare()
+        self.prepare_audio()
         return reason
+
+    def prepare_audio(self) -> None:
+        """Do the part of `prepare` that `plan_each` needs. Some features load torch."""
+        if self.spec.audio is not None:
+            features_for(self.spec.audio)(np.zeros(1, np.float32))
 
     def blank(self, example: Row, real: Iterable[Sample | DecodeError] | None = None) -> Sample:
         """Return a sample of zeros, to stand where a clip has failed.
@@ -256,7 +249,8 @@ class ClipLoader:
         spec = plain.model_copy(update={**lenient, **streams, "views": views})
         row |= dict.fromkeys(row.keys() & {"start", "end"})
         row |= {name: [0] for name in ("times", "indices") if spec.has_sampler(name)}
-        loader = ClipLoader(spec, "cpu", self._device, arrays=self._arrays)
+        is_raw = self._raw_frames and self.spec.transform is None
+        loader = ClipLoader(spec, "cpu", self._device, arrays=self._arrays, raw_frames=is_raw)
         request = ClipRequest(row)
         clip = loader._read_clip(request, Decoder(None), Source(clip_bytes(0.4, 64, 64)))
         return zeros_like(loader._finish_sample(request, clip))
@@ -265,21 +259,6 @@ class ClipLoader:
         if self.spec.frames == 0:
             return Decoder(None)
         return choose_decoder(self._choice, self._device)
-
-    def _get_transforms(self) -> "Transforms | None":
-        """Build the transforms once. Return None if nothing needs them, as they load torch."""
-        spec = self.spec
-        if self._arrays == "torch" or spec.changes_values or spec.transform is not None:
-            from raypipe.transforms.pipeline import Transforms
-
-            with _building_lock:
-                self._transforms = self._transforms or Transforms(spec, self._device)
-        return self._transforms
-
-
-def _squeezed(array: Array) -> Array:
-    """Leave out the first axis, of clips, if there is only one."""
-    return array[0, ...] if len(array) == 1 else array
 
 
 def _check_size(path: str, *plans: VideoPlan | AudioPlan | None) -> None:

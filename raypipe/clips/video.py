@@ -15,7 +15,7 @@ from raypipe.decode.decoder import Frames
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.plan import BLACK, DecodePlan, OutputArray, plan_decode
 from raypipe.decode.vectors import check_exports_vectors
-from raypipe.sample import ClipRequest, Sample
+from raypipe.sample import ClipRequest
 from raypipe.transforms.crops import CropDraw, crop_box, draw_crop, framings_for
 from raypipe.transforms.seeding import generator_for
 
@@ -87,19 +87,14 @@ def _plan_view(
     return OutputArray(numbers, framings, view.motion_block_pixels), arrays
 
 
-def video_fields(plan: VideoPlan, frames: Frames) -> tuple[dict[str, Arrays], Sample]:
-    """Return each view's arrays, and the sample's values that say how they were made.
+def view_arrays(planned: dict[str, Arrays], frames: Frames) -> dict[str, Arrays]:
+    """Join each view's planned arrays with its frames.
 
     `video` is uint8 (clips, T, 3, H, W), on the decoder's device.
     """
-    views = {
-        name: _view_arrays(planned, frames, number)
-        for number, (name, planned) in enumerate(plan.arrays.items())
-    }
-    return views, {
-        "frames_counted": plan.decode.track.index.is_counted,
-        "decoder": frames.decoder,
-        "fallback_reason": frames.fallback_reason,
+    return {
+        name: _view_arrays(arrays, frames, number)
+        for number, (name, arrays) in enumerate(planned.items())
     }
 
 

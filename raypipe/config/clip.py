@@ -104,6 +104,13 @@ class ClipSpec(View):
         }
         return plain.model_copy(update={"transform": None, "views": views})
 
+    def with_raw_frames(self) -> Self:
+        """Return this spec without `normalize` and `layout`, unless its `transform` sees them."""
+        if self.transform is not None:
+            return self
+        views = self.views and {name: each._with_raw_frames() for name, each in self.views.items()}
+        return self._with_raw_frames().model_copy(update={"views": views})
+
     def arrays_of(self, view: View) -> list[str]:
         """Return the arrays that a view gives, without the view's name."""
         has_own_size = view.size is None and (

@@ -155,6 +155,10 @@ class View(Settings):
             changes |= {"sampler": "uniform", "frames": self.frames or 1}
         return self.model_copy(update=changes) if changes else self
 
+    def _with_raw_frames(self) -> Self:
+        augment = self.augment.model_copy(update={"normalize": None, "layout": "TCHW"})
+        return self.model_copy(update={"augment": augment})
+
     @model_validator(mode="before")
     @classmethod
     def _fill_dependent_defaults(cls, values: Any) -> Any:

@@ -60,7 +60,7 @@ class Decoder(NamedTuple):
                 return Frames(on_gpu, [None] * len(on_gpu), "nvdec")
             except driver.RefusedError as refusal:
                 reason = str(refusal)
-                _say_once(f"some files go to the CPU decoder: {reason}")
+                warn_of_fallback(reason)
         arrays = [_allocate(e.shape, channels_last, BLACK in e.numbers) for e in plan.outputs]
         motions = [
             VectorGrids(plan.track, framings, block_pixels) if block_pixels else None
@@ -90,6 +90,10 @@ class Decoder(NamedTuple):
                 yield position, pixels.hand_over
 
 
+def warn_of_fallback(reason: str) -> None:
+    _say_once(f"some files go to the CPU decoder: {reason}")
+
+
 def _allocate(shape: tuple[int, ...], channels_last: bool, black: bool = False) -> np.ndarray:
     make = np.zeros if black else np.empty
     if channels_last:
@@ -108,6 +112,16 @@ def choose_decoder(choice: DecoderChoice, device: str) -> Decoder:
 
     Call this on the user's own thread, as torch's current GPU differs from thread to thread.
     """
+    decoder = find_decoder(choice, device)
+    if choice == "auto" and decoder.gpu is None:
+        _say_once(f"decoding on the CPU: {decoder.why_not_nvdec}")
+    elif choice == "auto":
+        _say_once(f"decoding on NVDEC: GPU {decoder.gpu} has it, and it passed a quick check")
+    return decoder
+
+
+def find_decoder(choice: DecoderChoice, device: str) -> Decoder:
+    """Do as `choose_decoder` does, and leave it to the caller to tell the user."""
     wants_cuda = device.startswith("cuda")
     cuda = sys.modules.get("torch.cuda")
     is_forked = driver.was_forked_from_cuda() or (cuda and cuda._is_in_bad_fork())
@@ -132,7 +146,4 @@ def choose_decoder(choice: DecoderChoice, device: str) -> Decoder:
         from raypipe.decode.nvdec.check import quick_check
 
         reason = quick_check(gpu) if choice == "auto" else ""
-    if choice == "auto":
-        passed = f"decoding on NVDEC: GPU {gpu} has it, and it passed a quick check"
-        _say_once(f"decoding on the CPU: {reason}" if reason else passed)
     return Decoder(None if reason else gpu, reason)

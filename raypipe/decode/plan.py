@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from raypipe import limits
 from raypipe.decode.demux.bitstream import CLOSED
 from raypipe.decode.demux.index import FrameIndex
+from raypipe.decode.demux.packets import CopiedPackets
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing
 
@@ -59,12 +60,19 @@ class DecodePlan:
     """For the position of each wanted packet, the places that show its frame."""
     outputs: Sequence[OutputArray]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def needed_positions(self) -> list[int]:
+        """Return the packets that have to go along when the plan leaves its file, rising."""
         index, runs = self.track.index, self.runs
         # NVDEC may need the GOP before an H.264 key frame that is no IDR frame.
         if self.track.codec == "h264" and not all(index.traits[run[0]] & CLOSED for run in runs):
             runs = runs + plan_runs(index, self.targets, extra_gops=1)
-        return vars(self) | {"track": self.track.copy_with_packets(sorted(set().union(*runs)))}
+        return sorted(set().union(*runs))
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.track.is_copy:
+            return vars(self)
+        packets = CopiedPackets.of(self.track.packets.fetch(self.needed_positions()))
+        return vars(self) | {"track": self.track.copy_with_packets(packets)}
 
 
 def plan_decode(track: VideoTrack, *outputs: OutputArray) -> DecodePlan:

@@ -1,7 +1,8 @@
 """Samples to a batch, with the clips that failed flagged in their places."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,31 @@ import torch
 
 from raypipe.arrays import Array, as_tensor, is_array
 from raypipe.errors import DecodeError
-from raypipe.sample import Row, Sample, plain_row, rename_reserved
+from raypipe.sample import ClipRequest, Row, Sample, plain_row, rename_reserved
 from raypipe.training.order import PADDING
 
 Batch = dict[str, Any]
 _OWN_KEYS = ("row", "ok", "error", "epoch", "audio_lengths")
 _MAX_BLANK_CANDIDATES = 1000
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One place in a batch, and what has been made of its row so far. The default is padding."""
+
+    number: int = PADDING
+    request: ClipRequest | None = None
+    outcome: Any = None
+    """A sample, a `Clip` that a trainer has yet to finish, or a `DecodeError`."""
+
+    def flagged(self, blank: Callable[[], Sample]) -> Sample:
+        """Return the sample with its flags. `blank` is only called if the slot has none."""
+        if self.request is None:
+            return flag_padding(blank())
+        if isinstance(self.outcome, DecodeError):
+            return flag_failed(self.outcome, self.number, self.request.row, blank())
+        return flag_loaded(self.outcome, self.number)
 
 
 def flag_loaded(sample: Sample, number: int) -> Sample:
@@ -44,7 +63,7 @@ def blank_candidates(rows: int) -> range:
     return range(0, rows, max(1, rows // _MAX_BLANK_CANDIDATES))
 
 
-def collate(samples: Sequence[Sample]) -> Batch:
+def collate(samples: Sequence[Sample], *, pin_memory: bool = False) -> Batch:
     """Join samples into a batch, for a DataLoader's `collate_fn`.
 
     Arrays and numbers become tensors with a first axis of clips, on the device that they were on.
@@ -53,34 +72,36 @@ def collate(samples: Sequence[Sample]) -> Batch:
     Arrays of unlike shapes are padded with zeros at the end of each axis. `frame_valid` then marks
     the real frames, `frame_size` gives their real height and width, and `audio_lengths` gives the
     real length of each `audio`'s last axis.
+
+    With `pin_memory`, the tensors on the host are made in pinned memory, ready for an upload.
+    That needs CUDA, so it is not for a DataLoader's workers.
     """
     is_ok = [sample.get("ok", True) for sample in samples]
     batch: Batch = {}
     for name in dict.fromkeys(name for sample in samples for name in sample):
         values = [sample.get(name) for sample in samples]
         try:
-            batch |= _collate_field(name, values, is_ok)
+            batch |= _collate_field(name, values, is_ok, pin_memory)
         except (ValueError, TypeError, RuntimeError, OverflowError) as error:
             error.args = (f"cannot collate {name!r}: {error}",)
             raise
     return batch
 
 
-def _collate_field(name: str, values: list[Any], is_ok: list[bool]) -> Batch:
+def _collate_field(name: str, values: list[Any], is_ok: list[bool], pinned: bool) -> Batch:
     known = [each for each, ok in zip(values, is_ok, strict=True) if ok and each is not None]
     known = known or [each for each in values if each is not None]
     if not (known and all(map(is_array, known))):
-        return {name: _numbers(values, is_ok, known)}
+        return {name: _numbers(values, is_ok, known, pinned)}
     real = [each if ok else None for each, ok in zip(values, is_ok, strict=True)]
-    fields = {name: _stack(real, known)}
+    fields = {name: _stack(real, known, pinned)}
     if name == "audio":
-        fields["audio_lengths"] = torch.tensor(
-            [0 if each is None else each.shape[-1] for each in real]
-        )
+        lengths = [0 if each is None else each.shape[-1] for each in real]
+        fields["audio_lengths"] = torch.tensor(lengths, pin_memory=pinned)
     return fields
 
 
-def _stack(arrays: Sequence["Array | None"], known: Sequence[Array]) -> torch.Tensor:
+def _stack(arrays: Sequence["Array | None"], known: Sequence[Array], pinned: bool) -> torch.Tensor:
     if len({each.ndim for each in known}) > 1:
         shapes = sorted({tuple(each.shape) for each in known})
         raise ValueError(f"its arrays have the shapes {shapes}")
@@ -89,7 +110,8 @@ def _stack(arrays: Sequence["Array | None"], known: Sequence[Array]) -> torch.Te
     dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
     if dtype.is_floating_point and not all(each.is_floating_point() for each in tensors):
         dtype = torch.promote_types(dtype, torch.float32)  # An integer could overflow float16.
-    out = tensors[0].new_empty((len(arrays), *shape), dtype=dtype)
+    pinned = pinned and tensors[0].is_cpu
+    out = tensors[0].new_empty((len(arrays), *shape), dtype=dtype, pin_memory=pinned)
     for slot, array in zip(out, arrays, strict=True):
         if array is None or array.shape != shape:
             slot.zero_()
@@ -100,7 +122,7 @@ def _stack(arrays: Sequence["Array | None"], known: Sequence[Array]) -> torch.Te
     return out
 
 
-def _numbers(values: list[Any], is_ok: list[bool], known: list[Any]) -> Any:
+def _numbers(values: list[Any], is_ok: list[bool], known: list[Any], pinned: bool) -> Any:
     """Return a tensor if every clip that loaded has a number, and otherwise the list."""
     kinds = {type(each.item() if isinstance(each, np.generic) else each) for each in known}
     has_gap = any(ok and each is None for each, ok in zip(values, is_ok, strict=True))
@@ -111,4 +133,5 @@ def _numbers(values: list[Any], is_ok: list[bool], known: list[Any]) -> Any:
     ]
     # A failed clip keeps its row's value, which may be the only fraction.
     kinds |= {float for each in numbers if float(each) % 1}
-    return torch.tensor(numbers, dtype=_NUMBERS[max(kinds, key=list(_NUMBERS).index)])
+    dtype = _NUMBERS[max(kinds, key=list(_NUMBERS).index)]
+    return torch.tensor(numbers, dtype=dtype, pin_memory=pinned)

@@ -98,17 +98,27 @@ class ClipDataset(Dataset[Sample]):
         """What a sample holds."""
         return self._loader.spec
 
+    @property
+    def raises(self) -> bool:
+        """Whether a clip that fails raises its error instead of being flagged."""
+        return self._errors == "raise"
+
+    def draw_for(self, index: int | Draw) -> Draw:
+        """Return the row and the epoch that a sampler's index stands for."""
+        if isinstance(index, Draw):
+            return index
+        return Draw(range(len(self))[operator.index(index)], self.epoch)
+
     def __getitem__(self, index: int | Draw) -> Sample:
         """Load a row by its number, or what a `ClipSampler` has drawn."""
-        if not isinstance(index, Draw):
-            index = Draw(range(len(self))[operator.index(index)], self.epoch)
+        index = self.draw_for(index)
         if index.row == PADDING:
             return flag_padding(self._new_blank(self.row(0)))
         row = self.row(index.row)
         try:
             return flag_loaded(self._loader(row, index.epoch), index.row)
         except DecodeError as error:
-            if self._errors == "raise" and not isinstance(error, DroppedError):
+            if self.raises and not isinstance(error, DroppedError):
                 raise
             sample = flag_failed(error, index.row, row, self._new_blank(row))
             self._failures.add(sample["error"])

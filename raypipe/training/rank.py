@@ -1,28 +1,31 @@
 """What a training loop holds: one rank's batches, epoch after epoch."""
 
 import functools
+import itertools
 import math
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from raypipe.arrays import map_arrays
-from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec
-from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, WarnOnce
+from raypipe.decode.forwarder import Forwarder
+from raypipe.errors import ConfigError, FailureBudgetError, WarnOnce
 from raypipe.manifest import Manifest
-from raypipe.sample import ClipRequest, Sample
+from raypipe.sample import ClipRequest
 from raypipe.training.failures import FailureLog
 from raypipe.training.order import PADDING, BatchIndices, Order, Position, whole_number
+from raypipe.training.trainer_gpu import TrainerOptions, current_device, find_trainer_gpu
 from raypipe.worker.messages import Answer
+from raypipe.worker.work import PlannedRecord
 
 if TYPE_CHECKING:
     import torch
 
-    from raypipe.training.batches import Batch
+    from raypipe.training.batcher import Batcher
+    from raypipe.training.batches import Batch, Slot
 
 _ROWS_PER_CALL = 8  # A batch is spread over the actors, so that it comes soon.
 _MIN_CLIPS_FOR_BUDGET = 200
@@ -33,6 +36,8 @@ class StreamConfig(NamedTuple):
     max_failed: float
     identity: str
     """Names all that decides the order, so that another stream's state is refused."""
+    trainer: TrainerOptions | None = None
+    """Set if the rank is to decode on its own GPU."""
 
 
 class Pool(Protocol):
@@ -40,16 +45,46 @@ class Pool(Protocol):
 
     @property
     def manifest(self) -> Manifest: ...
-    def start(self, rows_per_call: int) -> int: ...
+    def start(self, rows_per_call: int, forwarder: Forwarder | None) -> int: ...
     def submit(self, requests: list[ClipRequest]) -> Future[list[Answer]]: ...
     def trainer_device(self) -> str: ...
     def close(self) -> None: ...
 
 
-class _Prefetched(NamedTuple):
+@dataclass
+class _Prefetched:
     indices: BatchIndices
+    requests: list[ClipRequest]
     calls: list[Future[list[Answer]]]
-    batch: "Future[Batch]"
+    batch: Future[Any] | None = None
+    """Set once the batcher has started on it."""
+
+    def slots(self, warn_once: WarnOnce) -> "list[Slot]":
+        """Wait for the actors' answers. This can be called only once."""
+        from raypipe.training.batches import Slot
+
+        answers = [answer for call in list(self.calls) for answer in call.result()]
+        self.calls.clear()  # Their arrays in the object store now go when the slots do.
+        for answer in answers:
+            warn_once(answer.warnings)
+        loaded = zip(self.requests, map(_outcome_of, answers), strict=True)
+        draws = self.indices.draws
+        return [Slot() if row == PADDING else Slot(row, *next(loaded)) for row, _ in draws]
+
+    def cancel(self) -> None:
+        for future in filter(None, [self.batch, *self.calls]):
+            future.cancel()
+
+
+def _outcome_of(answer: Answer) -> Any:
+    """Return the sample or the error of a `LoadClips`, or the `Clip` of a `PlanClips`."""
+    is_planned = isinstance(answer.outcome, PlannedRecord)
+    return answer.outcome["clip"] if is_planned else answer.outcome
+
+
+def _load_now(pool: Pool, requests: list[ClipRequest]) -> list[Any]:
+    calls = [pool.submit([request]) for request in requests]
+    return [_outcome_of(call.result()[0]) for call in calls]
 
 
 class RankBatches:
@@ -60,6 +95,8 @@ class RankBatches:
         self._position, self._is_in_epoch = Position(0), False
         self._upcoming: Iterator[BatchIndices] | None = None
         self._prefetched: deque[_Prefetched] = deque()
+        self._batcher: Batcher | None = None
+        self._forwarder: Forwarder | None = None
         self._seen, self._failures, self._warn_once = 0, FailureLog(), WarnOnce()
         self.wait_seconds = 0.0
         """How long the loop has waited for batches in this epoch, or the latest one."""
@@ -93,7 +130,7 @@ class RankBatches:
             self._move_to(Position(epoch))
 
     def __iter__(self) -> Iterator["Batch"]:
-        return self.iter_torch_batches(device="cpu")
+        return self.iter_torch_batches(device="auto" if self._config.trainer else "cpu")
 
     def iter_torch_batches(
         self, *, batch_size: int | None = None, device: "str | torch.device" = "auto"
@@ -101,9 +138,8 @@ class RankBatches:
         """Yield the rest of the epoch, or the whole next one after a pass that was left early.
 
         The tensors are on `device`. "auto" is the worker's device in Ray Train, or else the CPU.
+        With `decode_in="trainer"` it is otherwise the current GPU.
         """
-        import torch
-
         if self._is_in_epoch:
             self._move_to(Position(self.epoch + 1))
         if batch_size not in (None, self._order.batch_size):
@@ -111,84 +147,75 @@ class RankBatches:
             self._move_to(self._position)
         if not len(self):
             raise ConfigError(f"with drop_last, {self._order.rows} clips fill no step")
-        target = torch.device(self._pool.trainer_device() if device == "auto" else device)
+        target = self._resolve(device)
+        batcher = self._batcher = self._batcher or self._new_batcher(target)
         self._is_in_epoch, self.wait_seconds = True, 0.0
         began = time.perf_counter()
         for _ in range(self._order.count_steps(self._position)):
             asked = time.perf_counter()
-            batch = self._next_batch(pinned=target.type == "cuda")
+            batch = self._next_batch(batcher, target)
             self.wait_seconds += time.perf_counter() - asked
             self._epoch_seconds = time.perf_counter() - began
-            yield map_arrays(lambda tensor: tensor.to(target, non_blocking=True), batch)
+            yield batch
+            del batch  # The trainer may have let go of it, and the next is about to be made.
         self._epoch_seconds = time.perf_counter() - began
         self._position, self._is_in_epoch = Position(self.epoch + 1), False
 
+    def _resolve(self, device: "str | torch.device") -> "torch.device":
+        import torch
+
+        if device != "auto":
+            return torch.device(device)
+        own = self._pool.trainer_device()
+        return torch.device(current_device() if own == "cpu" and self._config.trainer else own)
+
+    def _new_batcher(self, device: "torch.device") -> "Batcher":
+        """Settle where this rank's clips are decoded."""
+        from raypipe.training.batcher import Batcher, RowSource
+        from raypipe.training.decoding_batcher import DecodingBatcher
+
+        spec, options, manifest = self._config.spec, self._config.trainer, self._pool.manifest
+        # The batcher must not refer to this object, or dropping it would not end the actors.
+        source = RowSource(len(manifest), manifest.row, functools.partial(_load_now, self._pool))
+        if gpu := options and find_trainer_gpu(spec, options, str(device), "actors"):
+            self._forwarder = gpu.forwarder
+            return DecodingBatcher(spec, source, gpu)
+        return Batcher(spec, source)
+
     def _move_to(self, position: Position) -> None:
         for prefetched in self._prefetched:
-            prefetched.batch.cancel()
-            for call in list(prefetched.calls):
-                call.cancel()
+            prefetched.cancel()
         self._prefetched.clear()
         self._position, self._is_in_epoch, self._upcoming = position, False, None
 
-    @functools.cached_property
-    def _collator(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(1, "raypipe-collate")
-
-    def _next_batch(self, pinned: bool) -> "Batch":
+    def _next_batch(self, batcher: "Batcher", device: "torch.device") -> "Batch":
         batch_size = self._order.batch_size
-        calls_at_once = self._pool.start(min(batch_size, _ROWS_PER_CALL))
+        calls_at_once = self._pool.start(min(batch_size, _ROWS_PER_CALL), self._forwarder)
         self._upcoming = self._upcoming or self._order.batches(self._position)
         # Enough is prefetched to keep every actor busy and no more, which bounds the memory.
-        depth = 2 + math.ceil(calls_at_once / math.ceil(batch_size / _ROWS_PER_CALL))
-        while len(self._prefetched) < depth:
-            self._prefetch(next(self._upcoming), pinned)
-        batch = self._prefetched[0].batch.result()
+        max_started = batcher.max_started(batch_size)
+        with_actors = math.ceil(calls_at_once / math.ceil(batch_size / _ROWS_PER_CALL))
+        while len(self._prefetched) < (max_started or 2) + with_actors:
+            self._prefetch(next(self._upcoming))
+        for each in itertools.islice(self._prefetched, max_started):
+            slots = functools.partial(each.slots, self._warn_once)
+            each.batch = each.batch or batcher.start(slots, device)
+        first = self._prefetched[0]
+        assert first.batch is not None
+        batch = batcher.take(first.batch, device) | {"epoch": first.indices.after.epoch}
         self._position = self._prefetched.popleft().indices.after
-        self._count_failures(batch)
+        self._count_failures(batch, len(first.requests))
         return batch
 
-    def _prefetch(self, indices: BatchIndices, pinned: bool) -> None:
+    def _prefetch(self, indices: BatchIndices) -> None:
         row_of, draws = self._pool.manifest.row, indices.draws
         requests = [ClipRequest(row_of(row), epoch) for row, epoch in draws if row != PADDING]
         starts = range(0, len(requests), _ROWS_PER_CALL)
         calls = [self._pool.submit(requests[at : at + _ROWS_PER_CALL]) for at in starts]
-        batch = self._collator.submit(self._collate, indices, calls, pinned)
-        self._prefetched.append(_Prefetched(indices, calls, batch))
+        self._prefetched.append(_Prefetched(indices, requests, calls))
 
-    @functools.cached_property
-    def _blank(self) -> Sample:
-        from raypipe.training.batches import blank_candidates
-
-        manifest = self._pool.manifest
-        requests = (ClipRequest(manifest.row(at)) for at in blank_candidates(len(manifest)))
-        real = (self._pool.submit([request]).result()[0].outcome for request in requests)
-        return ClipLoader(self._config.spec, "cpu", arrays="numpy").blank(manifest.row(0), real)
-
-    def _collate(
-        self, indices: BatchIndices, calls: list[Future[list[Answer]]], pinned: bool
-    ) -> "Batch":
-        from raypipe.training.batches import collate, flag_failed, flag_loaded, flag_padding
-
-        answers = [answer for call in list(calls) for answer in call.result()]
-        for answer in answers:
-            self._warn_once(answer.warnings)
-        outcomes = (answer.outcome for answer in answers)
-        calls.clear()  # This frees their arrays in the object store.
-        samples = []
-        for number, _ in indices.draws:
-            if number == PADDING:
-                samples.append(flag_padding(self._blank))
-            elif isinstance(outcome := next(outcomes), DecodeError):
-                row = self._pool.manifest.row(number)
-                samples.append(flag_failed(outcome, number, row, self._blank))
-            else:
-                samples.append(flag_loaded(outcome, number))
-        batch = collate(samples) | {"epoch": indices.after.epoch}
-        return map_arrays(lambda tensor: tensor.pin_memory(), batch) if pinned else batch
-
-    def _count_failures(self, batch: "Batch") -> None:
-        self._seen += int((batch["row"] != PADDING).sum())
+    def _count_failures(self, batch: "Batch", clips: int) -> None:
+        self._seen += clips
         for error in filter(None, batch["error"]):
             self._failures.add(error)
         failed, limit = self._failures.count, self._config.max_failed

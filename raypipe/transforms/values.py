@@ -1,5 +1,7 @@
 """Colour jitter, normalising, layouts and audio masks, on the device that holds the tensor."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -21,16 +23,48 @@ def to_model_input(augment: Augment, clip: torch.Tensor) -> torch.Tensor:
     """Convert uint8 (T, 3, H, W) to the augment's type and layout, in contiguous memory."""
     if augment.normalize:
         clip = _normalize(augment.normalize, clip)
+    return _lay_out(augment, clip, leading_axes=0)
+
+
+def batch_to_model_input(
+    augment: Augment, batch: torch.Tensor, shapes: Sequence[Sequence[int] | None], windows: bool
+) -> torch.Tensor:
+    """Do `to_model_input` for a whole batch, in which zeros stand for what is not there.
+
+    Args:
+        augment: Gives the type and the layout.
+        batch: uint8 (N, T, 3, H, W), on any device.
+        shapes: Each clip's shape before the batch padded it, or None if it is all zeros.
+        windows: Whether there is an axis of windows and crops after the first.
+    """
+    if augment.normalize:
+        batch = _normalize(augment.normalize, batch)
+        for at, shape in enumerate(shapes):
+            if shape is None:
+                batch[at].zero_()
+            elif shape != batch.shape[1:]:
+                for axis, (size, padded) in enumerate(zip(shape, batch.shape[1:], strict=True)):
+                    batch[at].narrow(axis, size, padded - size).zero_()
+    return _lay_out(augment, batch, leading_axes=2 if windows else 1)
+
+
+def _lay_out(augment: Augment, video: torch.Tensor, leading_axes: int) -> torch.Tensor:
     if augment.layout != "TCHW":  # a user's transform may have left any shape
-        clip = clip.permute(_AXES[augment.layout])
-    return clip.contiguous()
+        axes = (leading_axes + axis for axis in _AXES[augment.layout])
+        video = video.permute(*range(leading_axes), *axes)
+    return video.contiguous()
 
 
 def _normalize(settings: Normalize, clip: torch.Tensor) -> torch.Tensor:
     if clip.dtype != torch.uint8:
         raise TypeError(f"normalize takes uint8, and the video_transform gave {clip.dtype}")
-    mean, std = torch.tensor([settings.mean, settings.std], device=clip.device)[..., None, None]
-    scaled = clip.float().mul_(1 / (255 * std)).sub_(mean / std)
+    if clip.ndim < 3 or clip.shape[-3] != 3:
+        raise ValueError(f"normalize takes (..., 3, H, W), not the shape {tuple(clip.shape)}")
+    mean, std = np.array([settings.mean, settings.std], np.float32)
+    scaled = clip.float()
+    # These go as plain numbers, since uploading a tensor would wait for all of the stream's work.
+    for channel, gain, offset in zip(scaled.unbind(-3), 1 / (255 * std), mean / std, strict=True):
+        channel.mul_(float(gain)).sub_(float(offset))
     return scaled.half() if settings.dtype == "float16" else scaled
 
 
@@ -69,7 +103,7 @@ def _turn_hue(rgb: torch.Tensor, turns: float) -> torch.Tensor:
     chroma = top - red.minimum(green).minimum(blue)
     others = torch.where(top == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     sixths = torch.where(top == red, green - blue, others) / chroma.clamp(min=1e-6) + 6 * turns
-    phase = (sixths + rgb.new_tensor([5, 3, 1])[:, None, None]) % 6
+    phase = (sixths + torch.arange(5, 0, -2, device=rgb.device)[:, None, None]) % 6
     turned: torch.Tensor = top - chroma * phase.minimum(4 - phase).clamp_(0, 1)
     return turned
 

@@ -7,16 +7,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from raypipe.clips.chunks import count_chunks
+from raypipe.clips.finishing import Clip
 from raypipe.clips.loader import ClipLoader
 from raypipe.clips.ordered_map import ordered_map
 from raypipe.clips.survey import survey_file
 from raypipe.config import ClipSpec, Job, PackSpec
 from raypipe.config.base import DecoderChoice
-from raypipe.decode.decoder import Decoder, choose_decoder
+from raypipe.decode.decoder import Decoder, Frames, choose_decoder
 from raypipe.decode.demux.source import Source
+from raypipe.decode.forwarder import Forwarder
 from raypipe.errors import DecodeError
 from raypipe.packing.packer import Packer
 from raypipe.sample import ClipRequest, Row, plain_row
@@ -32,6 +34,8 @@ class LoadClips:
     device: str = "cpu"
     nvdec_threads: int = 1
     stored_as: RecordFormat | None = None
+    raw_frames: bool = False
+    """As `ClipLoader` takes it."""
 
     @classmethod
     def of(cls, job: Job, stored_as: RecordFormat | None = None) -> Self:
@@ -39,7 +43,9 @@ class LoadClips:
 
     def prepare(self, decoder: DecoderChoice) -> None:
         device = "cpu" if decoder == "cpu" else self.device
-        self._loader = ClipLoader(self.spec, decoder, device, arrays="numpy")
+        self._loader = ClipLoader(
+            self.spec, decoder, device, arrays="numpy", raw_frames=self.raw_frames
+        )
         self._why_not_nvdec = self._loader.prepare()
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
@@ -55,6 +61,35 @@ class LoadClips:
             seconds["write"] = time.perf_counter() - start
             yield Answer(outcome, dict(seconds), dict(loader.warnings.given))
             del outcome  # It may be hundreds of megabytes, and the next clip is about to load.
+
+
+class PlannedRecord(dict[str, Any]):
+    """A `clip`, with the `decoder` and the `fallback_reason` that Ray's metrics count."""
+
+    @classmethod
+    def of(cls, clip: Clip) -> Self:
+        if isinstance(clip.video, Frames):
+            return cls(clip=clip, decoder="cpu", fallback_reason=clip.video.fallback_reason)
+        return cls(clip=clip, decoder="nvdec", fallback_reason="")
+
+
+@dataclass
+class PlanClips:
+    """Answers with a `PlannedRecord` for each clip, which a trainer is to decode and finish."""
+
+    spec: ClipSpec
+    forwarder: Forwarder
+
+    def prepare(self, decoder: DecoderChoice) -> None:
+        self._loader = ClipLoader(self.spec, "cpu", arrays="numpy")
+        self._loader.prepare_audio()
+
+    def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
+        loader = self._loader
+        for _, clip in loader.plan_each(requests, self.forwarder):
+            outcome = clip if isinstance(clip, DecodeError) else PlannedRecord.of(clip)
+            seconds, loader.seconds = loader.seconds, defaultdict(float)
+            yield Answer(outcome, dict(seconds), dict(loader.warnings.given))
 
 
 @dataclass
@@ -131,4 +166,4 @@ class Survey:
                 yield Answer(error, {})
 
 
-Work = LoadClips | PackClips | CountChunks | Survey
+Work = LoadClips | PlanClips | PackClips | CountChunks | Survey

@@ -22,6 +22,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct { const char *name; long calls; } counters[128];
 
 void standin_note(const char *name, const char *format, ...) {
+    if (standin_is_idle()) return;
     pthread_mutex_lock(&lock);
     int i = 0;
     while (counters[i].name && strcmp(counters[i].name, name)) i++;
@@ -47,6 +48,11 @@ long standin_count(const char *name) {
 int standin_setting(const char *name, int fallback) {
     const char *value = getenv(name);
     return value ? atoi(value) : fallback;
+}
+
+int standin_is_idle(void) {
+    static int is_idle = -1;
+    return is_idle < 0 ? (is_idle = standin_setting("STANDIN_IDLE", 0)) : is_idle;
 }
 
 /* ---- Device and contexts ---- */
@@ -217,7 +223,7 @@ int cuPointerGetAttribute(void *out, int attribute, CUdeviceptr pointer) {
 int cuMemcpy2DAsync_v2(const CUDA_MEMCPY2D *c, CUstream stream) {
     NOTE("%zux%zu on %p", c->WidthInBytes, c->Height, (void *)stream);
     if (!depth) return INVALID_CONTEXT;
-    if (!c->Height) return OK;
+    if (!c->Height || standin_is_idle()) return OK;
     int from_host = c->srcMemoryType == CU_MEMORYTYPE_HOST, to_host = c->dstMemoryType == CU_MEMORYTYPE_HOST;
     const uint8_t *from = from_host ? c->srcHost : (void *)c->srcDevice;
     uint8_t *to = to_host ? c->dstHost : (void *)c->dstDevice;

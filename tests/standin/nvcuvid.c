@@ -14,6 +14,8 @@
  * Settings (environment): STANDIN_ENGINES, STANDIN_AV1, STANDIN_STATS (capabilities to report);
  * STANDIN_SORT_PTS=1 (hand out timestamps in rising order, as NVIDIA's open Vulkan parser can);
  * STANDIN_PICTURE_PTS=0 (no timestamp in the decode callback, as in the SDK 11 header).
+ * STANDIN_IDLE=1 does no work: it shows 8-bit 4:2:0 H.264 or HEVC pictures by their timestamps, with
+ * no decoding and no pixels. STANDIN_PICTURE_MICROSECONDS is a sleep for each picture.
  * Faults: STANDIN_DECODE_ERROR (a CUresult for every picture), and STANDIN_CRASH_WIDTH and
  * STANDIN_HANG_WIDTH (a segfault, or no return, for pictures of that coded width; -1 for all).
  */
@@ -41,6 +43,7 @@ typedef struct {
     CUVIDEOFORMATEX format;
     Picture *slots[SLOTS];
     int next_slot, ready[SLOTS], ready_count;
+    int64_t idle_timestamps[SLOTS]; /* by slot, and 0 for a free one */
 } Parser;
 
 typedef struct { CUVIDDECODECREATEINFO info; Picture *slots[SLOTS]; uint8_t *surface, *stats; } Decoder;
@@ -218,6 +221,57 @@ static bool decode_held(Parser *p) {
     return ok;
 }
 
+/* ---- The parser that does no work ---- */
+
+enum { IDLE_DELAY = 16 }; /* no stream reorders further than this */
+
+static bool idle_announce_format(Parser *p, const CUVIDSOURCEDATAPACKET *in) {
+    AVCodecParserContext *headers = av_parser_init(CODECS[p->client.CodecType].id);
+    AVCodecContext *context = avcodec_alloc_context3(NULL);
+    uint8_t *unused;
+    int unused_size;
+    context->codec_id = CODECS[p->client.CodecType].id;
+    headers->flags |= PARSER_FLAG_COMPLETE_FRAMES;
+    av_parser_parse2(headers, context, &unused, &unused_size, in->payload, in->payload_size, 0, 0, 0);
+    p->format.format = (CUVIDEOFORMAT){
+        .codec = p->client.CodecType, .frame_rate = {30, 1}, .progressive_sequence = 1,
+        .min_num_decode_surfaces = IDLE_DELAY + 4, .chroma_format = cudaVideoChromaFormat_420,
+        .coded_width = headers->coded_width, .coded_height = headers->coded_height,
+        .display_area = {.right = headers->width, .bottom = headers->height}};
+    av_parser_close(headers);
+    avcodec_free_context(&context);
+    return p->client.pfnSequenceCallback(p->client.pUserData, &p->format.format);
+}
+
+static bool idle_show(Parser *p, int keep) {
+    for (int64_t *waiting = p->idle_timestamps; p->ready_count > keep; p->ready_count--) {
+        int first = -1;
+        for (int i = 0; i <= IDLE_DELAY; i++)
+            if (waiting[i] && (first < 0 || waiting[i] < waiting[first])) first = i;
+        CUVIDPARSERDISPINFO info = {.picture_index = first, .progressive_frame = 1, .timestamp = waiting[first]};
+        waiting[first] = 0;
+        if (!p->client.pfnDisplayPicture(p->client.pUserData, &info)) return false;
+    }
+    return true;
+}
+
+static bool idle_parse(Parser *p, const CUVIDSOURCEDATAPACKET *in) {
+    if (in->payload_size) {
+        if (!p->format.format.coded_width && !idle_announce_format(p, in)) return false;
+        CUVIDPICPARAMS params = {0};
+        while (p->idle_timestamps[params.CurrPicIdx]) params.CurrPicIdx++;
+        p->idle_timestamps[params.CurrPicIdx] = in->timestamp;
+        p->ready_count++;
+        memcpy(params.Reserved, &in->timestamp, sizeof in->timestamp);
+        if (!p->client.pfnDecodePicture(p->client.pUserData, &params)) return false;
+    }
+    if (!(in->flags & CUVID_PKT_ENDOFSTREAM)) return idle_show(p, IDLE_DELAY);
+    p->format.format.coded_width = 0;
+    return idle_show(p, 0);
+}
+
+/* ---- The parser's entry points ---- */
+
 int cuvidCreateVideoParser(CUvideoparser *handle, CUVIDPARSERPARAMS *client) {
     NOTE("codec=%d delay=%u", client->CodecType, client->ulMaxDisplayDelay);
     if (!known(client->CodecType)) return NOT_SUPPORTED;
@@ -236,6 +290,7 @@ int cuvidDestroyVideoParser(CUvideoparser handle) {
 int cuvidParseVideoData(CUvideoparser handle, CUVIDSOURCEDATAPACKET *in) {
     NOTE("flags=%#lx size=%lu pts=%lld", in->flags, in->payload_size, in->timestamp);
     Parser *p = handle;
+    if (standin_is_idle()) return idle_parse(p, in) ? OK : UNKNOWN;
     if (!p->codec) {
         p->codec = open_codec(p->client.CodecType);
         p->probe = open_codec(p->client.CodecType);
@@ -319,6 +374,10 @@ static bool hits(const char *setting, CUvideodecoder handle) {
 
 int cuvidDecodePicture(CUvideodecoder handle, CUVIDPICPARAMS *params) {
     NOTE("slot=%d ref=%d", params->CurrPicIdx, params->ref_pic_flag);
+    static int microseconds = -1;
+    if (microseconds < 0) microseconds = standin_setting("STANDIN_PICTURE_MICROSECONDS", 0);
+    if (microseconds) usleep(microseconds);
+    if (standin_is_idle()) return OK;
     if (hits("STANDIN_CRASH_WIDTH", handle)) raise(SIGSEGV);
     while (hits("STANDIN_HANG_WIDTH", handle)) pause();
     if (standin_setting("STANDIN_DECODE_ERROR", 0)) return standin_setting("STANDIN_DECODE_ERROR", 0);
@@ -378,6 +437,11 @@ int cuvidMapVideoFrame64(CUvideodecoder handle, int slot, CUdeviceptr *surface, 
     NOTE("slot=%d stream=%p", slot, (void *)params->output_stream);
     Decoder *d = handle;
     if (!standin_has_context()) return INVALID_CONTEXT;
+    if (standin_is_idle()) { /* nothing reads it */
+        *surface = (CUdeviceptr)d;
+        *pitch = FFALIGN(d->info.ulTargetWidth, 512);
+        return OK;
+    }
     if (!d->slots[slot] || !d->slots[slot]->frame) return MAP_FAILED;
     const AVFrame *frame = d->slots[slot]->frame;
     const AVPixFmtDescriptor *pixel = av_pix_fmt_desc_get(frame->format);

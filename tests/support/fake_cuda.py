@@ -7,22 +7,49 @@ and let a test count transfers and see which stream each operation was queued on
 import ctypes
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from raypipe.decode.nvdec import backend, session
+from raypipe.decode.nvdec import session, streams
 
 
 class Operation(NamedTuple):
     name: str
-    """A kernel's, or "upload", "download", "record_event", "wait_event" or "record_stream"."""
+    """A kernel's, or "upload", "download", "record_event", "wait_event" or "record_stream".
+
+    A copy that waits for its stream, or that comes from unpinned memory, is a "blocking upload".
+    """
     stream: object
     dtypes: frozenset = frozenset()
+
+
+class _ModeForThreads(FakeTensorMode):
+    """torch keeps these two attributes on the mode, though each describes one thread's calls."""
+
+    def __init__(self):
+        self._local = threading.local()
+        super().__init__(allow_non_fake_inputs=True)
+
+    @property
+    def in_kernel_invocation(self):
+        return getattr(self._local, "in_kernel", False)
+
+    @in_kernel_invocation.setter
+    def in_kernel_invocation(self, value):
+        self._local.in_kernel = value
+
+    @property
+    def enter_stack(self):
+        return vars(self._local).setdefault("stack", [])
+
+    @enter_stack.setter
+    def enter_stack(self, value):
+        self._local.stack = value
 
 
 class FakeCuda:
@@ -30,7 +57,8 @@ class FakeCuda:
 
     def __init__(self, standin, monkeypatch):
         self.log, self._driver = [], standin.cuda
-        self._local, self._mode = threading.local(), FakeTensorMode(allow_non_fake_inputs=True)
+        self._local, self._mode = threading.local(), _ModeForThreads()
+        self.pinned, self._monkeypatch = [], monkeypatch
         self.default_stream = self.Stream()
         cuda = self
 
@@ -38,8 +66,7 @@ class FakeCuda:
             def __getattr__(self, name):
                 return cuda if name == "cuda" else getattr(torch, name)
 
-        for module in (backend, session):
-            monkeypatch.setattr(module, "torch", Torch())
+        monkeypatch.setattr(streams, "torch", Torch())
         monkeypatch.setattr(session.dlpack, "from_dlpack", _device_tensor)
         # Only raypipe may believe in the GPU, as torch would try to start it.
         monkeypatch.setattr(torch.cuda, "is_available", _is_asked_by_raypipe)
@@ -64,6 +91,9 @@ class FakeCuda:
     def current_stream(self, device=None):
         return getattr(self._local, "stream", self.default_stream)
 
+    def device(self, device):
+        return nullcontext()
+
     @contextmanager
     def stream(self, stream):
         before, self._local.stream = self.current_stream(), stream
@@ -77,6 +107,29 @@ class FakeCuda:
         """Make this thread's tensors fake, and log its work on the GPU."""
         with self._mode, _Logger(self):
             yield
+
+    def activate_new_threads(self):
+        """Do as `active` does on each thread that is started from now on."""
+        run = threading.Thread.run
+
+        def run_active(thread):
+            with self.active():
+                run(thread)
+
+        self._monkeypatch.setattr(threading.Thread, "run", run_active)
+        # `torch.tensor` pins outside the dispatcher, where the logger would not see it.
+        tensor = torch.tensor
+
+        def maybe_pinned(*arguments, pin_memory=False, **options):
+            with unset_fake_temporarily():
+                made = tensor(*arguments, **options)
+            self.pinned += [made] * pin_memory
+            return made
+
+        self._monkeypatch.setattr(torch, "tensor", maybe_pinned)
+
+    def is_pinned(self, tensor):
+        return any(each.data_ptr() == tensor.data_ptr() for each in self.pinned)
 
     def names(self):
         return [operation.name for operation in self.log]
@@ -110,7 +163,17 @@ class _Logger(TorchDispatchMode):
         self._cuda = cuda
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
+        kwargs = dict(kwargs or {})
+        given = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        is_for_gpu = torch.device(kwargs.get("device") or "cpu").type == "cuda"
+        if not (is_for_gpu or any(isinstance(each, FakeTensor) for each in given)):
+            # Work on the host is real, so that numpy can see its tensors.
+            is_pinned = kwargs.pop("pin_memory", False)
+            with unset_fake_temporarily():
+                result = function(*args, **kwargs)
+            self._cuda.pinned += [result] if is_pinned else []
+            return result
+        result = function(*args, **kwargs)
         name = function.__name__.partition(".")[0]
         tensors = [each for each in tree_leaves((args, kwargs, result)) if torch.is_tensor(each)]
         is_free = function.is_view or function.namespace == "prim" or "empty" in name
@@ -120,6 +183,9 @@ class _Logger(TorchDispatchMode):
             source, target = (args[0], result) if name == "_to_copy" else (args[1], args[0])
             if source.is_cuda != target.is_cuda:
                 name = "download" if source.is_cuda else "upload"
+                is_async = kwargs.get("non_blocking") or args[2:] == (True,)
+                if name == "upload" and not (is_async and self._cuda.is_pinned(source)):
+                    name = "blocking upload"
         dtypes = frozenset(each.dtype for each in tensors)
         self._cuda.log.append(Operation(name, self._cuda.current_stream(), dtypes))
         return result

@@ -18,9 +18,9 @@ class LocalPool:
     def __init__(self, paths):
         keys = [f"k{at}" for at in range(len(paths))]
         self.manifest = Manifest({"key": keys, "path": list(map(str, paths))})
-        self._loader = ClipLoader(SPEC, "cpu", arrays="numpy")
+        self._loader = ClipLoader(SPEC, "cpu", arrays="numpy", raw_frames=True)
 
-    def start(self, rows_per_call):
+    def start(self, rows_per_call, forwarder):
         return 1
 
     def submit(self, requests):

@@ -1,9 +1,9 @@
 """One stream's packets, by position in decode order."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, dropwhile
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import av
 from av.container import InputContainer
@@ -48,20 +48,29 @@ class NotInPlanError(LookupError):
 class CopiedPackets:
     """Some of a `PacketStore`'s packets as plain bytes, which need no file and can be pickled."""
 
-    def __init__(self, store: "PacketStore", positions: Sequence[int]) -> None:
-        self._data = {
+    def __init__(self, data: dict[int, bytes]) -> None:
+        self._data = data
+
+    @classmethod
+    def of(cls, packets: Iterable[tuple[int, Packet]]) -> Self:
+        """Copy (position, packet) pairs, for libavcodec or NVDEC."""
+        copied = {
             position: bytes(packet)
-            for position, packet in store.fetch(positions)
+            for position, packet in packets
             # PyAV cannot put side data back into a packet, and frames would be wrong without this.
             if not (packet.has_sidedata("palette") or packet.has_sidedata("new_extradata"))
         }
+        return cls(copied)
 
-    def fetch(self, positions: Sequence[int]) -> Iterator[tuple[int, Packet]]:
+    def fetch_bytes(self, positions: Sequence[int]) -> Iterator[tuple[int, bytes]]:
         for position in positions:
             if position not in self._data:
                 raise NotInPlanError(f"packet {position} was not copied with the plan")
             heartbeat.beat()
-            yield position, new_packet(self._data[position])
+            yield position, self._data[position]
+
+    def fetch(self, positions: Sequence[int]) -> Iterator[tuple[int, Packet]]:
+        return ((position, new_packet(data)) for position, data in self.fetch_bytes(positions))
 
 
 class PacketStore:

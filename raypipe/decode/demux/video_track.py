@@ -61,6 +61,7 @@ class VideoTrack:
 
     is_lossy_copy = False
     """Whether its frames only resemble the source's, so that they may be scaled inexactly."""
+    _packets_for_hardware: CopiedPackets | None = None
 
     def __init__(
         self,
@@ -374,13 +375,30 @@ class VideoTrack:
         """Return the size to which a frame of the `stored` size is scaled under a framing."""
         return framing.scaled_shape(stored, self.pixel_aspect(stored))
 
-    def copy_with_packets(self, positions: Sequence[int]) -> Self:
-        """Return a picklable copy that can decode these packets, and needs no open file."""
+    def hardware_packets(self, positions: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+        """Yield (position, packet) for rising positions, in the form that NVDEC's parser takes."""
+        if self._packets_for_hardware is not None:
+            return self._packets_for_hardware.fetch_bytes(positions)
+        convert = self.bitstream.for_hardware
+        return ((at, convert(bytes(packet))) for at, packet in self.packets.fetch(positions))
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether this comes from `copy_with_packets`."""
+        return isinstance(vars(self)["packets"], CopiedPackets)
+
+    def copy_with_packets(
+        self, packets: CopiedPackets, for_hardware: CopiedPackets | None = None
+    ) -> Self:
+        """Return a picklable copy that has only these packets, and needs no open file.
+
+        `for_hardware` holds results of `hardware_packets`, so that NVDEC needs no others.
+        """
         duplicate = copy.copy(self)
         # The orientation is worked out now, as that needs the container.
-        packets = CopiedPackets(self.packets, positions)
         vars(duplicate).update(packets=packets, orientation=self.orientation)
-        for name in ("_stream", "_context", "_first_frame"):
+        duplicate._packets_for_hardware = for_hardware
+        for name in ("_stream", "_context", "_first_frame", "pts", "dts"):
             vars(duplicate).pop(name, None)
         return duplicate
 

@@ -17,6 +17,7 @@ from raypipe.decode.geometry import Shape
 from raypipe.decode.nvdec import driver
 from raypipe.decode.nvdec.damage import listen_for_damage
 from raypipe.decode.nvdec.driver import DamageError, RefusedError, SurfaceFormat
+from raypipe.decode.nvdec.streams import SideStream
 
 _MAX_IDLE_SESSIONS = 6  # and one more for each further thread that decodes
 _USUAL_MAX_SIDE = 1920  # GPU memory grows with this; it admits 1080p, landscape or portrait
@@ -49,16 +50,15 @@ class Session:
         if self._limit.height * self._limit.width > 256 * caps.max_macroblocks:
             self._limit = shape
         # Only this stream's order keeps the decoder from overwriting a surface that is in use.
-        self.stream = torch.cuda.Stream(surface.gpu) if torch.cuda.is_available() else None
-        self.device = torch.device("cuda", surface.gpu) if self.stream else torch.device("cpu")
+        self.stream = SideStream(surface.gpu)
         self._nvc = driver.library()
         self._decoder = driver.call(
             self._nvc.CreateDecoder,
             gpuid=surface.gpu,
             codec=getattr(self._nvc.cudaVideoCodec, surface.codec),
             cudacontext=0,  # the primary context, which is torch's too
-            cudastream=self.stream.cuda_stream if self.stream else 0,
-            usedevicememory=self.stream is not None,
+            cudastream=self.stream.handle,
+            usedevicememory=self.stream.handle != 0,
             maxwidth=self._limit.width,
             maxheight=self._limit.height,
         )
@@ -102,9 +102,6 @@ class Session:
         """Abandon a run. Damage in the frames that are left does not matter."""
         with suppress(DamageError), listen_for_damage():
             driver.call(self._decoder.Decode, self._nvc.PacketData())
-
-    def record_event(self) -> "torch.cuda.Event | None":
-        return self.stream.record_event() if self.stream else None
 
     def _feed(self, packet: Any, base: int) -> Iterator[tuple[int, torch.Tensor]]:
         for frame in driver.call(self._decoder.Decode, packet):

@@ -1,12 +1,17 @@
 """Which files NVDEC can take."""
 
+import itertools
 import math
 import re
+from collections.abc import Mapping
 
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.matrices import LUMA_WEIGHTS
 from raypipe.decode.nvdec import driver
 from raypipe.decode.nvdec.driver import Capabilities, RefusedError, SurfaceFormat
+from raypipe.decode.plan import DecodePlan
+
+CapabilityTable = Mapping[SurfaceFormat, Capabilities]
 
 _CODECS = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg1video", "mpeg2video", "mpeg4")
 _PIXEL_FORMAT = re.compile(r"yuvj?(420|444)p(?:(10|12)le)?")
@@ -23,10 +28,29 @@ _TYPICAL_LIMITS = {
 }
 
 
-def surface_format(track: VideoTrack, gpu: int | None) -> SurfaceFormat:
+def capability_table(gpu: int) -> CapabilityTable:
+    """Ask a GPU about every format, so that a process without CUDA can tell what it takes."""
+    kinds = itertools.product(map(_codec_name, _CODECS), ("420", "444"), (8, 10, 12))
+    surfaces = [SurfaceFormat(gpu, *kind) for kind in kinds]
+    return {surface: driver.capabilities(surface) for surface in surfaces}
+
+
+def surface_for_plan(
+    plan: DecodePlan, gpu: int, table: CapabilityTable | None = None
+) -> SurfaceFormat:
+    """Do as `surface_format` does, and also refuse what a plan asks for and NVDEC lacks."""
+    surface = surface_format(plan.track, gpu, table)
+    if any(output.motion_block_pixels for output in plan.outputs):
+        raise RefusedError("motion vectors come from libavcodec")
+    return surface
+
+
+def surface_format(
+    track: VideoTrack, gpu: int | None, table: CapabilityTable | None = None
+) -> SurfaceFormat:
     """Return the kind of decoder that a track needs, or raise `RefusedError` with the reason.
 
-    With no `gpu`, the answer is for a typical one, and no driver is needed.
+    No driver is needed with the GPU's `table`, nor with no `gpu`, which stands for a typical one.
     """
     if track.codec not in _CODECS:
         raise RefusedError(f"NVDEC does not decode {track.codec}")
@@ -38,11 +62,11 @@ def surface_format(track: VideoTrack, gpu: int | None) -> SurfaceFormat:
         raise RefusedError("the picture format changes mid-stream")
     if track.known_damage:
         raise RefusedError("some packets are damaged")
-    codec = track.codec.removesuffix("video").upper()
+    codec = _codec_name(track.codec)
     found = _PIXEL_FORMAT.fullmatch(track.pixel_format)
     surface = found and SurfaceFormat(gpu or 0, codec, found[1], int(found[2] or 8))
-    capabilities = _typical_capabilities if gpu is None else driver.capabilities
-    if not surface or not (caps := capabilities(surface)).supported:
+    ask = _typical_capabilities if gpu is None else driver.capabilities
+    if not surface or not (caps := table[surface] if table else ask(surface)).supported:
         raise RefusedError(f"this GPU does not decode {track.codec} as {track.pixel_format}")
     if track.matrix not in LUMA_WEIGHTS:
         raise RefusedError(f"colour matrix {track.matrix} is not converted on the GPU")
@@ -55,6 +79,10 @@ def surface_format(track: VideoTrack, gpu: int | None) -> SurfaceFormat:
     if width % 2 or height % 2:  # PyNvVideoCodec's surface would be a chroma row short.
         raise RefusedError("the picture has an odd width or height")
     return surface
+
+
+def _codec_name(ffmpeg_name: str) -> str:
+    return ffmpeg_name.removesuffix("video").upper()
 
 
 def _typical_capabilities(surface: SurfaceFormat) -> Capabilities:

@@ -10,11 +10,13 @@ import time
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import ray
 
 from raypipe.config import Job
+from raypipe.decode.forwarder import Forwarder
 from raypipe.decode.nvdec.driver import visible_gpus
 from raypipe.distributed import capacity
 from raypipe.distributed.actor import Worker, WorkerConfig
@@ -25,7 +27,7 @@ from raypipe.sample import ClipRequest
 from raypipe.worker.messages import Answer, portable
 from raypipe.worker.preflight import local_machine
 from raypipe.worker.shared_disk import LocalVideos
-from raypipe.worker.work import LoadClips
+from raypipe.worker.work import LoadClips, PlanClips, Work
 
 _MAX_DEATHS_PER_CALL = 8
 _NO_ROOM_SECONDS = 45  # An actor that has just taken the last room needs some time to start.
@@ -83,17 +85,25 @@ class DecoderPool:
         manifest: Manifest = pickle.loads(zlib.decompress(packed))
         return manifest
 
-    def start(self, rows_per_call: int) -> int:
-        """Start the actors if they are not running, and return how many calls they take at once."""
+    def start(self, rows_per_call: int, forwarder: Forwarder | None) -> int:
+        """Start the actors if they are not running, and return how many calls they take at once.
+
+        With a `forwarder` they only plan, and are placed as actors that decode on the CPU are.
+        """
         if self._running is None:
             job, _, videos, count, request = self._options
-            gpus, placement, options = self._place()
+            work: Work = replace(LoadClips.of(job), raw_frames=True)
+            if forwarder:
+                work = PlanClips(job.clip, forwarder)
+                on_cpu = {"decoder": "cpu", "device": "cpu", "decoders_per_actor": 1}
+                job = job.model_copy(update=on_cpu)
+            gpus, placement, options = self._place(job)
             count = count or min(len(gpus), job.max_actors or len(gpus))
             # One call is on its way back, while the others hold two clips for every decoder.
             calls = 1 + math.ceil((2 * job.decoders_per_actor - 1) / rows_per_call)
             options |= {"max_concurrency": calls, "max_task_retries": _MAX_DEATHS_PER_CALL}
             kind: Any = ray.remote(max_restarts=-1, **options)(ClipActor)
-            config = WorkerConfig.of(job, LoadClips.of(job), placement, videos)
+            config = WorkerConfig.of(job, work, placement, videos)
             actors = [kind.remote(config, gpus[at % len(gpus)]) for at in range(count)]
             running = _RunningActors(actors, calls)
             if request is not None:
@@ -101,9 +111,9 @@ class DecoderPool:
             self._running = running
         return self._running.calls_at_once
 
-    def _place(self) -> tuple[list[str | None], Placement, dict[str, Any]]:
+    def _place(self, job: Job) -> tuple[list[str | None], Placement, dict[str, Any]]:
         """Return the GPUs to give the actors, how the others find theirs, and Ray's options."""
-        job, request = self._options.job, self._options.resources
+        request = self._options.resources
         if request is not None:
             placement: Placement = "cpu"
             if job.decoder != "cpu" and (request.get("GPU") or request.get(capacity.NVDEC)):

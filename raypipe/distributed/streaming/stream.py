@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from raypipe.config import Job
 from raypipe.distributed.cluster import connect_until_exit
@@ -16,6 +16,7 @@ from raypipe.errors import ConfigError
 from raypipe.training.buckets import row_buckets
 from raypipe.training.order import Order
 from raypipe.training.rank import RankBatches, StreamConfig
+from raypipe.training.trainer_gpu import TrainerOptions
 from raypipe.training.weights import row_probabilities
 from raypipe.worker.inputs import JobInput
 from raypipe.worker.shared_disk import find_videos
@@ -36,6 +37,7 @@ def stream(
     resources: Mapping[str, float] | None = None,
     scaling: Any = None,
     weights: str | None = None,
+    decode_in: Literal["actors", "trainer"] = "actors",
 ) -> "ClipStream":
     """Stream a job's clips, for the `datasets` of a Ray Train trainer. See docs/training.md.
 
@@ -52,7 +54,11 @@ def stream(
             {"nvdec": 1}. By default a rank decodes on its own node, and reserves nothing.
         scaling: The trainer's `ScalingConfig`, to learn at once if the whole can never fit.
         weights: A column's name, or "balanced" to draw each label equally often.
+        decode_in: With "trainer", the actors only read files and compute audio, one for each core.
+            The rank decodes on its own GPU's NVDEC, so the frames never leave that GPU.
     """
+    if decode_in not in ("actors", "trainer"):
+        raise ConfigError(f"decode_in should be 'actors' or 'trainer', not {decode_in!r}")
     for name, value in {"batch_size": batch_size, "actors_per_rank": actors_per_rank}.items():
         if value is not None and (not isinstance(value, int) or not 1 <= value <= _MAX_ARGUMENT):
             raise ConfigError(
@@ -76,20 +82,33 @@ def stream(
     from raypipe.distributed.streaming.pool import PoolOptions
 
     request = None if resources is None else dict(resources)
+    trainer = None
+    if decode_in == "trainer":
+        trainer = TrainerOptions(job.decoder, job.engines_per_gpu, job.timeout_seconds)
+    elif request is not None:
+        _check_actors_get_nvdec(job, request)
     actors = _count_actors(job, request, actors_per_rank, scaling)
     # The manifest goes into the object store, as Ray Train copies its datasets between processes.
     packed_manifest = [ray.put(zlib.compress(pickle.dumps(manifest), level=1))]
-    config = StreamConfig(job.clip, job.max_failed, order.identity(manifest.columns["key"]))
+    identity = order.identity(manifest.columns["key"])
+    config = StreamConfig(job.clip, job.max_failed, identity, trainer)
     return ClipStream(
         config, order, PoolOptions(inputs.job, packed_manifest, videos, actors, request)
     )
+
+
+def _check_actors_get_nvdec(job: Job, request: dict[str, float]) -> None:
+    from raypipe.distributed.capacity import NVDEC
+
+    if job.decoder == "nvdec" and not (request.get("GPU") or request.get(NVDEC)):
+        raise ConfigError(f"decoder is nvdec, so `resources` must hold GPU or {NVDEC}")
 
 
 def _count_actors(
     job: Job, request: dict[str, float] | None, asked: int | None, scaling: Any
 ) -> int | None:
     """Return each rank's actors, or None for its node to decide. Raise if they can never fit."""
-    from raypipe.distributed.capacity import NVDEC, Capacity
+    from raypipe.distributed.capacity import Capacity
 
     capacity = Capacity.read()
     ranks, per_rank = 1, Counter[str]()
@@ -104,8 +123,6 @@ def _count_actors(
             raise ConfigError(f"{cause}, and the cluster has room for {room:g}")
     if request is None:
         return asked
-    if job.decoder == "nvdec" and not (request.get("GPU") or request.get(NVDEC)):
-        raise ConfigError(f"decoder is nvdec, so `resources` must hold GPU or {NVDEC}")
     left = (
         (capacity.total(name) - ranks * per_rank[name]) / amount
         for name, amount in request.items()

@@ -13,7 +13,7 @@ from tests.support.media import numbers_in
 AUGMENT = {"random_resized_crop": True, "flip": 1, "color_jitter": {"hue": 0.1}, "normalize": True}
 # Fake tensors take any type. These are all that CUDA torch is known to do with uint16.
 UINT16_OPERATIONS = {"copy_", "_to_copy"}
-MAX_OPERATIONS_PER_CLIP = 90
+MAX_OPERATIONS_PER_CLIP = 75
 
 
 @pytest.fixture
@@ -28,7 +28,10 @@ def test_frames_stay_on_the_gpu_and_take_few_launches(name, cuda, awkward):
         sample = ClipLoader(ClipSpec(), "nvdec", "cuda:0")(awkward / name)
     video = sample["video"]
     assert (sample["decoder"], video.is_cuda, video.shape) == ("nvdec", True, (16, 3, 224, 224))
-    assert [cuda.names().count(each) for each in ("download", "upload")] == [0, 1]  # the audio
+    assert [cuda.names().count(each) for each in ("download", "blocking upload")] == [
+        0,
+        1,
+    ]  # the audio
     assert 32 < len(cuda.log) <= MAX_OPERATIONS_PER_CLIP
     on_uint16 = {each.name for each in cuda.log if torch.uint16 in each.dtypes}
     assert on_uint16 == (UINT16_OPERATIONS if name == "ten_bit.mp4" else set())
