@@ -14,6 +14,8 @@ from pathlib import Path
 PARTS = {
     "clips": "per-clip work against torchcodec, decord2, OpenCV, SPDL and the floor",
     "gpu": "NVDEC: kept and fresh decoders, engines, memory, and the GPU peers (needs no Ray)",
+    "beside": "decoding beside a real training step on a GPU, in three ways (needs no Ray)",
+    "trainer": "host figures for a stream's two modes: CPU, bytes, memory and fed decoders",
     "jobs": "a whole job and a stream, against a DataLoader, plain Ray Data and bare loaders",
     "packs": "a pack against the originals: samples, size, loss, cost and a stream",
     "shapes": "three crops, several views and the models' recipes, against torchcodec",

@@ -13,7 +13,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
@@ -201,9 +200,6 @@ def count_calls(paths: list[str], count: Callable[[bytes], int]) -> None:
 
 
 def report(paths: list[str], scratch: Path) -> None:
-    with suppress(OSError):  # the stand-in's counters name code that the wheel would unload
-        for library in ("libnvcuvid.so.1", "libnvidia-encode.so.1"):
-            ctypes.CDLL(library)
     machine = driver.describe_machine()
     if machine.problem:
         print(f"Left out: {machine.problem}.")

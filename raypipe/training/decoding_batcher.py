@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -46,7 +47,7 @@ class DecodingBatcher(Batcher):
         self._gpu, self._timeout_seconds = gpu.forwarder.trainer_gpu, gpu.timeout_seconds
         self._engines = engine_threads(self._gpu, gpu.engines)
         super().__init__(spec, source, threads=self.max_started(batch_size=1))
-        self._stream = SideStream(self._gpu)
+        self._stream, self._is_warm = SideStream(self._gpu), False
         raw = spec.with_raw_frames()
         self._finisher = Finisher(raw, str(self._stream.device), tensors=False)
         self._uses_torch = self._finisher.prepare() is not None
@@ -91,7 +92,7 @@ class DecodingBatcher(Batcher):
         """Execute the plans among the slots, and return the results by the slots' places."""
         # The memory may have had an earlier use on this stream, which the decoders must wait for.
         is_free = self._stream.record_event() if videos else None
-        tasks = {}
+        tasks, plans = {}, {}
         for at, slot in enumerate(slots):
             plan = slot.outcome.video if isinstance(slot.outcome, Clip) else None
             if slot.request and isinstance(plan, DecodePlan):
@@ -99,8 +100,27 @@ class DecodingBatcher(Batcher):
                 into = [GpuPixels(video[at], is_free) for video in videos]
                 work = functools.partial(_execute, name, plan, self._gpu, into)
                 tasks[at] = self._engines.submit(name, work, alone=alone)
+                plans[at] = plan
         self._engines.wait(tasks.values(), self._timeout_seconds)
-        return {at: task.result() for at, task in tasks.items()}
+        results = {at: task.result() for at, task in tasks.items()}
+        if not self._is_warm:
+            self._warm_up([plans[at] for at in plans if isinstance(results[at], Frames)])
+        return results
+
+    def _warm_up(self, executed: list[DecodePlan]) -> None:
+        """Give every engine a decoder for the usual kind of file, before training has begun.
+
+        Otherwise the last would be made whenever all engines are first busy at once. By then the
+        model may have taken the memory.
+        """
+        plans = [plan for plan in executed if plan.runs]
+        if kinds := [(plan.track.codec, plan.track.pixel_format) for plan in plans]:
+            usual = plans[kinds.index(statistics.mode(kinds))]
+            work = functools.partial(backend.make_decoders, usual, self._gpu, self._engines.count)
+            task = self._engines.submit(printable(usual.track.name), work, alone=True)
+            self._engines.wait([task], self._timeout_seconds)
+            task.result()
+            self._is_warm = True
 
     def _recover(self, slots: list[Slot], decoded: dict[int, Frames | _Refusal]) -> list[Slot]:
         """Put the frames in place of the plans. The CPU decoder judges what NVDEC has refused."""

@@ -29,17 +29,28 @@ def has_real_driver():
         return False
 
 
+def build(folder):
+    built = subprocess.run(
+        ["sh", Path(__file__).with_name("build.sh"), folder], capture_output=True, text=True
+    )
+    if built.returncode:
+        cause = next((line for line in built.stderr.splitlines() if "error" in line), None)
+        raise UnavailableError(
+            "cannot build the stand-in driver, which needs gcc, libavcodec-dev and "
+            f"libffmpeg-nvenc-dev: {cause or built.stderr.strip()}"
+        )
+
+
+def environment_for(folder, **settings):
+    """For a child process. `ENGINES=3` sets STANDIN_ENGINES."""
+    search = os.pathsep.join(filter(None, [str(folder), os.getenv("LD_LIBRARY_PATH")]))
+    chosen = {f"STANDIN_{name}": str(value) for name, value in settings.items()}
+    return {"LD_LIBRARY_PATH": search, **chosen}
+
+
 class StandIn:
     def __init__(self, folder):
-        built = subprocess.run(
-            ["sh", Path(__file__).with_name("build.sh"), folder], capture_output=True, text=True
-        )
-        if built.returncode:
-            cause = next((line for line in built.stderr.splitlines() if "error" in line), None)
-            raise UnavailableError(
-                "cannot build the stand-in driver, which needs gcc, libavcodec-dev and "
-                f"libffmpeg-nvenc-dev: {cause or built.stderr.strip()}"
-            )
+        build(folder)
         self.folder = folder
         # Once loaded, they answer to their bare names. Child processes stay without a driver
         # unless they are given `environment`.
@@ -49,10 +60,7 @@ class StandIn:
         ]
 
     def environment(self, **settings):
-        """For a child process. `ENGINES=3` sets STANDIN_ENGINES."""
-        search = os.pathsep.join(filter(None, [str(self.folder), os.getenv("LD_LIBRARY_PATH")]))
-        chosen = {f"STANDIN_{name}": str(value) for name, value in settings.items()}
-        return {"LD_LIBRARY_PATH": search, **chosen}
+        return environment_for(self.folder, **settings)
 
     @contextmanager
     def counting(self):

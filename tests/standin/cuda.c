@@ -26,7 +26,7 @@ void standin_note(const char *name, const char *format, ...) {
     pthread_mutex_lock(&lock);
     int i = 0;
     while (counters[i].name && strcmp(counters[i].name, name)) i++;
-    counters[i].name = name;
+    if (!counters[i].name) counters[i].name = strdup(name); /* its library may be unloaded */
     counters[i].calls++;
     if (standin_setting("STANDIN_TRACE", 0)) {
         va_list args;

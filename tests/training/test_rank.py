@@ -1,43 +1,20 @@
 """One rank's batches, over a pool that loads in this process and so needs no Ray."""
 
-from concurrent.futures import Future
-
 import pytest
 
-from raypipe import ClipLoader, ClipSpec, ConfigError
+from raypipe import ClipSpec, ConfigError
 from raypipe.errors import FailureBudgetError
-from raypipe.manifest import Manifest
-from raypipe.training.order import Order
-from raypipe.training.rank import RankBatches, StreamConfig
-from raypipe.worker.messages import Answer
+from tests.support.ranks import local_rank
 
 SPEC = ClipSpec(sampler="random_frame", size=16, audio=None)
-
-
-class LocalPool:
-    def __init__(self, paths):
-        keys = [f"k{at}" for at in range(len(paths))]
-        self.manifest = Manifest({"key": keys, "path": list(map(str, paths))})
-        self._loader = ClipLoader(SPEC, "cpu", arrays="numpy", raw_frames=True)
-
-    def start(self, rows_per_call, forwarder):
-        return 1
-
-    def submit(self, requests):
-        future = Future()
-        future.set_result([Answer(each, {}) for _, each in self._loader.load_each(requests, 1)])
-        return future
-
-    def close(self):
-        pass
 
 
 @pytest.fixture
 def batches_of(awkward):
     def make(good, bad=0, max_failed=0.25, drop_last=False, identity="this stream"):
         paths = [awkward / "plain.mp4"] * good + [awkward / "empty.mp4"] * bad
-        order = Order(len(paths), 0, shuffle=True, drop_last=drop_last, batch_size=4)
-        return RankBatches(StreamConfig(SPEC, max_failed, identity), order, LocalPool(paths))
+        settings = {"max_failed": max_failed, "drop_last": drop_last, "identity": identity}
+        return local_rank(paths, SPEC, shuffle=True, **settings)[0]
 
     return make
 

@@ -1,6 +1,7 @@
 """Executes a plan on NVDEC."""
 
 from collections.abc import Container, Generator, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -61,6 +62,18 @@ def decode_frames(
             _fill(session, plan, arrays)
         ready = session.stream.record_event()
         return [GpuPixels(array, ready) for array in arrays]
+
+
+@cuda_errors_as_gpu_errors()
+def make_decoders(plan: DecodePlan, gpu: int, count: int) -> None:
+    """See that `count` decoders are kept for files like this plan's, which NVDEC has executed."""
+    track, surface = plan.track, surface_format(plan.track, gpu)
+    with suppress(RefusedError), ExitStack() as borrowed, listen_for_damage():
+        for _ in range(count):
+            session = borrowed.enter_context(borrow_session(surface, track.stored_shape))
+            # The hardware's decoder is only made when its first packet comes.
+            with session.stream.current():
+                list(_decode_run(session, track, plan.runs[0][:1], set()))
 
 
 def stream_frames(plan: DecodePlan, gpu: int) -> Generator[tuple[int, GpuPixels], None, None]:

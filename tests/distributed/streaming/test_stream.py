@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from raypipe import ClipLoader, ClipSpec
+from raypipe import ClipLoader, ClipSpec, ConfigError, Job, stream
 from tests.support.jobs import helper, raypipe, write_manifest
 from tests.support.media import Clip, Video
 from tests.support.media.pan import write_pan
@@ -50,6 +50,40 @@ def test_two_ranks_through_a_bad_clip_a_restart_and_a_killed_actor(awkward, tmp_
 
     assert [decoders(lines) for lines in (*first, *restarted)] == [1, 1, 1, 2]
     assert [content(lines) for lines in restarted] == [content(lines[2:]) for lines in first]
+
+
+def test_two_ranks_decode_on_nvdec_through_a_killed_actor_and_a_killed_rank(
+    standin, awkward, tmp_path
+):
+    names = ["empty.mp4", "odd_size.webm", "web_page.mp4", *["plain.mp4", "b_frames.mp4"] * 8]
+    rows = [{"key": f"k{at}", "path": awkward / name} for at, name in enumerate(names)]
+    raypipe(
+        *(write_manifest(tmp_path / "m.jsonl", rows), tmp_path),
+        program=("-m", "tests.programs.train_on_nvdec"),
+        environment=standin.environment(ENGINES=2),
+    )
+
+    def log(name, rank):
+        lines = (tmp_path / f"{name}-{rank}.jsonl").read_text().splitlines()
+        return list(map(json.loads, lines))
+
+    for rank in (0, 1):
+        expected = log("actors", rank)
+        assert [line["right"] for line in expected] == [True] * 2 * 5
+        assert log("trainer", rank) == expected[:8]
+        assert log("restarted", rank) == expected[2:]
+        use = log("driver", rank)
+        assert {(each["own contexts"], each["primary context"]) for each in use} == {(0, True)}
+        assert {each["decoders"] for each in use} == {2}
+        assert (use[0]["has cuda"], use[-1]["has cuda"]) == ([False, False], [False, False])
+        assert len({each["actor"] for each in use}) == (2 if rank == 0 else 1)
+    decoders = [each for rank in (0, 1) for line in log("actors", rank) for each in line["decoder"]]
+    assert [decoders.count(name) for name in ("nvdec", "cpu", "")] == [2 * 16, 2 * 1, 2 * 3]
+
+
+def test_an_unknown_place_to_decode_is_refused():
+    with pytest.raises(ConfigError, match="decode_in should be 'actors' or 'trainer', not 'gpu'"):
+        stream(Job(manifest="any"), decode_in="gpu")
 
 
 @pytest.mark.slow

@@ -1,0 +1,179 @@
+"""What a stream costs the host in each mode. As a module, it runs one measurement.
+
+NVDEC is the stand-in driver, set to do no work. No figure here says anything about a GPU.
+"""
+
+import itertools
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.common import heading, row, timed
+from raypipe import ClipLoader, ClipSpec, Job, stream
+from raypipe.sample import ClipRequest
+from raypipe.synthetic import write_clip
+
+_BATCH_SIZE, _WARM_BATCHES, _TIMED_BATCHES = 32, 3, 6
+_PICTURE_MICROSECONDS = 4000
+_NORMALIZED = ClipSpec(augment={"normalize": True})
+
+
+def _use_a_gpu_that_does_no_work() -> None:
+    """Put frames on torch's meta device, where each operator is dispatched and computes nothing."""
+    import torch
+    from torch import _meta_registrations
+
+    from raypipe.decode.nvdec import streams
+
+    streams.frames_device = lambda gpu: torch.device("meta")
+    # Python's versions of the meta kernels take far longer than a launch. C++ has its own.
+    _meta_registrations._meta_lib_dont_use_me_use_register_meta._destroy()
+
+
+def _endless(
+    path: str, spec: ClipSpec, batch_size: int, job: dict[str, Any], **options: Any
+) -> Any:
+    rows = [{"key": str(at), "path": path} for at in range(100 * _BATCH_SIZE)]
+    return stream(Job(manifest=rows, clip=spec, **job), batch_size, **options).iterator()
+
+
+def _cpu_milliseconds(samples: Iterator[Any], warm: int, count: int) -> float:
+    """This process's CPU time for one item, on all its threads."""
+    for _ in range(warm):
+        next(samples)
+    start = time.process_time()
+    for _ in range(count):
+        next(samples)
+    return 1000 * (time.process_time() - start) / count
+
+
+def whole_path(*paths: str) -> list[float]:
+    """All the steps of a clip in one process, as an NVDEC actor runs them."""
+    _use_a_gpu_that_does_no_work()
+    loader = ClipLoader(ClipSpec(), "nvdec", "meta")
+    return [_cpu_milliseconds(loader.map(itertools.repeat(path)), 5, 40) for path in paths]
+
+
+def rank_only(*paths: str) -> list[float]:
+    """The rank of a real stream, with Ray's threads in it."""
+    _use_a_gpu_that_does_no_work()
+    found = []
+    for path in paths:
+        rank = _endless(path, ClipSpec(), _BATCH_SIZE, {"decoder": "nvdec"}, decode_in="trainer")
+        batches = rank.iter_torch_batches(device="meta")
+        found.append(_cpu_milliseconds(batches, _WARM_BATCHES, _TIMED_BATCHES) / _BATCH_SIZE)
+        assert set(next(batches)["decoder"]) == {"nvdec"}, f"{path} is not for the idle driver"
+        rank.close()
+    return found
+
+
+def stored_bytes(*paths: str) -> list[list[int]]:
+    """The size of one clip's answer in the object store, from actors and for a trainer."""
+    _use_a_gpu_that_does_no_work()
+    found = []
+    for decoder, decode_in in (("cpu", "actors"), ("nvdec", "trainer")):
+        options = {"decode_in": decode_in, "actors_per_rank": 1}
+        rank = _endless(paths[0], _NORMALIZED, 1, {"decoder": decoder}, **options)
+        next(rank.iter_torch_batches(device="meta"))
+        import ray.experimental
+
+        calls = [rank._pool.submit([ClipRequest({"key": "", "path": path})]) for path in paths]
+        stored = [ray.put(call.result()) for call in calls]
+        places = ray.experimental.get_local_object_locations(stored)
+        found.append([places[each]["object_size"] for each in stored])
+        rank.close()
+    return found
+
+
+def stalled(path: str) -> list[float]:
+    """How much all the processes grow once the trainer stops, and the rank's prefetch depth."""
+
+    def megabytes() -> float:
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        return sum(each.memory_full_info().pss for each in family) / 1e6
+
+    rank = _endless(path, ClipSpec(), _BATCH_SIZE, {"decoder": "cpu"}, actors_per_rank=2)
+    batches = iter(rank)
+    batch = next(batches)
+    size = (batch["video"].nbytes + batch["audio"].nbytes) / 1e6
+    readings = [megabytes()]
+    for _ in range(3):
+        futures.wait([each.batch for each in rank._prefetched])
+        time.sleep(3)
+        readings.append(megabytes())
+        for _ in range(4):
+            batch = next(batches)
+    return [len(rank._prefetched) + 1, *((each - readings[0]) / size for each in readings[1:])]
+
+
+def fed_share(path: str) -> list[float]:
+    """The share of the time in which decoders are at work, if each picture is a fixed wait."""
+    spec = ClipSpec(sampler="linspace", frames=2, size=16, audio=None)
+    loader = ClipLoader(spec, "nvdec")
+    loader(path)
+    seconds = []
+    for _ in range(5):
+        loader.seconds.clear()
+        loader(path)
+        seconds.append(loader.seconds["decode"])
+    shares = []
+    for decode_in in ("actors", "trainer"):
+        job = {"decoder": "nvdec", "decoders_per_actor": 7}
+        batches = iter(rank := _endless(path, spec, _BATCH_SIZE, job, decode_in=decode_in))
+        moments = [time.perf_counter() for _ in itertools.islice(batches, 16)][2:]
+        rate = _BATCH_SIZE * (len(moments) - 1) / (moments[-1] - moments[0])
+        shares.append(rate * statistics.median(seconds) / 7)
+        rank.close()
+    return shares
+
+
+def _measure(name: str, *paths: object, **environment: str) -> Any:
+    before = dict(os.environ)
+    os.environ.update(environment)
+    try:
+        printed = timed("-m", "benchmarks.trainer", name, *paths)[1]
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+    return json.loads(printed.rpartition("=> ")[2].splitlines()[0])
+
+
+def report(paths: list[str], scratch: Path) -> None:
+    from tests.standin import UnavailableError, build, environment_for
+
+    try:
+        build(scratch)
+    except UnavailableError as error:
+        print(f"Left out: {error}.")
+        return
+    idle = environment_for(scratch, IDLE=1)
+    whole, rank = (_measure(name, *paths, **idle) for name in ("whole_path", "rank_only"))
+    from_actors, for_trainer = _measure("stored_bytes", *paths, **idle)
+    columns = ("CPU ms, all steps", "CPU ms, the rank", "MB from actors", "MB for a trainer")
+    heading("A standard clip, on the host only", *columns)
+    for path, *times, loaded, planned in zip(
+        paths, whole, rank, from_actors, for_trainer, strict=True
+    ):
+        sizes = (f"{size / 1e6:.2f}" for size in (loaded, planned))
+        row(f"`{Path(path).stem[:13]}`", *(f"{each:.1f}" for each in times), *sizes)
+
+    write_clip(small := scratch / "small.mp4", seconds=2, height=144, width=256)
+    depth, *grown = _measure("stalled", small)
+    heading("A stalled trainer, in batches", "Prefetch", "First stall", "Second", "Third")
+    row("Growth of all processes", depth, *(f"{each:.1f}" for each in grown))
+
+    waiting = environment_for(scratch, IDLE=1, PICTURE_MICROSECONDS=_PICTURE_MICROSECONDS)
+    heading("Seven decoder threads that only wait", "In an actor", "In the trainer")
+    row("Share of their full rate", *(f"{e:.0%}" for e in _measure("fed_share", small, **waiting)))
+
+
+if __name__ == "__main__":
+    print("=>", json.dumps(globals()[sys.argv[1]](*sys.argv[2:])), flush=True)
