@@ -141,7 +141,7 @@ def _work(
     counts.put(done)
 
 
-def _ask_nvidia_smi() -> tuple[float, float]:
+def ask_nvidia_smi() -> tuple[float, float]:
     """The engines' use in percent, and the megabytes taken, on the first visible GPU."""
     if not shutil.which("nvidia-smi"):
         return float("nan"), float("nan")
@@ -164,7 +164,7 @@ def scale(paths: list[str], engines: int) -> None:
         ("nvdec", count, 1) for count in sorted({1, min(2, engines), (engines + 1) // 2, engines})
     ]
     for decoder, processes, threads in [*pools, ("nvdec", 1, engines), ("cpu", CORES, 1)]:
-        ready, counts, idle = spawn.Barrier(processes + 1), spawn.Queue(), _ask_nvidia_smi()[1]
+        ready, counts, idle = spawn.Barrier(processes + 1), spawn.Queue(), ask_nvidia_smi()[1]
         workers = [
             spawn.Process(target=_work, args=(paths, threads, ready, counts, decoder))
             for _ in range(processes)
@@ -175,7 +175,7 @@ def scale(paths: list[str], engines: int) -> None:
         readings = []
         for _ in range(_SCALING_SECONDS // 2):
             time.sleep(1)
-            readings.append(_ask_nvidia_smi())
+            readings.append(ask_nvidia_smi())
         rate = sum(counts.get(timeout=120) for _ in workers) / _SCALING_SECONDS
         for worker in workers:
             worker.join()
@@ -199,12 +199,16 @@ def count_calls(paths: list[str], count: Callable[[bytes], int]) -> None:
         row(f"`{Path(path).stem[:13]}`", len(VideoReader(path, "cpu")), *calls)
 
 
+def is_standin() -> bool:
+    return hasattr(ctypes.CDLL("libcuda.so.1"), "standin_count")
+
+
 def report(paths: list[str], scratch: Path) -> None:
     machine = driver.describe_machine()
     if machine.problem:
         print(f"Left out: {machine.problem}.")
-    elif hasattr(cuda := ctypes.CDLL("libcuda.so.1"), "standin_count"):
-        count_calls(paths, cuda.standin_count)
+    elif is_standin():
+        count_calls(paths, ctypes.CDLL("libcuda.so.1").standin_count)
     else:
         has_cuda = torch.cuda.is_available()
         name = torch.cuda.get_device_name() if has_cuda else "No CUDA in torch"

@@ -1,4 +1,4 @@
-"""Runs `raypipe doctor`, the GPU tests and the GPU benchmark, and writes one report.
+"""Runs `raypipe doctor`, the GPU tests and the GPU benchmarks, and writes one report.
 
     python -m benchmarks.gpu_check WHEELS REPORT [VIDEOS]
 
@@ -71,6 +71,7 @@ def main(wheels: str, report: str, *videos: str) -> int:
                 ["-m", "pytest", "-q", "--tb=short", "-n", workers, "-m", "gpu", *GPU_TESTS],
                 240,
             ),
+            ("Beside a trainer", ["-m", "benchmarks", *videos, "--parts", "beside"], 200),
             ("Benchmark", ["-m", "benchmarks", *videos, "--parts", "gpu"], _TOTAL_SECONDS),
         ]
         parts, has_passed = ["# raypipe on this GPU\n"], True

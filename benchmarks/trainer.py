@@ -36,6 +36,7 @@ def _use_a_gpu_that_does_no_work() -> None:
     streams.frames_device = lambda gpu: torch.device("meta")
     # Python's versions of the meta kernels take far longer than a launch. C++ has its own.
     _meta_registrations._meta_lib_dont_use_me_use_register_meta._destroy()
+    torch.library.impl("aten::abs", "Meta", lambda tensor: torch.empty_like(tensor))  # but for this
 
 
 def _endless(

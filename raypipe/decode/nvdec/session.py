@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils import dlpack
@@ -90,22 +90,23 @@ class Session:
         # Timestamps rise in display order, so a parser that sorts them changes nothing.
         base = self._next_timestamp
         self._next_timestamp += rank_count
-        for frame in run:
-            packet = self._nvc.PacketData()
-            packet.bsl_data = ctypes.cast(ctypes.c_char_p(frame.data), ctypes.c_void_p).value
-            packet.bsl, packet.pts = len(frame.data), base + frame.rank
-            packet.discardable = not frame.wanted
-            yield from self._feed(packet, base)
-        yield from self._feed(self._nvc.PacketData(), base)  # an empty packet flushes
+        # A trainer holds the GIL for this loop, so nothing in it is made anew for each packet.
+        packet, feed = self._nvc.PacketData(), self._decoder.Decode
+        pointer = ctypes.c_char_p()
+        address = ctypes.c_void_p.from_buffer(pointer)
+        for data, rank, wanted in run:
+            pointer.value = data
+            packet.bsl_data, packet.bsl = address.value, len(data)
+            packet.pts, packet.discardable = base + rank, not wanted
+            for frame in driver.call(feed, packet):
+                yield frame.timestamp - base, dlpack.from_dlpack(frame)
+        for frame in driver.call(feed, self._nvc.PacketData()):  # An empty packet flushes.
+            yield frame.timestamp - base, dlpack.from_dlpack(frame)
 
     def flush(self) -> None:
         """Abandon a run. Damage in the frames that are left does not matter."""
         with suppress(DamageError), listen_for_damage():
             driver.call(self._decoder.Decode, self._nvc.PacketData())
-
-    def _feed(self, packet: Any, base: int) -> Iterator[tuple[int, torch.Tensor]]:
-        for frame in driver.call(self._decoder.Decode, packet):
-            yield frame.timestamp - base, dlpack.from_dlpack(frame)
 
 
 class _Pool:
