@@ -1,6 +1,8 @@
 # An autoscaling cluster for Ray's launcher. Replace the values in CAPITALS; docs/clusters.md has
 # the steps. No cloud launch has been run with this file.
-cluster_name: raypipe
+#
+# `ray up` needs boto3, which `pip install '.[aws]'` brings, and the profiles of aws-roles.yaml.
+cluster_name: raypipe    # The head's role may end only the instances of a cluster with this name.
 max_workers: 24
 upscaling_speed: 10
 idle_timeout_minutes: 3
@@ -23,16 +25,23 @@ docker:
   worker_run_options:
     - --env NVIDIA_VISIBLE_DEVICES=all
 
+# Every node runs this on its host, before it pulls the image. Remove it for a public image.
+initialization_commands:
+  - >-
+    aws ecr get-login-password --region us-east-1
+    | docker login --username AWS --password-stdin YOUR_REGISTRY
+
 head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}    # so that no decoding lands here
     node_config:
       InstanceType: m6i.xlarge
-      ImageId: &image YOUR_AMI    # Ubuntu with Docker, the NVIDIA driver and its container toolkit
+      ImageId: &image YOUR_AMI    # Ubuntu with Docker, `aws`, NVIDIA's toolkit and driver 580+
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 150, VolumeType: gp3}
+      IamInstanceProfile: {Name: raypipe-head}
 
   # `nvdec` is the engines of all the node's GPUs. `raypipe doctor` on a node tells you the count.
   l4:
@@ -43,7 +52,7 @@ available_node_types:
       InstanceType: g6.2xlarge
       ImageId: *image
       BlockDeviceMappings: *disk
-      IamInstanceProfile: &role {Name: YOUR_S3_PROFILE}
+      IamInstanceProfile: &role {Name: raypipe-worker}
       InstanceMarketOptions: &spot {MarketType: spot}    # remove for on-demand
 
   t4:

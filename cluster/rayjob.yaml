@@ -1,13 +1,16 @@
 # A KubeRay RayJob that brings up a cluster, runs one job and removes the cluster. Replace the
 # values in CAPITALS; docs/clusters.md has the steps. No cloud launch has been run with this file.
+# It needs KubeRay 1.5.1 or newer, for `authOptions`.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: raypipe-vggsound
 spec:
+  # With `--decoder nvdec`, a node whose driver does not work fails the job instead of slowing it.
   entrypoint: >-
-    python -m raypipe run --config /opt/raypipe/jobs/vggsound.yaml
+    python -m raypipe run --config /opt/raypipe/jobs/vggsound.yaml --decoder nvdec
     s3://YOUR_BUCKET/vggsound/vggsound.csv s3://YOUR_BUCKET/vggsound/shards
+  activeDeadlineSeconds: 43200    # After 12 hours the job is ended, and not tried again.
   backoffLimit: 3    # a new try resumes the job
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
@@ -35,6 +38,15 @@ spec:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
       # One group for each GPU model. `nvdec` is the engines of all the pod's GPUs.
+      #
+      # Select by a label that the node autoscaler knows before a node exists. It does not know
+      # nvidia.com/gpu.product, which is added to running nodes, and so would never start one.
+      #
+      #                      YOUR_GPU_LABEL                       YOUR_L4      YOUR_T4
+      #   GKE                cloud.google.com/gke-accelerator     nvidia-l4    nvidia-tesla-t4
+      #   EKS, node groups   node.kubernetes.io/instance-type     g6.2xlarge   g4dn.xlarge
+      #   EKS, Auto Mode     eks.amazonaws.com/instance-gpu-name  l4           t4
+      #   Karpenter on AWS   karpenter.k8s.aws/instance-gpu-name  l4           t4
       - groupName: l4
         replicas: 0
         minReplicas: 0
@@ -45,7 +57,7 @@ spec:
           spec:
             restartPolicy: Never
             nodeSelector:
-              nvidia.com/gpu.product: NVIDIA-L4
+              YOUR_GPU_LABEL: YOUR_L4
               # karpenter.sh/capacity-type: spot    # or your cloud's label for spot nodes
             tolerations: &gpu-taint
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -68,7 +80,7 @@ spec:
           spec:
             restartPolicy: Never
             nodeSelector:
-              nvidia.com/gpu.product: Tesla-T4
+              YOUR_GPU_LABEL: YOUR_T4
             tolerations: *gpu-taint
             containers:
               - name: worker

@@ -1,5 +1,6 @@
 # For `ray job submit --runtime-env cluster/runtime-env.yaml --working-dir .` on a cluster that has
 # only Ray. Each node installs these once; raypipe itself travels in the working folder.
+# They are those of pyproject.toml with its `flow` extra, and what Ray Data needs.
 pip:
   packages:
     - av>=18.1,<19
@@ -8,10 +9,11 @@ pip:
     - indexed_gzip>=1.10,<2
     - lazy-loader>=0.4
     - numpy>=2.0
-    - pandas
+    - opencv-python-headless>=4.10
+    - pandas>=2.2.3
     - pillow>=10.3
     - psutil>=6
-    - pyarrow>=21
+    - pyarrow>=23
     - pydantic>=2.9,<3
     - PyNvVideoCodec>=3.0,<4; sys_platform == 'linux'
     - PyYAML>=6.0

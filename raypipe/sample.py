@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from raypipe.errors import ConfigError
+from raypipe.errors.redaction import cell_without_secrets
 
 _Value = TypeVar("_Value")
 
@@ -56,8 +57,9 @@ def check_no_column_is_replaced(arrays: Iterable[str], columns: Container[str]) 
 
 
 def plain_row(row: Row) -> Row:
-    """Return a row whose `path` is only text, as samples have it, with no place attached."""
-    return row | {"path": str(row["path"])}
+    """Return a row as samples have it: its `path` is only text, and no link holds a secret."""
+    plain = row | {"path": str(row["path"])}
+    return {name: cell_without_secrets(cell) for name, cell in plain.items()}
 
 
 def rename_reserved(columns: Mapping[str, _Value], reserved: Container[str]) -> dict[str, _Value]:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from raypipe.clips.survey import SURVEY_COLUMNS, Facts
 from raypipe.decode.nvdec.support import TYPICAL_GPUS
-from raypipe.errors import ConfigError, DecodeError, printable
+from raypipe.errors import ConfigError, DecodeError, naming_full_disk, printable
 from raypipe.manifest import Manifest
 from raypipe.manifest.arrow import ARROW_TYPES, field_for, to_array
 from raypipe.sample import rename_reserved
@@ -115,7 +115,7 @@ def write(manifest: Manifest, outcomes: Outcomes, folder: Folder, name: str) -> 
         arrays.append(pa.array([each.get(column) for each in facts], ARROW_TYPES[kind]))
     pq.write_table(pa.table(arrays, schema=pa.schema(fields)), sink := pa.BufferOutputStream())
     if isinstance(folder, LocalFolder):  # Its drafts would leave a scratch folder behind.
-        with open(os.path.join(folder.location, name), "wb") as file:
+        with naming_full_disk(str(folder)), open(os.path.join(folder.location, name), "wb") as file:
             file.write(sink.getvalue())
     else:
         folder.write(name, sink.getvalue())

@@ -12,7 +12,7 @@ from typing import Any
 from raypipe.cli.arguments import PACK_FLAGS, RUN_FLAGS
 from raypipe.config import Job
 from raypipe.config.yaml_file import parse_yaml, read_yaml
-from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, printable
+from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, naming_full_disk, printable
 from raypipe.manifest.loading import is_manifest
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import Output
@@ -157,7 +157,8 @@ def preview(options: Namespace) -> int:
             target = Path(local, "_preview.html")
     else:
         page = preview_manifest(job_from(options), options.clips)
-    target.write_text(page, "utf-8", errors="replace")
+    with naming_full_disk(str(target.absolute().parent)):
+        target.write_text(page, "utf-8", errors="replace")
     print(printable(target))
     return 0
 
@@ -197,7 +198,7 @@ def _probe_videos(options: Namespace) -> int:
         except DecodeError as error:
             exit_status = 1
             if options.json:
-                print(json.dumps({"path": video, "kind": error.kind, "message": str(error)}))
+                print(json.dumps({"path": error.path, "kind": error.kind, "message": str(error)}))
             else:
                 print(f"raypipe: {error.kind}: {error}", file=sys.stderr)
         else:

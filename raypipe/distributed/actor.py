@@ -22,7 +22,15 @@ from raypipe.sample import ClipRequest
 from raypipe.worker.messages import Answer
 from raypipe.worker.shared_disk import LocalVideos
 from raypipe.worker.supervisor import Supervisor
+from raypipe.worker.witnessed import with_witnesses
 from raypipe.worker.work import Work
+
+_FAILED_CHECK = "NVDEC failed its check"
+
+
+def fallback_topic(reason: str) -> str:
+    """Name the warnings about one reason to leave NVDEC, so that only the first is shown."""
+    return f"fallback: {reason}"
 
 
 class WorkerConfig(NamedTuple):
@@ -38,7 +46,7 @@ class WorkerConfig(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, work: Work, placement: Placement, videos: LocalVideos | None) -> Self:
-        pickled = ray.cloudpickle.dumps(work)
+        pickled = ray.cloudpickle.dumps(with_witnesses(work, videos.witnesses if videos else {}))
         return cls(
             pickled, placement, job.decoder, job.engines_per_gpu, job.timeout_seconds, videos
         )
@@ -53,6 +61,7 @@ class Worker:
         decoder = config.decoder if gpu else "cpu"
         self._supervisor = Supervisor(config.work, config.timeout_seconds, decoder, gpu)
         self._videos, self._sees_videos = config.videos, False
+        self._doubts_driver = decoder == "auto"
         self.warnings: dict[str, str] = {}
         """The loader's warnings so far, by topic, for the driver or the rank to show."""
         self._clips = Counter("raypipe_clips", "Clips loaded, by decoder.", ("decoder",))
@@ -67,9 +76,18 @@ class Worker:
         answer = self._supervisor.answer_first(requests)
         if self._videos and isinstance(answer.outcome, DecodeError):
             self._videos.check_failure(answer.outcome)
+        if self._doubts_driver and isinstance(answer.outcome, dict):
+            self._doubts_driver = False
+            self._check_driver(answer.outcome.get("fallback_reason", ""))
         self.warnings.update(answer.warnings)
         self.record(answer)
-        return answer
+        return answer._replace(warnings=dict(self.warnings))
+
+    def _check_driver(self, reason: str) -> None:
+        """Warn if the first clip fell back to the CPU for a reason that is not its file's."""
+        if reason and (reason.startswith(_FAILED_CHECK) or describe_machine_from_outside().problem):
+            cause = f"{socket.gethostname()} decodes on the CPU, and not on NVDEC: {reason}"
+            self.warnings[fallback_topic(reason)] = f"{cause}; --decoder nvdec makes this an error"
 
     def record(self, answer: Answer) -> None:
         """Add an answer's outcome, if it has one, and its times to Ray's metrics."""

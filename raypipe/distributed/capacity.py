@@ -9,11 +9,12 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.distributed.ray_private import cluster_status
-from raypipe.errors import JobError
+from raypipe.distributed.waiting import NodeWait
 
 NVDEC = "nvdec"
 """The custom resource with which a node declares the engines of all its GPUs."""
-_VERDICT_SECONDS, _SILENCE_SECONDS = 600, 45
+_SILENCE_SECONDS = 45
+_POLL_SECONDS = 0.5
 
 
 class Capacity(NamedTuple):
@@ -40,14 +41,17 @@ class Capacity(NamedTuple):
         """Whether a node has these resources, or will.
 
         The autoscaler does not tell which nodes it knows, so this asks it for one, and watches.
+
+        Raises:
+            JobError: The autoscaler knows such a node, but none came within `node_wait_seconds`.
         """
         if self.room(request) or not self.autoscales:
             return bool(self.room(request))
         wanted = {name: amount for name, amount in request.items() if amount}
         trial = ray.remote(**actor_options(request))(lambda: None).remote()
-        deadline = (asked_at := time.monotonic()) + _VERDICT_SECONDS
+        asked_at, wait = time.monotonic(), NodeWait(wanted)
         try:
-            while not ray.wait([trial], timeout=0.5)[0]:
+            while not ray.wait([trial], timeout=_POLL_SECONDS)[0]:
                 state = cluster_status().autoscaling_state
                 refused = state.infeasible_resource_requests
                 if any(dict(each.resources_bundle) == wanted for each in refused):
@@ -55,16 +59,27 @@ class Capacity(NamedTuple):
                 is_silent = not state.last_seen_cluster_resource_state_version
                 if is_silent and time.monotonic() > asked_at + _SILENCE_SECONDS:
                     return False  # the nodes have instance ids, and yet no autoscaler runs
-                if state.pending_instances or state.pending_instance_requests:
-                    deadline = time.monotonic() + _VERDICT_SECONDS
-                if time.monotonic() > deadline:
-                    raise JobError(f"the autoscaler gives no node with {wanted}; see `ray status`")
+                wait.check(has_node=False)
             ray.get(trial)
         except ray.exceptions.TaskUnschedulableError:
             return False
         finally:
-            ray.cancel(trial)
+            cancel_unfinished([trial])
         return True
+
+
+def wait_for_any(tasks: list[Any], request: Mapping[str, float]) -> tuple[list[Any], list[Any]]:
+    """Do as `ray.wait` does, but raise `JobError` if for too long no node can run the tasks."""
+    wait = NodeWait(dict(request))
+    while not (found := ray.wait(tasks, timeout=_POLL_SECONDS))[0]:
+        wait.check(has_node=Capacity.read().room(request) > 0)
+    return found
+
+
+def cancel_unfinished(tasks: list[Any]) -> None:
+    """Cancelling a task that has just ended can make Ray abort this process, so those are left."""
+    for task in ray.wait(tasks, num_returns=len(tasks), timeout=0)[1] if tasks else ():
+        ray.cancel(task)
 
 
 def _room(resources: Mapping[str, float], request: Mapping[str, float]) -> float:

@@ -23,7 +23,6 @@ from raypipe.distributed import ray_private
 from raypipe.errors import JobError
 
 _CONNECT_SECONDS = 20
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _OBJECT_STORE_BYTES = 256 << 20  # in a batch job, only rows and receipts pass through it
 _CLOSED = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -95,13 +94,13 @@ def _stderr_closed() -> Iterator[None]:
 
 
 @contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """Hold back SIGINT and SIGTERM, then restore our handlers. Ray's would print a stack trace."""
+def _signals_deferred(*numbers: int) -> Iterator[None]:
+    """Hold back these signals, then restore our handlers. Ray's would print a stack trace."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     caught: list[int] = []
-    handlers = {each: signal.signal(each, lambda got, _: caught.append(got)) for each in _SIGNALS}
+    handlers = {each: signal.signal(each, lambda got, _: caught.append(got)) for each in numbers}
     try:
         yield
     finally:
@@ -140,7 +139,8 @@ def ray_session(job: Job, machine: Machine | None, for_training: bool = False) -
         elif address:
             stack.callback(ray.shutdown)
             try:
-                _init(address, show_logs)
+                with _signals_deferred(signal.SIGTERM):  # Ctrl-C may still end a slow attempt.
+                    _init(address, show_logs)
             except (ConnectionError, ray.exceptions.AuthenticationError) as error:
                 cause = " ".join(str(error).split())
                 raise JobError(f"cannot join the Ray cluster at {address}: {cause}") from None
@@ -186,5 +186,5 @@ def _start_embedded(stack: ExitStack, job: Job, machine: Machine | None, show_lo
             options["runtime_env"] = {"env_vars": {"HOME": real_home}}  # for actors' credentials
         stack.callback(ray.shutdown)
         # A start that is interrupted halfway would leave processes that nothing stops.
-        with _signals_deferred(), _environment(environment):
+        with _signals_deferred(signal.SIGINT, signal.SIGTERM), _environment(environment):
             _init("local", show_logs, include_dashboard=False, **options)

@@ -32,13 +32,16 @@ def _build_on_cluster(job: Job, archives: list[IndexFiles]) -> Iterator[IndexFil
     with ray_session(job, None):
         import ray
 
-        from raypipe.distributed.capacity import Capacity
+        from raypipe.distributed.capacity import Capacity, cancel_unfinished, wait_for_any
 
         capacity = Capacity.read()
         if not (capacity.total("CPU") or capacity.autoscales):
             return
         task = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_build)
         running = [task.remote(files) for files in archives]
-        while running:
-            done, running = ray.wait(running)
-            yield from filter(None, ray.get(done))
+        try:
+            while running:
+                done, running = wait_for_any(running, {"CPU": 1})
+                yield from filter(None, ray.get(done))
+        finally:
+            cancel_unfinished(running)

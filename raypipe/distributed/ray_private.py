@@ -6,8 +6,11 @@ functions, as it reads its environment when it is imported.
 """
 
 import copy
+import functools
 import os
 import pkgutil
+import uuid
+from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import metadata
 from types import SimpleNamespace
@@ -102,6 +105,44 @@ def disable_backpressure(context: Any) -> None:
     A Ray that does not know this key ignores it.
     """
     context.set_config("backpressure_policies.enabled", [])
+
+
+_step_hooks: dict[str, Callable[[], None]] = {}
+
+
+class _StepCallback:
+    """Ray Data's `ExecutionCallback`. Its context is pickled, so it holds only its hook's name."""
+
+    before_execution_starts = after_execution_succeeds = after_execution_fails = _do_nothing
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def on_execution_step(self, executor: Any) -> None:
+        _step_hooks.get(self._name, _do_nothing)()
+
+
+def call_at_each_step(stack: ExitStack, context: Any, hook: Callable[[], None]) -> None:
+    """Have Ray Data's scheduling thread call `hook`, whose error then ends the execution.
+
+    Nothing else can end an execution that has not yet given its first block.
+    """
+    if not hasattr(context, "custom_execution_callback_classes"):
+        warn(f"the wait for nodes has no limit, as {_changed('its execution callbacks')}")
+        return
+    _step_hooks[name := uuid.uuid4().hex] = hook
+    stack.callback(_step_hooks.pop, name)
+    others = context.custom_execution_callback_classes
+    context.custom_execution_callback_classes = [*others, functools.partial(_StepCallback, name)]
+
+
+def autoscaler_log() -> str:
+    """Return the path that the autoscaler's log has if this node is the head, or else ""."""
+    try:
+        node = pkgutil.resolve_name("ray._private.worker:global_worker").node
+        return os.path.join(node.get_logs_dir_path(), "monitor.log")
+    except (ImportError, AttributeError):
+        return ""
 
 
 def local_cores() -> int:

@@ -1,7 +1,7 @@
 """`Manifest`: the rows of a job, in the compact form in which it keeps them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raypipe.sample import Row
@@ -15,6 +15,8 @@ class Manifest:
     """
 
     columns: dict[str, list[Any]]
+    as_released: dict[str, list[Any]] = field(default_factory=dict, compare=False)
+    """The columns that raypipe 0.1.0 read otherwise, by which the jobs that it began are known."""
 
     def __len__(self) -> int:
         return len(self.columns["key"])

@@ -5,11 +5,13 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from raypipe import limits
 from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
+from raypipe.errors.redaction import without_secrets
 from raypipe.manifest import python_rows
 from raypipe.manifest.archives import read_archives
 from raypipe.manifest.classes import ClassList, parse_classes
@@ -59,9 +61,9 @@ class ManifestReader:
 
     def read(self, manifest: ManifestLike) -> Manifest:
         """Return the rows, with full paths and with keys that are unique and safe in a shard."""
-        columns = self._read_any(manifest).columns
+        columns = (found := self._read_any(manifest)).columns
         labels = self._class_columns(columns["key"], columns.get("label"), manifest)
-        return Manifest(columns | labels)
+        return replace(found, columns=columns | labels)
 
     def _class_columns(
         self, keys: list[Any], labels: list[Any] | None, manifest: ManifestLike
@@ -87,7 +89,7 @@ class ManifestReader:
             raise ConfigError("the manifest has no rows")
         columns = Table.from_records(enumerate(rows)).columns
         keys = columns["key"] = [safe_key(str(key)) for key in columns["key"]]
-        make_unique(keys, lambda at: f"{rows[at]['key']} {rows[at]['path']}")
+        make_unique(keys, lambda at: f"{rows[at]['key']} {without_secrets(rows[at]['path'])}")
         return Manifest({"key": keys, **columns})
 
     def read_rows(self, manifest: ManifestLike) -> list[Row]:

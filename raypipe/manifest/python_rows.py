@@ -8,6 +8,7 @@ import numpy as np
 
 from raypipe.config import ManifestOptions
 from raypipe.errors import warn
+from raypipe.errors.redaction import without_secrets
 from raypipe.manifest import spans
 from raypipe.manifest.embedded import bytes_in
 from raypipe.manifest.keys import default_key, tell_apart
@@ -36,7 +37,10 @@ def as_row(given: RowLike) -> Row:
     if not has_key(given):
         path = row["path"]
         name = path.name if isinstance(path, VideoPath) else (split_inside(path) or [path])[-1]
-        row["key"] = default_key(os.path.basename(name), row.get("start"), row.get("end"))
+        name = os.path.basename(without_secrets(name))
+        row["key"] = default_key(name, row.get("start"), row.get("end"))
+    elif isinstance(row["key"], str):
+        row["key"] = without_secrets(row["key"])
     return row
 
 
@@ -55,7 +59,9 @@ def as_rows(given: Iterable[RowLike]) -> list[Row]:
     items = list(given)
     rows = [as_row(item) for item in items]
     unnamed = [row for row, item in zip(rows, items, strict=True) if not has_key(item)]
-    keys = tell_apart([row["key"] for row in unnamed], lambda at: unnamed[at]["path"])
+    keys = tell_apart(
+        [row["key"] for row in unnamed], lambda at: without_secrets(unnamed[at]["path"])
+    )
     for row, key in zip(unnamed, keys, strict=True):
         row["key"] = key
     return rows

@@ -3,10 +3,12 @@
 import functools
 import os
 import posixpath
+from collections.abc import Callable
 from typing import Any
 
 from raypipe.config import ManifestOptions
 from raypipe.config.base import suggestion
+from raypipe.errors.redaction import cell_without_secrets, without_secrets
 from raypipe.manifest import spans
 from raypipe.manifest import table as names
 from raypipe.manifest.columns import Manifest
@@ -48,7 +50,8 @@ def manifest_from_table(
     if "spans" in roles:
         table = spans.one_row_per_span(table, roles)
 
-    paths = table.columns.get(LOCATED) or root.locate(_file_names(table, root, pattern, roles))
+    typed = [] if LOCATED in table.columns else _file_names(table, root, pattern, roles)
+    paths = table.columns.get(LOCATED) or root.locate(typed)
     columns: dict[str, list[Any]] = {"path": paths}
     if options.label_from_folder:
         columns["label"] = list(map(folder_name, paths))
@@ -57,12 +60,13 @@ def manifest_from_table(
     columns |= spans.read_spans(table, roles)
     renamed = rename_reserved(table.columns, _RESERVED.difference(roles.values()))
     columns |= {name: column for name, column in renamed.items() if name not in roles.values()}
-    return _with_keys(columns, table.columns[roles["key"]] if "key" in roles else None, root.base)
+    given = table.columns[roles["key"]] if "key" in roles else None
+    return _with_keys(columns, given, root.base, _escaped_names(typed, root.base))
 
 
 def folder_name(path: str) -> str | None:
     """Return the name of the folder that a video is in. In an archive it may be in none."""
-    bare = locations.split_options(path)[0]
+    bare = locations.split_options(without_secrets(path))[0]
     if isinstance(path, VideoPath):
         bare = path.place.entry.name if isinstance(path.place, Member) else path.name
     return posixpath.basename(posixpath.dirname(bare)) or None
@@ -76,27 +80,69 @@ def _file_names(
     return table.convert(roles["path"], functools.partial(_typed_name, root.base))
 
 
-def _with_keys(columns: dict[str, list[Any]], given: list[Any] | None, base: str) -> Manifest:
-    paths = columns["path"]
-    absent = [None] * len(paths)
-    starts, ends, chosen = columns.get("start", absent), columns.get("end", absent), given or absent
-    prefix = locations.split_options(base)[0].rstrip("/") + "/"
+def _escaped_names(typed: list[str], base: str) -> dict[int, str]:
+    """Return, by row, the names under a web root whose `#` or `?` has been escaped."""
+    escaped = {}
+    for at, name in enumerate(typed if locations.is_web(base) else ()):
+        is_relative = not (locations.scheme_of(name) or name.startswith("/"))
+        file = locations.split_query(name)[0]
+        if is_relative and ("#" in file or "?" in file):
+            escaped[at] = file
+    return escaped
 
-    def relative(path: str) -> str:
-        return (path if path[0] == "/" else locations.split_options(path)[0]).removeprefix(prefix)
 
-    def name_of(path: str) -> str:
-        return path.name if isinstance(path, VideoPath) else relative(path)
+def _with_keys(
+    columns: dict[str, list[Any]], given: list[Any] | None, base: str, escaped: dict[int, str]
+) -> Manifest:
+    paths, public_base = columns["path"], without_secrets(base)
 
-    keys = [
-        default_key(name_of(path), start, end) if key in (None, "") else safe_key(str(key))
-        for path, start, end, key in zip(paths, starts, ends, chosen, strict=True)
-    ]
-    make_unique(keys, lambda at: f"{chosen[at]} {relative(paths[at])} {starts[at]} {ends[at]}")
+    def public_name(at: int) -> str:
+        """An escaped name gives the key that it would give in a local folder."""
+        return escaped.get(at) or _relative(without_secrets(paths[at]), public_base)
+
+    public_given = given and cell_without_secrets(given)
+    keys = _keys(columns, public_given, public_name)
+    as_released = {}
+    if escaped or public_given is not given or any("@" in path for path in paths):
+        # Release 0.1.0 escaped nothing, and left a link's password in its key.
+        old = list(paths)
+        for at in escaped:
+            old[at] = old[at].replace("%23", "#").replace("%3F", "?")
+        found = {"path": old, "key": _keys(columns, given, lambda at: _relative(old[at], base))}
+        now = {"path": paths, "key": keys}
+        as_released = {name: cells for name, cells in found.items() if cells != now[name]}
     if given and any(old not in (None, "", new) for old, new in zip(given, keys, strict=True)):
         columns = rename_reserved(columns | {"key": given}, ["key"])
     filled = {name: each for name, each in columns.items() if any(c is not None for c in each)}
-    return Manifest({"key": keys, **filled})
+    return Manifest({"key": keys, **filled}, as_released)
+
+
+def _keys(
+    columns: dict[str, list[Any]], given: list[Any] | None, relative: Callable[[int], str]
+) -> list[str]:
+    """Return each row's key. `relative` gives the path of the row with a number, from the root."""
+    paths = columns["path"]
+    absent = [None] * len(paths)
+    starts, ends, chosen = columns.get("start", absent), columns.get("end", absent), given or absent
+    keys = []
+    for at, (path, key) in enumerate(zip(paths, chosen, strict=True)):
+        if key in (None, ""):
+            name = path.name if isinstance(path, VideoPath) else relative(at)
+            keys.append(default_key(name, starts[at], ends[at]))
+        else:
+            keys.append(safe_key(str(key)))
+    make_unique(keys, lambda at: f"{chosen[at]} {relative(at)} {starts[at]} {ends[at]}")
+    return keys
+
+
+def _relative(path: str, base: str) -> str:
+    bare = path if path[0] == "/" else locations.split_options(path)[0]
+    return bare.removeprefix(_as_prefix(base))
+
+
+@functools.lru_cache(2)
+def _as_prefix(base: str) -> str:
+    return locations.split_options(base)[0].rstrip("/") + "/"
 
 
 def _pattern(

@@ -11,6 +11,7 @@ from raypipe.config import Job
 from raypipe.config.pack import clip_settings_of_pack
 from raypipe.errors import ConfigError
 from raypipe.manifest import Manifest
+from raypipe.manifest.identity import hash_of
 from raypipe.manifest.pack_index import PACK_FORMAT_VERSION
 from raypipe.shards.fingerprint import fingerprint
 from raypipe.shards.formats import FORMATS, PACK, Format
@@ -22,7 +23,6 @@ _ARGUMENTS = "user_code_arguments"
 _MAX_SHARD_ROWS = 256
 _MAX_SHARD_CHUNKS = 32
 _MIN_SHARDS = 64
-_HASHED_ROWS = 10_000  # part of the format: another value gives other hashes
 
 
 def default_shard_size(rows: int) -> int:
@@ -56,7 +56,7 @@ class ShardLayout:
         settings["split_seconds"] = chunk_seconds
         if digests := {name: fingerprint(each) for name, each in job.clip.user_code.items()}:
             settings[_ARGUMENTS] = digests
-        return cls(len(manifest), _hash_of(manifest), settings)
+        return cls(len(manifest), hash_of(manifest), settings)
 
     @classmethod
     def of_pack(cls, job: Job, manifest: Manifest) -> Self:
@@ -67,7 +67,7 @@ class ShardLayout:
             "clip": clip,
         }
         settings["shard_size"] = job.shard_size or default_shard_size(len(manifest))
-        return cls(len(manifest), _hash_of(manifest), settings, PACK_FORMAT_VERSION)
+        return cls(len(manifest), hash_of(manifest), settings, PACK_FORMAT_VERSION)
 
     @property
     def is_pack(self) -> bool:
@@ -144,15 +144,6 @@ class ShardLayout:
         elif self.manifest_sha256 != earlier.manifest_sha256:
             found.append("the manifest's rows, or the root or `read` settings for them, differ")
         return found
-
-
-def _hash_of(manifest: Manifest) -> str:
-    digest = hashlib.sha256()
-    for name, column in sorted(manifest.columns.items()):
-        for start in range(0, len(column), _HASHED_ROWS):
-            cells = column[start : start + _HASHED_ROWS]
-            digest.update(json.dumps([name, cells], default=str).encode())
-    return digest.hexdigest()
 
 
 def _differences(

@@ -16,13 +16,18 @@ _FIGURES = " {n:,}/{total:,} clips, {rate_noinv_fmt}{postfix}, {remaining} left"
 
 
 class Tally:
-    """An actor that counts the clips of unfinished shards."""
+    """An actor that counts the clips of unfinished shards, and passes on their warnings."""
 
     def __init__(self) -> None:
         self._counts: dict[int, tuple[int, int]] = {}
+        self._warnings: dict[str, str] = {}
 
-    def note(self, shard: int, done: int, failed: int) -> None:
+    def note(self, shard: int, done: int, failed: int, warnings: Mapping[str, str]) -> None:
         self._counts[shard] = done, failed
+        self._warnings.update(warnings)
+
+    def warnings(self) -> Mapping[str, str]:
+        return self._warnings
 
     def counts(self) -> Counts:
         return self._counts

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from raypipe.arrays import as_numpy, is_array, map_arrays
 from raypipe.config import Job
 from raypipe.errors import JobError
-from raypipe.sample import EXTRAS_COLUMN, Row, Sample
+from raypipe.sample import EXTRAS_COLUMN, Row, Sample, plain_row
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
@@ -77,14 +77,14 @@ def encode_sample(sample: Sample, row: Row, stored_as: RecordFormat) -> Record:
 
 def _set_extras_aside(record: Record, row: Row, stored_as: RecordFormat) -> None:
     """Columns are fixed before any sample exists, so all that a transform adds shares one."""
-    extras = {}
+    extras, plain = {}, plain_row(row)
     for name, value in list(record.items()):
         if name in stored_as.array_names and is_array(value):
             continue
         is_own = isinstance(value, stored_as.value_types.get(name, ()))
         if is_own or (name in row and value is row[name]):
             continue
-        if name == "path" and isinstance(value, str) and value == row["path"]:
+        if isinstance(value, str) and value == plain.get(name):
             continue
         if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
             raise JobError(f"a transform's key must be letters, digits, _ and -, not {name!r}")

@@ -42,8 +42,8 @@ class ShardWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._cleanup.__exit__(*exception)  # The draft adds its folder to a full disk's error.
 
     def add(self, key: str, outcome: Record | DecodeError) -> None:
         """Store a row's encoded sample, or note why it has none."""

@@ -11,8 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from raypipe.errors import ConfigError
-from raypipe.storage import locations, remote
+from raypipe.errors import ConfigError, naming_full_disk
+from raypipe.errors.redaction import without_secrets
+from raypipe.storage import buckets, locations, remote
 from raypipe.storage.retry import with_retries
 
 SCRATCH = "_scratch"
@@ -31,7 +32,7 @@ class Folder(ABC):
         self.location = location
 
     def __str__(self) -> str:
-        return locations.split_options(self.location)[0]
+        return without_secrets(locations.split_options(self.location)[0])
 
     @abstractmethod
     def list(self, subfolder: str = "", recursive: bool = False) -> dict[str, FileFacts]:
@@ -79,14 +80,18 @@ class Folder(ABC):
 
     @contextmanager
     def drafting(self) -> Iterator[Draft]:
-        draft = self.draft()
-        try:
-            yield draft
-        finally:
-            with suppress(OSError):  # on a full disk, closing fails as the write did
-                draft.close()
-            if isinstance(draft.name, str):
-                Path(draft.name).unlink(missing_ok=True)
+        with naming_full_disk(self._drafts_folder()):
+            draft = self.draft()
+            try:
+                yield draft
+            finally:
+                with suppress(OSError):  # on a full disk, closing fails as the write did
+                    draft.close()
+                if isinstance(draft.name, str):
+                    Path(draft.name).unlink(missing_ok=True)
+
+    def _drafts_folder(self) -> str:
+        return self.location if self.scratch_folder() else tempfile.gettempdir()
 
 
 class LocalFolder(Folder):
@@ -133,7 +138,7 @@ class ObjectFolder(Folder):
         import pyarrow.fs
 
         url = locations.join(self.location, subfolder or ".")
-        filesystem, top = remote.object_filesystem(url)
+        filesystem, top = buckets.object_filesystem(url)
         selector = pyarrow.fs.FileSelector(top, allow_not_found=True, recursive=recursive)
         return {
             each.path[len(top) + 1 :]: FileFacts(each.size, each.mtime_ns or 0)
@@ -146,7 +151,7 @@ class ObjectFolder(Folder):
 
     def remove(self, name: str) -> None:
         url = locations.join(self.location, name)
-        filesystem, path = remote.object_filesystem(url)
+        filesystem, path = buckets.object_filesystem(url)
         with suppress(FileNotFoundError):
             with_retries(url, lambda: filesystem.delete_file(path))
 
@@ -160,7 +165,7 @@ class ObjectFolder(Folder):
         size_bytes = os.fstat(draft.fileno()).st_size
         data = mmap.mmap(draft.fileno(), 0, access=mmap.ACCESS_READ) if size_bytes else b""
         url = locations.join(self.location, name)
-        filesystem, path = remote.object_filesystem(url)
+        filesystem, path = buckets.object_filesystem(url)
 
         def upload() -> None:
             # Closing a stream publishes whatever it holds, so all goes in with a single write.

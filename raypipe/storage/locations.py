@@ -11,8 +11,12 @@ from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-_OPTIONS = re.compile(r"\?(?:endpoint_override|region|scheme|project_id|allow_\w+|tls_\w+)=.*$")
-_needs_care = re.compile(r"^[/~.]|/[/.]|/$").search
+_OPTIONS = re.compile(
+    r"\?(?:endpoint_override|region|scheme|project_id|retry_limit_seconds|allow_\w+|tls_\w+)=.*$"
+)
+_QUERY = re.compile(r"\?(?=[\w.%-]+=)")
+_EXTENSION = re.compile(r"\.(?=\d*[a-z])[a-z\d]{2,5}$", re.IGNORECASE)
+_needs_care = re.compile(r"^[/~.]|/[/.]|/$|[?#]").search
 HTTP_SCHEMES = ("http", "https")
 OBJECT_SCHEMES = ("s3", "gs", "gcs")
 INSIDE = "::"
@@ -23,6 +27,10 @@ def scheme_of(location: str) -> str:
     """Return a URL's scheme in lower case, or "" for a path."""
     found = _SCHEME.match(location)
     return found[1].lower() if found else ""
+
+
+def is_web(location: str) -> bool:
+    return scheme_of(location) in HTTP_SCHEMES
 
 
 def is_readable_scheme(scheme: str) -> bool:
@@ -54,7 +62,7 @@ def local_path(location: str) -> str | None:
 
 def split_options(url: str) -> tuple[str, str]:
     """Split a URL in two, before its query or its pyarrow options."""
-    found = re.search(r"\?.*$", url) if scheme_of(url) in HTTP_SCHEMES else _OPTIONS.search(url)
+    found = re.search(r"\?.*$", url) if is_web(url) else _OPTIONS.search(url)
     return (url[: found.start()], found[0]) if found else (url, "")
 
 
@@ -78,8 +86,24 @@ def join(folder: str, name: str) -> str:
         joined = os.path.join(folder, name)
         return joined if ".." in name.split("/") else os.path.normpath(joined)
     bare, options = split_options(folder)
+    if is_web(folder):
+        name, query = split_query(name)
+        name = name.replace("?", "%3F").replace("#", "%23")
+        options = f"{query}&{options[1:]}" if query[:1] == "?" and options else options + query
     scheme, _, rest = bare.partition("://")
     return f"{scheme}://{posixpath.normpath(posixpath.join(rest, name))}{options}"
+
+
+def split_query(name: str) -> tuple[str, str]:
+    """Split a name under a web root into the file's own name, and its query or fragment.
+
+    In `what?.mp4` and `take #2.mp4` the marks are part of the name, as its extension follows them.
+    In `get?id=3`, `get?file=a.mp4`, `a.mp4?123` and `a.mp4#t=5` they are not.
+    """
+    file = _QUERY.split(name, maxsplit=1)[0]
+    if not _EXTENSION.search(file.removesuffix("\0")):
+        file = re.split(r"[?#]", file, maxsplit=1)[0]
+    return file, name[len(file) :]
 
 
 def join_all(folder: str, names: Iterable[str]) -> list[str]:

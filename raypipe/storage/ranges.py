@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fsspec.spec import AbstractBufferedFile
 
-from raypipe.storage.retry import read_exactly
+from raypipe.storage.retry import Retrying, read_exactly, with_retries
 
 BLOCK_BYTES = 8 << 20
 _CACHE = {"cache_type": "blockcache", "cache_options": {"maxblocks": 4}}
@@ -19,11 +19,13 @@ class RangedFile(AbstractBufferedFile):  # type: ignore[misc]
         size_bytes: int,
         read_range: Callable[[int, int], bytes],
         block_bytes: int | None = None,
+        retrying: Retrying = with_retries,
     ) -> None:
         super().__init__(
             None, url, block_size=block_bytes or BLOCK_BYTES, size=size_bytes, **_CACHE
         )
-        self._read_range = read_range
+        self._read_range, self._retrying = read_range, retrying
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        return read_exactly(self.path, self._read_range, start, min(end, self.size) - start)
+        count = min(end, self.size) - start
+        return read_exactly(self.path, self._read_range, start, count, self._retrying)

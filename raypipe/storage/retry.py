@@ -1,60 +1,143 @@
 """Retries with back-off, for every remote request."""
 
+import errno
 import os
 import random
+import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from raypipe import heartbeat
 from raypipe.errors import StorageError
 
+if TYPE_CHECKING:
+    import tenacity
+
 _Result = TypeVar("_Result")
 _jitter = random.SystemRandom()  # tenacity's own jitter would disturb the caller's seeded generator
 _ABOUT_ONE_FILE = (FileNotFoundError, PermissionError)
-_FINAL_ANSWERS = ("ACCESS_DENIED", "PERMISSION_DENIED", "INVALID_ACCESS_KEY", "NO_SUCH_BUCKET")
+_ABOUT_THIS_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM)
+_WENT_AWAY = "it went away while it was being read"
+# pyarrow tells the answers of S3 and Cloud Storage only in the text of its errors.
+_DENIALS = ("ACCESS_DENIED", "PERMISSION_DENIED")
+_FINAL_ANSWERS = (
+    *(*_DENIALS, "INVALID_ACCESS_KEY", "NO_SUCH_BUCKET", "INVALID_ARGUMENT", _WENT_AWAY),
+    *("INVALID_OBJECT_STATE", "InvalidObjectState"),  # The object is in Glacier.
+)
 
 
-def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, (*_ABOUT_ONE_FILE, StorageError)):  # The latter has had its retries.
-        return False
-    is_final = any(answer in str(error) for answer in _FINAL_ANSWERS)
-    return isinstance(error, OSError) and not is_final
+class RequestError(OSError):
+    """A request failed, and the answer does not tell whether the file or its store is at fault."""
+
+    def __init__(self, cause: str, wait_seconds: float = 0) -> None:
+        super().__init__(" ".join(cause.split()))
+        self.wait_seconds = wait_seconds
+        """How long the server has asked to be left alone."""
+
+    @property
+    def is_final(self) -> bool:
+        return any(answer in str(self) for answer in _FINAL_ANSWERS)
+
+    @property
+    def is_denial(self) -> bool:
+        """S3 also answers so for a key that is absent, unless the caller may list the bucket."""
+        return any(answer in str(self) for answer in _DENIALS)
 
 
-def with_retries(url: str, request: Callable[[], _Result]) -> _Result:
-    """Repeat `request` for up to RAYPIPE_RETRY_SECONDS (60), then raise `StorageError`.
+class Retrying(Protocol):
+    """`with_retries`, or a function that gives another verdict when the retries are used up."""
+
+    def __call__(self, url: str, request: Callable[[], _Result]) -> _Result: ...
+
+
+def retry_seconds() -> float:
+    return float(os.environ.get("RAYPIPE_RETRY_SECONDS", 60))
+
+
+def attempt(request: Callable[[], _Result]) -> _Result:
+    """Make a request once. A failure that may be the store's raises `RequestError`.
 
     `FileNotFoundError` and `PermissionError` are answers about one file, and pass through.
     """
+    try:
+        return request()
+    except (FileNotFoundError, RequestError, StorageError):
+        raise
+    except (OSError, ValueError) as error:
+        # pyarrow raises Cloud Storage's 400 as a ValueError, and its 401 and 403 as a
+        # PermissionError, although they may well be the answer for every file.
+        if "google::cloud::Status" in str(error):
+            raise RequestError(str(error).partition(" error_info=")[0]) from None
+        if not isinstance(error, OSError) or isinstance(error, PermissionError):
+            raise
+        if error.errno in _ABOUT_THIS_MACHINE:
+            raise
+        raise RequestError(str(error)) from None
+
+
+def repeat(request: Callable[[], _Result]) -> _Result:
+    """Attempt a request for up to `retry_seconds`, and then raise its last `RequestError`."""
     import tenacity
 
-    limit_seconds = float(os.environ.get("RAYPIPE_RETRY_SECONDS", 60))
+    limit_seconds = retry_seconds()
+
+    def may_pass(error: BaseException) -> bool:
+        is_open = isinstance(error, RequestError) and not error.is_final
+        return is_open and _asked_seconds(error) <= limit_seconds
+
+    def pause_seconds(state: "tenacity.RetryCallState") -> float:
+        own = tenacity.wait_exponential(0.1, max=10)(state) * _jitter.uniform(0.5, 1)
+        return max(own, _asked_seconds(state.outcome and state.outcome.exception()))
+
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
+        retry=tenacity.retry_if_exception(may_pass),
         stop=tenacity.stop_after_attempt(2) & tenacity.stop_after_delay(limit_seconds),
-        wait=lambda state: tenacity.wait_exponential(0.1, max=10)(state) * _jitter.uniform(0.5, 1),
-        before_sleep=lambda _: heartbeat.beat(),
+        wait=pause_seconds,
+        sleep=_sleep,
         reraise=True,
     )
+    return retrying(lambda: attempt(request))
+
+
+def _asked_seconds(error: object) -> float:
+    return error.wait_seconds if isinstance(error, RequestError) else 0
+
+
+def _sleep(seconds: float) -> None:
+    """Keep the heartbeat going, so that a long wait is not taken for a stall."""
+    deadline = time.monotonic() + seconds
+    while (left_seconds := deadline - time.monotonic()) > 0:
+        heartbeat.beat()
+        time.sleep(min(left_seconds, 1))
+
+
+def with_retries(url: str, request: Callable[[], _Result]) -> _Result:
+    """Repeat a request, and raise `StorageError` if it never succeeds."""
     try:
-        return retrying(request)
-    except (*_ABOUT_ONE_FILE, StorageError):
-        raise
-    except OSError as error:
-        raise StorageError(f"{url}: {' '.join(str(error).split())}") from error
+        return repeat(request)
+    except RequestError as error:
+        # The error is not chained, as its own text may quote a signed link.
+        raise StorageError(f"{url}: {error}") from None
 
 
-def read_exactly(url: str, read: Callable[[int, int], bytes], start: int, count: int) -> bytes:
+def read_exactly(
+    url: str,
+    read: Callable[[int, int], bytes],
+    start: int,
+    count: int,
+    retrying: Retrying = with_retries,
+) -> bytes:
     """Call `read(start, count)` with retries, on a file that is known to hold that range."""
 
     def request() -> bytes:
+        try:
+            data = attempt(lambda: read(start, count))
+        except _ABOUT_ONE_FILE as error:  # It was removed, or its link has expired.
+            raise RequestError(f"{_WENT_AWAY} ({error.strerror})") from None
         # A short answer would otherwise pass for a truncated video.
-        if len(data := read(start, count)) != count:
-            raise OSError(f"got {len(data)} of {count} bytes")
+        if len(data) != count:
+            raise RequestError(f"got {len(data)} of {count} bytes")
         return data
 
     heartbeat.beat()
-    try:
-        return with_retries(url, request) if count > 0 else b""
-    except _ABOUT_ONE_FILE as error:
-        raise StorageError(f"{url}: it went away while it was being read") from error
+    return retrying(url, request) if count > 0 else b""

@@ -10,8 +10,10 @@ from raypipe.manifest import Manifest, ManifestReader
 from raypipe.storage.archives.index import default_index_dir
 from raypipe.storage.archives.indexer import Indexer
 from raypipe.worker.preflight import check_settings
+from raypipe.worker.shared_disk import witnesses_of
 from raypipe.worker.supervisor import children_for, run_in_children
-from raypipe.worker.work import CountChunks
+from raypipe.worker.witnessed import with_witnesses
+from raypipe.worker.work import CountChunks, Work
 
 
 class JobInput(NamedTuple):
@@ -40,6 +42,10 @@ class JobInput(NamedTuple):
             return split_rows(self.manifest, chunks, self.chunk_seconds)
         return self.manifest
 
+    def witnessed(self, work: Work) -> Work:
+        """Return work for `run_in_children` that can tell a bad remote file from an outage."""
+        return with_witnesses(work, witnesses_of(self.manifest.columns["path"]))
+
     def find_chunks(self) -> Chunks:
         """Measure the videos. One that cannot be read stays whole, and fails when it is loaded."""
         if self.chunk_seconds is None or not self.manifest:
@@ -47,7 +53,7 @@ class JobInput(NamedTuple):
         job, rows = self.job, self.manifest.rows()
         # The user's callables need not pickle plainly, and play no part in a video's length.
         spec = job.clip.without_user_code()
-        work = CountChunks(spec, self.chunk_seconds, is_auto=job.split_seconds == "auto")
+        work = self.witnessed(CountChunks(spec, self.chunk_seconds, job.split_seconds == "auto"))
         processes = children_for(rows)
         counts = enumerate(run_in_children(work, rows, job.timeout_seconds, count=processes))
         chunks = [(at, count) for at, count in counts if isinstance(count, int) and count > 1]

@@ -3,10 +3,11 @@
 import os
 import socket
 import time
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from raypipe.errors import DecodeError, JobError, printable
-from raypipe.storage import locations, remote
+from raypipe.errors import DecodeError, JobError, StorageError, printable
+from raypipe.storage import blame, locations, remote
 from raypipe.storage.lookup import file_of
 from raypipe.storage.places import InMemory
 
@@ -17,43 +18,56 @@ _MIN_ROWS_FOR_ROOT_CHECK = 4
 
 
 class LocalVideos(NamedTuple):
-    """Where the driver has found a job's videos on its own disk."""
+    """What the driver has found of a job's videos, by which a node can tell that it is at fault."""
 
     folder: str
-    """Holds them all. If it vanishes, a mount has failed."""
+    """Holds all those on the driver's disk. If it vanishes, a mount has failed."""
     example: str
-    """One that the driver has seen."""
+    """One that the driver has seen there. Both are "" if it has seen only remote ones."""
+    witnesses: Mapping[str, Sequence[str]] = {}
+    """For the remote ones. See `storage.blame`."""
 
     def check_node(self) -> None:
         """Raise `JobError` if this node does not see them. Call it before the first clip."""
-        if not os.path.exists(self.example):
+        if self.example and not os.path.exists(self.example):
             raise JobError(f"node {socket.gethostname()} does not see {self.example}; {_REMEDY}")
 
     def check_failure(self, error: DecodeError) -> None:
         """Raise `JobError` if a clip's failure is the mount's fault."""
-        is_local = not locations.scheme_of(error.path)
+        is_local = self.folder and not locations.scheme_of(error.path)
         if is_local and error.kind == "missing" and _is_empty(self.folder):
             raise JobError(f"{socket.gethostname()} cannot see the videos in {self.folder}")
+
+
+def witnesses_of(paths: list[str]) -> blame.Witnesses:
+    return blame.choose_witnesses(list(filter(None, map(file_of, paths))))
 
 
 def find_videos(
     paths: list[str], max_failed: float, root_setting: str = "--root"
 ) -> LocalVideos | None:
-    """Look for some of the videos, and raise `JobError` if none is where the manifest says."""
+    """Look for some of the videos, and raise `JobError` if none is where the manifest says.
+
+    From then on, this process too can tell one bad remote file from an outage.
+    """
     files = list(filter(None, map(file_of, paths)))
+    blame.add_witnesses(witnesses := blame.choose_witnesses(files))
     probed = files[:_PROBED_ROWS] + files[_PROBED_ROWS :: max(1, len(files) // (2 * _PROBED_ROWS))]
     found = remote.first_existing(list(dict.fromkeys(probed)))
     if found and found.startswith("/"):
         local = [file for file in files if file.startswith("/")]
         ends = [os.path.dirname(min(local)), os.path.dirname(max(local))]
-        return LocalVideos(os.path.commonpath(ends), found)
+        return LocalVideos(os.path.commonpath(ends), found, witnesses)
     is_in_memory = any(isinstance(getattr(path, "place", None), InMemory) for path in paths)
     if found or is_in_memory or max_failed == 1 or len(paths) < _MIN_ROWS_FOR_ROOT_CHECK:
-        return None
-    raise JobError(
-        f"the first videos are all missing, such as {printable(paths[0])}; "
-        f"set {root_setting} to the folder or the archives that the manifest's paths start at"
-    )
+        return LocalVideos("", "", witnesses) if witnesses else None
+    remedy = f"set {root_setting} to the folder or the archives that the manifest's paths start at"
+    try:
+        remote.exists(files[0] if files else "")
+    except StorageError as error:  # S3 answers alike for a wrong name and for wrong credentials.
+        cause = f"the first videos are all missing or forbidden, such as {error}"
+        raise JobError(f"{cause}; check the credentials, or {remedy}") from None
+    raise JobError(f"the first videos are all missing, such as {printable(paths[0])}; {remedy}")
 
 
 def wait_for_marker(marker: str, folder: str) -> None:

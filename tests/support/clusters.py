@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
 import yaml
 
 from tests.support.jobs import started, wait_for
@@ -70,12 +69,6 @@ def fake_cloud(node_types):
 def head(*flags, environment=(), cloud=None):
     """Gives `address`, `dashboard`, `metrics`, `command`, and the `environment` to join it."""
     port, dashboard, metrics, agent, client = free_ports(5)
-    if cloud:
-        port = 6379  # the only one at which the fake provider's nodes look for their head
-        try:
-            socket.create_server(("127.0.0.1", port)).close()
-        except OSError:
-            pytest.skip(f"port {port} is taken")
     joining = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     own = {
         **joining,
@@ -84,6 +77,7 @@ def head(*flags, environment=(), cloud=None):
     }
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
         if cloud:
+            cloud = cloud | {"provider": cloud["provider"] | {"gcs_address": f"127.0.0.1:{port}"}}
             (config := Path(folder, "cloud.yaml")).write_text(yaml.safe_dump(cloud))
             flags = (*flags, f"--autoscaling-config={config}")
             own |= {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -23,6 +24,7 @@ class _Server(ThreadingHTTPServer):
         self.respond, self.url = respond, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.faults = [], []
         self.fault_rate, self._draw = 0.0, random.Random(0)
+        self.latency_seconds = 0.0
 
     def draw_fault(self):
         if self._draw.random() < self.fault_rate:
@@ -56,6 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self):
         body, fault = self._body(), self.server.draw_fault()
         self.server.requests.append((self.command, self.path, self.headers.get("Range")))
+        time.sleep(self.server.latency_seconds)
         if fault == "500":
             status, headers, answer = 500, {}, b""
         else:  # the request takes effect, even if its answer is lost

@@ -9,6 +9,7 @@ from PIL import Image
 
 from raypipe.cli.preview import drawing
 from raypipe.config.augment import Augment
+from raypipe.errors.redaction import without_secrets
 from raypipe.sample import ARRAY_COLUMNS, VALUE_COLUMNS, Sample, view_key
 
 _MAX_FRAMES, _MAX_CLIPS, _MAX_FAILURES, _MAX_TEXT = 16, 6, 200, 500
@@ -38,7 +39,7 @@ td:nth-child(-n+2) { overflow-wrap: normal }
 
 
 def _text(value: object) -> str:
-    text = str(value).encode(errors="replace").decode()
+    text = without_secrets(str(value)).encode(errors="replace").decode()
     return html.escape(text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "...")
 
 

@@ -51,7 +51,8 @@ def preview_manifest(job: Job, count: int, pack: Output | None = None) -> str:
     chosen = inputs._replace(manifest=manifest.take(spread(len(manifest), count))).split()
     rows = chosen.take(spread(len(chosen), count)).rows()
     decoder = job.decoder if local_machine(job).gpus else "cpu"
-    outcomes = run_in_children(LoadClips.of(job), rows, job.timeout_seconds, decoder)
+    work = inputs.witnessed(LoadClips.of(job))
+    outcomes = run_in_children(work, rows, job.timeout_seconds, decoder)
     failures = [
         describe_failure(row["key"], outcome)
         for row, outcome in zip(rows, outcomes, strict=True)

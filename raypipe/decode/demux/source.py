@@ -14,7 +14,8 @@ from av.container import InputContainer
 from raypipe import heartbeat
 from raypipe.decode.demux.sps import usual_format
 from raypipe.errors import ConfigError, DecodeError, raise_if_out_of_memory
-from raypipe.storage import locations, remote
+from raypipe.errors.redaction import without_secrets
+from raypipe.storage import blame, locations, remote, web
 from raypipe.storage.archives.kinds import looks_like_archive
 from raypipe.storage.lookup import place_of
 
@@ -37,13 +38,13 @@ class Source:
         self._owned = True
         self._file: IO[bytes]
         if isinstance(source, str | os.PathLike):
-            self.name = str(path := os.fspath(source))
+            self.name = without_secrets(str(path := os.fspath(source)))
             with heartbeat.waiting_for_storage():
                 self._file = self._open(path)
         elif isinstance(source, bytes | bytearray | memoryview):
             self.name, self._file = bytes_name, io.BytesIO(source)
         elif hasattr(source, "read"):
-            self.name = str(getattr(source, "name", "<file object>"))
+            self.name = without_secrets(str(getattr(source, "name", "<file object>")))
             can_seek = hasattr(source, "seek") and getattr(source, "seekable", lambda: True)()
             self._owned = not can_seek
             self._file = io.BytesIO(source.read()) if self._owned else source
@@ -58,7 +59,8 @@ class Source:
         """For a path or URL, this stays equal until the file changes. For bytes it is None."""
         if isinstance(source, str | os.PathLike):
             changed_ns = os.fstat(self._descriptor).st_mtime_ns if self._descriptor else None
-            self.identity = (self.name, self.size_bytes, changed_ns, getattr(source, "place", None))
+            # Two links that differ only in a token may lead to two files, so `name` will not do.
+            self.identity = (str(path), self.size_bytes, changed_ns, getattr(source, "place", None))
         if not self.size_bytes:
             self.close()
             raise DecodeError("empty", self.name, "the file is empty")
@@ -73,17 +75,18 @@ class Source:
             if place := place_of(location):
                 return place.open(self.name)
             if (path := locations.local_path(location)) is None:
-                return remote.open_remote(self.name)
+                return remote.open_remote(str(location), retrying=blame.request_video)
             # Without O_NONBLOCK, opening a named pipe would wait for a writer for ever.
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except ConfigError:
             raise
-        except remote.TooLargeError as error:
+        except web.TooLargeError as error:
             raise DecodeError("too-large", self.name, str(error)) from None
         except ValueError as error:
             raise DecodeError("missing", self.name, f"not a valid location: {error}") from None
-        except PermissionError:
-            raise DecodeError("unreadable", self.name, "permission denied") from None
+        except PermissionError as error:
+            status = f" ({error.strerror})" if locations.is_web(location) else ""
+            raise DecodeError("unreadable", self.name, f"permission denied{status}") from None
         except OSError as error:
             if error.errno not in _ABSENT:
                 raise

@@ -133,4 +133,4 @@ class ShardActor(TaskActor):
     def _report_progress(self, shard: int, done: int, failed: int) -> None:
         if self._tally and time.monotonic() - self._tallied_at > _TALLY_SECONDS:
             self._tallied_at = time.monotonic()
-            self._tally.note.remote(shard, done, failed)
+            self._tally.note.remote(shard, done, failed, self._worker.warnings)

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Generator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import pyarrow as pa
@@ -11,9 +12,11 @@ import ray.data
 from raypipe.distributed import ray_private
 from raypipe.distributed.batch.actor import Task, TaskActor
 from raypipe.distributed.batch.sizing import PoolSize
+from raypipe.distributed.batch.watch import PoolWatch
 from raypipe.distributed.capacity import actor_options, on_node, own_node_id
-from raypipe.errors import JobError, WarnOnce
+from raypipe.errors import JobError
 from raypipe.shards.progress import Counts, Tally
+from raypipe.shards.receipts import Receipt
 
 _SHORT_SHARD_ROWS = 32
 
@@ -33,9 +36,16 @@ def read_tally(tally: Any) -> Counts:
 
 
 def run_tasks(
-    tasks: Sequence[Task], pool: PoolSize, actor: type[TaskActor], *actor_arguments: Any
+    tasks: Sequence[Task],
+    pool: PoolSize,
+    actor: type[TaskActor],
+    *actor_arguments: Any,
+    tally: Any = None,
 ) -> Generator[Any, None, None]:
-    """Yield each task's result as it ends. A bad machine raises its error."""
+    """Yield each task's result as it ends. A bad machine raises its error.
+
+    Warnings come with the results, and sooner if the actors also send them to a `tally`.
+    """
     # Each task is a block, as a block is Ray's unit of work.
     dataset = ray.data.from_blocks([pa.table({"task": [pickle.dumps(task)]}) for task in tasks])
     context = dataset.context
@@ -68,14 +78,19 @@ def run_tasks(
         compute=compute,
         **actor_options(pool.request),
     )
-    batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-    warn_once = WarnOnce()
+    watch = PoolWatch(pool, sum(task.clips for task in tasks), tally)
     try:
-        for batch in batches:
-            for result, warnings in map(pickle.loads, batch["result"].to_pylist()):
-                warn_once(warnings)
-                if isinstance(result, Exception):
-                    raise result
-                yield result
+        with ExitStack() as stack:
+            ray_private.call_at_each_step(stack, dataset.context, watch.poll)
+            for batch in dataset.iter_batches(
+                batch_size=None, batch_format="pyarrow", prefetch_batches=0
+            ):
+                for result, warnings in map(pickle.loads, batch["result"].to_pylist()):
+                    watch.warn_once(warnings)
+                    if isinstance(result, Exception):
+                        raise result
+                    if isinstance(result, Receipt):
+                        watch.count(result)
+                    yield result
     except ray.exceptions.RayError as error:
         raise JobError(f"Ray failed (--ray-logs shows more): {str(error).strip()}") from error

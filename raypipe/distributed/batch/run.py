@@ -13,7 +13,7 @@ from raypipe.distributed import ray_private
 from raypipe.distributed.cluster import check_address, cluster_address, ray_session
 from raypipe.distributed.indexing import indexer_for
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError, printable
-from raypipe.shards import lock, resume
+from raypipe.shards import lock, released, resume
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import FAILURES_FILE, INDEX_FOLDER, Output, PackReport, Report
 from raypipe.shards.progress import Progress
@@ -83,6 +83,7 @@ def _run(job: Job, is_pack: bool) -> Report:
         layout = ShardLayout.of_pack(job, inputs.manifest)
     else:
         layout = ShardLayout.of(job, inputs.manifest, inputs.chunk_seconds)
+    layout = released.as_begun(job, folder, layout, inputs.manifest)
     output = resume.existing_output(job, folder, layout)
     if output is None or _shards_to_write(job, output):
         address = cluster_address(job.address)
@@ -187,7 +188,7 @@ def _write_shards(
         from raypipe.distributed.batch import pool, sizing
         from raypipe.distributed.batch.actor import Destination, ShardActor, Task
 
-        earlier = output.finished.get
+        earlier = released.reusable_receipts(output, inputs.manifest).get
         tasks = [Task.of(at, manifest.take(layout.rows_of(at)), earlier(at)) for at in shards]
         size = sizing.size_pool(job, machine, len(tasks), say)
         say(size.describe())
@@ -197,7 +198,8 @@ def _write_shards(
         config = WorkerConfig.of(job, work, size.placement, videos)
         schema = layout.format.schema_for(manifest, stored_as)
         destination = Destination(folder, layout, schema, folder.create_marker(), refused)
-        has_tally = job.progress and layout.settings["shard_size"] > _SHARD_ROWS_WORTH_A_TALLY
+        is_wanted = job.progress or size.placement != "cpu"  # It also tells of a missing driver.
+        has_tally = is_wanted and layout.settings["shard_size"] > _SHARD_ROWS_WORTH_A_TALLY
         tally = pool.start_tally() if has_tally else None
         if machine:
             ray_private.skip_helper_actors(stack)
@@ -206,7 +208,7 @@ def _write_shards(
         retrying = {task.shard for task in tasks if task.earlier}
         unfinished = functools.partial(pool.read_tally, tally)
         progress = stack.enter_context(Progress(sum(clips.values()), job.progress, unfinished))
-        receipts = pool.run_tasks(tasks, size, ShardActor, config, destination, tally)
+        receipts = pool.run_tasks(tasks, size, ShardActor, config, destination, tally, tally=tally)
         listed_at = time.monotonic()
         for receipt in stack.enter_context(closing(receipts)):
             check_lock()

@@ -1,13 +1,20 @@
 """Chooses between NVDEC and the CPU, and what each actor asks Ray for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import ray
 
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine, describe_machine
-from raypipe.distributed.capacity import NVDEC, Capacity, actor_options, on_node
+from raypipe.distributed.capacity import (
+    NVDEC,
+    Capacity,
+    actor_options,
+    cancel_unfinished,
+    on_node,
+    wait_for_any,
+)
 from raypipe.distributed.placement import Placement, actors_per_gpu
 from raypipe.errors import ConfigError, JobError
 from raypipe.worker.preflight import check_nvdec_is_optional
@@ -27,11 +34,28 @@ class PoolSize(NamedTuple):
     headroom: int
     """How many actors to ask for, as a multiple of those at work."""
     reason: str
+    engines_per_gpu: int = 0
+    """On nodes that do not declare their engines. It is 0 where no actor has a GPU."""
+    decoders_per_actor: int = 1
+
+    def engines_on(self, resources: Mapping[str, float]) -> int:
+        """Return how many of a node's engines the pool can put to work."""
+        if self.placement == "cpu":
+            return 0
+        engines = resources.get(NVDEC) or resources.get("GPU", 0) * self.engines_per_gpu
+        return int(min(engines, self.max_actors * self.decoders_per_actor))
 
     def describe(self) -> str:
         where = {"cpu": "the CPU", "hybrid": "NVDEC and the CPU"}.get(self.placement, "NVDEC")
         growth = ", and more as the cluster grows" if self.max_actors > self.actors else ""
         return f"Decoding on {where} ({self.reason}); actors: {self.actors}{growth}"
+
+
+class _Choice(NamedTuple):
+    placement: Placement
+    request: dict[str, float]
+    reason: str
+    engines_per_gpu: int = 0
 
 
 def _describe_cluster(capacity: Capacity, say: Callable[[str], None]) -> Machine:
@@ -41,7 +65,11 @@ def _describe_cluster(capacity: Capacity, say: Callable[[str], None]) -> Machine
     nodes = [node for node in capacity.nodes if node["Resources"].get("GPU")]
     if not nodes:
         say("Waiting for a GPU node")
-        machine: Machine = ray.get(probe.remote())
+        asked = [probe.remote()]
+        try:
+            machine: Machine = ray.get(wait_for_any(asked, _PROBE_REQUEST)[0][0])
+        finally:
+            cancel_unfinished(asked)
         return machine
     asked = [probe.options(scheduling_strategy=on_node(node["NodeID"])).remote() for node in nodes]
     try:
@@ -58,10 +86,11 @@ def _describe_cluster(capacity: Capacity, say: Callable[[str], None]) -> Machine
 
 def _choose(
     job: Job, local: Machine | None, capacity: Capacity, say: Callable[[str], None]
-) -> tuple[Placement, dict[str, float], str]:
+) -> _Choice:
     one_core = {"CPU": 1.0}
     if job.decoder == "cpu" or job.clip.frames == 0:
-        return "cpu", one_core, "as asked" if job.decoder == "cpu" else "the job reads no video"
+        reason = "as asked" if job.decoder == "cpu" else "the job reads no video"
+        return _Choice("cpu", one_core, reason)
     has_gpu = bool(capacity.total("GPU") or capacity.total(NVDEC))
     if capacity.autoscales and not has_gpu:
         say("Asking the autoscaler for a GPU node")
@@ -69,8 +98,8 @@ def _choose(
     if capacity.total(NVDEC) or (not has_gpu and capacity.can_get({NVDEC: 1})):
         reason = f"the nodes' `{NVDEC}` resources"
         if job.hybrid:
-            return "hybrid", one_core, reason
-        return "engine", {NVDEC: job.decoders_per_actor}, reason
+            return _Choice("hybrid", one_core, reason)
+        return _Choice("engine", {NVDEC: job.decoders_per_actor}, reason)
     is_bare_head = not (capacity.autoscales or has_gpu or capacity.total("CPU"))
     if local or capacity.can_get({"GPU": 1}) or (is_bare_head and job.decoder == "nvdec"):
         machine = local or _describe_cluster(Capacity.read(), say)
@@ -81,17 +110,18 @@ def _choose(
         machine = Machine(0, 0, "the Ray cluster has no GPU")
     check_nvdec_is_optional(job, machine)
     if machine.problem:
-        return "cpu", one_core, machine.problem
+        return _Choice("cpu", one_core, machine.problem)
     engines = job.engines_per_gpu or machine.engines
     reason = f"{machine.gpus} x {engines} engines"
     if job.hybrid:  # an NVDEC actor's audio takes about a core, too
-        return "hybrid", one_core, reason
-    return "gpu", {"GPU": 1 / actors_per_gpu(engines, job.decoders_per_actor)}, reason
+        return _Choice("hybrid", one_core, reason, engines)
+    share = 1 / actors_per_gpu(engines, job.decoders_per_actor)
+    return _Choice("gpu", {"GPU": share}, reason, engines)
 
 
 def size_pool(job: Job, local: Machine | None, tasks: int, say: Callable[[str], None]) -> PoolSize:
     """Plan one actor per NVDEC engine, or else per core. `local` is an embedded Ray's machine."""
-    placement, request, reason = _choose(job, local, Capacity.read(), say)
+    placement, request, reason, engines = _choose(job, local, Capacity.read(), say)
     capacity = Capacity.read()
     if (capacity.autoscales or placement == "engine") and not capacity.can_get(request):
         raise ConfigError(f"no node of this cluster can give an actor {request}")
@@ -99,4 +129,7 @@ def size_pool(job: Job, local: Machine | None, tasks: int, say: Callable[[str], 
     # Actors that do not fit yet are what makes the autoscaler add nodes.
     headroom = _HEADROOM if capacity.autoscales else 1
     actors = int(min(limit, headroom * max(1, capacity.room(request))))
-    return PoolSize(placement, request, actors, actors if local else limit, headroom, reason)
+    most = actors if local else limit
+    return PoolSize(
+        placement, request, actors, most, headroom, reason, engines, job.decoders_per_actor
+    )

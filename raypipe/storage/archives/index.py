@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from raypipe.errors import ConfigError
+from raypipe.errors.redaction import without_secrets
 from raypipe.storage import locations
 from raypipe.storage.archives.entries import Contents, Entry, ReportProgress
 from raypipe.storage.archives.gzip_scan import Part, parts_of, scan_gzip_tar
@@ -68,7 +69,9 @@ class IndexFiles(NamedTuple):
                 raise UnreadableArchiveError(location, str(refusal)) from None
         if kind is None:
             return None
-        identity = [_FORMAT, locations.split_options(location)[0], file.size_bytes, file.version]
+        # A web server's query may name the file, while pyarrow's options never do.
+        named = location if locations.is_web(location) else locations.split_options(location)[0]
+        identity = [_FORMAT, without_secrets(named), file.size_bytes, file.version]
         name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
         folder = open_folder(index_dir)
         windows = locations.join(folder.location, f"{name}.windows") if kind == "tar.gz" else ""

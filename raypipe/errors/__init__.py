@@ -1,10 +1,14 @@
 """Error types. A bad file is a `DecodeError`; a bad setting or a bad machine never is."""
 
+import errno
 import logging
 import mmap
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
+
+from raypipe.errors.redaction import cell_without_secrets, without_secrets
 
 FailureKind = Literal[
     "missing",
@@ -23,8 +27,9 @@ FailureKind = Literal[
 
 
 def printable(text: object) -> str:
-    """Escape control characters, so that a user's text cannot steer the terminal that shows it."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+    """Make a user's text safe to show: with no secret, and nothing that could steer a terminal."""
+    public = without_secrets(str(text))
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in public)
 
 
 def warn(message: str) -> None:
@@ -49,7 +54,8 @@ class DecodeError(Exception):
     """One file cannot give what was asked of it. A job records this and goes on."""
 
     def __init__(self, kind: FailureKind, path: str, cause: str) -> None:
-        path = str(path)  # A manifest's path may carry a whole video along.
+        # A manifest's path may carry a whole video along, which `str` leaves behind.
+        path, cause = without_secrets(str(path)), without_secrets(cause)
         super().__init__(kind, path, cause)  # pickling rebuilds the error from these
         self.kind, self.path, self.cause = kind, path, cause
 
@@ -76,7 +82,14 @@ class DroppedError(DecodeError):
         return cls("dropped", path, "the transform returned None")
 
 
-class ConfigError(ValueError):
+class _Redacted(Exception):
+    """Keeps secrets out of its message, as a traceback would print them."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*map(cell_without_secrets, arguments))
+
+
+class ConfigError(_Redacted, ValueError):
     """A setting, job file, manifest or output folder cannot be used. The message is one line."""
 
 
@@ -84,11 +97,11 @@ class GpuError(RuntimeError):
     """The GPU or its driver is absent or faulty. This says nothing about the file in hand."""
 
 
-class StorageError(OSError):
+class StorageError(_Redacted, OSError):
     """A server or disk failed, after retries. This says nothing about the file in hand."""
 
 
-class JobError(RuntimeError):
+class JobError(_Redacted, RuntimeError):
     """A job stopped, or its output is damaged. The shards written so far are kept."""
 
 
@@ -112,6 +125,17 @@ def cuda_errors_as_gpu_errors() -> Iterator[None]:
             message = " ".join([*str(error)[:300].split(), *getattr(error, "__notes__", ())])
             raise GpuError(f"the GPU failed: {message}") from error
         raise
+
+
+@contextmanager
+def naming_full_disk(folder: str) -> Iterator[None]:
+    """Add the folder to the error of a full disk. A failed write knows no file name."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), folder) from None
 
 
 def raise_if_out_of_memory(error: Exception) -> None:

@@ -1,0 +1,117 @@
+"""Single requests to S3, Cloud Storage and fsspec's stores. `remote` adds the retries."""
+
+import errno
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from raypipe import heartbeat
+from raypipe.errors import ConfigError
+from raypipe.errors.redaction import without_secrets
+from raypipe.storage import locations
+from raypipe.storage.retry import RequestError, retry_seconds, with_retries
+
+_MAX_GCS_RETRY_SECONDS = 10
+
+
+def object_filesystem(url: str) -> tuple[Any, str]:
+    """The `pyarrow.fs` file system for an object-store URL, and the path within it."""
+    bare, options = locations.split_options(url)
+    scheme, _, rest = bare.partition("://")
+    scheme = scheme.lower()
+    authority, _, key = rest.partition("/")
+    if scheme not in locations.OBJECT_SCHEMES:
+        filesystem = _connect_fsspec(scheme, authority, os.getpid())
+        return filesystem, filesystem.handler.fs._strip_protocol(url.removeprefix("fsspec+"))
+    if scheme != "s3" and "retry_limit_seconds=" not in options:
+        # Left alone, Google's client repeats each request for 15 minutes. It must have some time,
+        # as it makes no attempt at all once that is over.
+        seconds = min(max(1, retry_seconds()), _MAX_GCS_RETRY_SECONDS)
+        options += f"{'&' if options else '?'}retry_limit_seconds={seconds:g}"
+    filesystem = _connect(f"{scheme}://{authority}{options}", os.getpid())
+    return filesystem, f"{authority.rpartition('@')[2]}/{key}".rstrip("/")
+
+
+@functools.cache
+def _connect(bucket_url: str, process_id: int) -> Any:
+    import pyarrow.fs
+
+    try:
+        return with_retries(bucket_url, lambda: pyarrow.fs.FileSystem.from_uri(bucket_url)[0])
+    except pyarrow.ArrowInvalid as error:
+        # pyarrow quotes what it cannot parse, which may be the first half of a secret key.
+        is_unparsed = "Cannot parse URI" in str(error)
+        cause = "it cannot be parsed; percent-encode any credentials" if is_unparsed else str(error)
+        raise ValueError(without_secrets(cause)) from None
+
+
+@functools.cache
+def _connect_fsspec(scheme: str, authority: str, process_id: int) -> Any:
+    import pyarrow.fs
+
+    if not locations.is_readable_scheme(scheme):
+        raise ValueError(f"{scheme}:// is not supported")
+    protocol = scheme.removeprefix("fsspec+")
+    try:
+        return pyarrow.fs.FileSystem.from_uri(f"fsspec+{protocol}://{authority}")[0]
+    except ImportError as error:
+        remedy = "pip install 'raypipe[hf]'" if protocol == "hf" else error
+        raise ConfigError(f"{protocol}:// needs a package that is missing: {remedy}") from None
+
+
+def facts_of(url: str) -> Any:
+    """Return a file's `pyarrow.fs.FileInfo`, or raise `FileNotFoundError`."""
+    filesystem, path = object_filesystem(url)
+    if not (facts := filesystem.get_file_info(path)).is_file:
+        raise FileNotFoundError(errno.ENOENT, "no such file", without_secrets(url))
+    return facts
+
+
+def read_if_small(url: str, max_bytes: int, block_bytes: int) -> bytes | int:
+    """Return a file's contents, or its size if that is over `max_bytes`."""
+    filesystem, path = object_filesystem(url)
+    if filesystem.type_name == "gcs":
+        # A file that is opened for random access starts a download of its own, beside each read's.
+        if (size_bytes := int(facts_of(url).size)) > max_bytes:
+            return size_bytes
+        with filesystem.open_input_stream(path, compression=None) as stream:
+            # A stream keeps to one version of the object, and the byte more shows a longer one.
+            data = _read_blocks(stream, size_bytes + 1, block_bytes)
+        latest_bytes = size_bytes
+    else:
+        with filesystem.open_input_file(path) as file:
+            if (size_bytes := int(file.size())) > max_bytes:
+                return size_bytes
+            data = _read_blocks(file, size_bytes, block_bytes)
+        # pyarrow keeps to the size it was told first. If the object has been replaced since, it
+        # cuts the new one short, or fills it up with whatever was in memory.
+        latest_bytes = filesystem.get_file_info(path).size
+    if not len(data) == size_bytes == latest_bytes:
+        raise RequestError("it changed while it was being read")
+    return data
+
+
+def _read_blocks(file: Any, count: int, block_bytes: int) -> bytes:
+    blocks = []
+    for start in range(0, count, block_bytes):
+        heartbeat.beat()
+        blocks.append(file.read(min(block_bytes, count - start)))
+    return b"".join(blocks)
+
+
+def range_reader(url: str) -> Callable[[int, int], bytes]:
+    """Return `read(start, count)` for a file."""
+    filesystem, path = object_filesystem(url)
+    if hasattr(filesystem, "handler"):  # An open fsspec file would read megabytes ahead.
+        fetch = functools.partial(filesystem.handler.fs.cat_file, path)
+        return lambda start, count: fetch(start=start, end=start + count)
+    return functools.partial(_read_at, filesystem.open_input_file(path))
+
+
+def _read_at(file: Any, start: int, count: int) -> bytes:
+    # A file in Cloud Storage calls itself closed for as long as its download fails to start.
+    if file.closed:
+        raise RequestError("its download does not start")
+    data: bytes = file.read_at(count, start)
+    return data

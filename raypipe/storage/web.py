@@ -1,0 +1,151 @@
+"""Single requests to a web server. `remote` adds the retries."""
+
+import email.utils
+import errno
+import functools
+import math
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import IO, TYPE_CHECKING
+
+from raypipe import heartbeat, limits
+from raypipe.errors import naming_full_disk
+from raypipe.errors.redaction import without_secrets
+from raypipe.storage.retry import RequestError
+
+if TYPE_CHECKING:
+    import requests
+
+_TIMEOUT_SECONDS = 30
+_CHUNK_BYTES = 1 << 18
+PAST_THE_END = 416
+"""The status for a range that begins after the last byte, as any range of an empty file does."""
+
+
+class TooLargeError(ValueError):
+    """A download is past a limit. Trying again would not help."""
+
+
+@functools.cache
+def _session(process_id: int) -> "requests.Session":
+    import requests
+
+    return requests.Session()
+
+
+def get(url: str, start: int, count: int) -> "requests.Response":
+    """Ask for a range. The answer may be all of it, its beginning, or the whole file."""
+    import requests
+
+    headers = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+    public_url = without_secrets(url)
+    try:
+        response = _session(os.getpid()).get(
+            url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS
+        )
+    except (requests.exceptions.InvalidURL, requests.TooManyRedirects) as error:
+        raise FileNotFoundError(errno.ENOENT, without_secrets(str(error)), public_url) from None
+    status = response.status_code
+    if status < 400 or status == PAST_THE_END:
+        return response
+    response.close()
+    if status in (404, 410):
+        raise FileNotFoundError(errno.ENOENT, f"HTTP {status}", public_url)
+    if status < 500 and status not in (401, 407, 408, 425, 429):
+        raise PermissionError(errno.EACCES, f"HTTP {status}", public_url)
+    cause = f"HTTP {status} {response.reason}"
+    if wait_seconds := _retry_after_seconds(response):
+        cause += f", and the server asks for a pause of {wait_seconds:.0f} s"
+    raise RequestError(cause, wait_seconds)
+
+
+def _retry_after_seconds(response: "requests.Response") -> float:
+    """Read the header, which holds seconds or a date. Return 0 if it is absent or malformed."""
+    text = response.headers.get("Retry-After", "").strip()
+    if text.isdecimal():
+        return float(text)
+    if (until := email.utils.parsedate_tz(text)) is None:
+        return 0
+    # The server's own clock counts, as this machine's may differ.
+    now = email.utils.parsedate_tz(response.headers.get("Date", ""))
+    now_seconds = email.utils.mktime_tz(now) if now else time.time()
+    return max(0, email.utils.mktime_tz(until) - now_seconds)
+
+
+def file_bytes(response: "requests.Response") -> int | None:
+    """Return the whole file's size, if this is a range of it and the server tells."""
+    stated = re.search(r"/(\d+)$", response.headers.get("Content-Range", ""))
+    return int(stated[1]) if stated and response.status_code == 206 else None
+
+
+def version(response: "requests.Response") -> str:
+    """Return a text that changes when the file does, or "" if the server gives none."""
+    return response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+
+
+def _range_chunks(url: str, first: "requests.Response", start: int, end: int) -> Iterator[bytes]:
+    """Yield the bytes from `start` to `end`, or to the file's end.
+
+    A server may send less than was asked for, and say so. It is then asked for the rest.
+    """
+    response = first
+    while response.status_code != PAST_THE_END:
+        with response:
+            stated = re.match(rf"bytes {start}-(\d+)/", response.headers.get("Content-Range", ""))
+            if not stated or (part_end := int(stated[1]) + 1) <= start:
+                raise RequestError("the server did not honour a range request")
+            if (file_bytes(response), version(response)) != (file_bytes(first), version(first)):
+                raise RequestError("it changed while it was being read")
+            for chunk in response.iter_content(_CHUNK_BYTES):
+                heartbeat.beat()
+                if (start := start + len(chunk)) > min(part_end, end):  # It need not ever end.
+                    raise RequestError("the server sent more than the range that was asked for")
+                yield chunk
+        if start < part_end:
+            raise RequestError(f"its answer ended {part_end - start} bytes early")
+        if start in (end, file_bytes(first)):
+            return
+        response = get(url, start, end - start)
+    response.close()
+
+
+def read_range(url: str, start: int, count: int) -> bytes:
+    return b"".join(_range_chunks(url, get(url, start, count), start, start + count))
+
+
+def download(url: str, first: "requests.Response", max_bytes: int, memory_bytes: int) -> IO[bytes]:
+    """Save the file of which `first` is the whole or the beginning, in memory if it is small."""
+    is_range = first.status_code == 206
+    stated_bytes = file_bytes(first) if is_range else int(first.headers.get("Content-Length", 0))
+    deadline = math.inf
+    if not stated_bytes or "Content-Encoding" in first.headers:
+        max_bytes = min(max_bytes, limits.MAX_UNSIZED_DOWNLOAD_BYTES)
+        deadline = time.monotonic() + limits.MAX_UNSIZED_DOWNLOAD_SECONDS
+    elif stated_bytes <= max_bytes:
+        max_bytes = stated_bytes
+    too_large = TooLargeError(f"the download is over the limit of {max_bytes:,} bytes")
+    if stated_bytes and stated_bytes > max_bytes:
+        raise too_large
+    chunks = first.iter_content(_CHUNK_BYTES)
+    # The ranges of an encoded answer count other bytes than those that `requests` gives.
+    if is_range and "Content-Encoding" not in first.headers:
+        chunks = _range_chunks(url, first, 0, stated_bytes or limits.MAX_DOWNLOAD_BYTES)
+    with naming_full_disk(tempfile.gettempdir()), ExitStack() as stack:
+        file = stack.enter_context(tempfile.SpooledTemporaryFile(memory_bytes))
+        for chunk in chunks:
+            file.write(chunk)
+            heartbeat.beat()
+            if file.tell() > max_bytes:
+                raise too_large
+            if time.monotonic() > deadline:
+                limit = f"the limit of {limits.MAX_UNSIZED_DOWNLOAD_SECONDS} s"
+                raise TooLargeError(f"it states no length, and did not end within {limit}")
+        if file.tell() < (stated_bytes or 0):
+            raise RequestError(f"got {file.tell()} of {stated_bytes} bytes")
+        file.seek(0)
+        stack.pop_all()
+    return file
