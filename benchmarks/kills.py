@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -23,12 +24,20 @@ from benchmarks.common import heading, row
 from raypipe.synthetic import write_clip
 from tests.support import isolation
 from tests.support.clusters import RAY, fake_cloud, head
-from tests.support.jobs import Command, raypipe, results_in, started, wait_for, write_manifest
+from tests.support.jobs import (
+    REPOSITORY,
+    Command,
+    raypipe,
+    results_in,
+    started,
+    wait_for,
+    write_manifest,
+)
 from tests.support.servers import http_server
 
 KILLS = 120
 _NODES = 4
-_ROWS_PER_KILL = 60
+_ROWS_PER_KILL = 25
 _LATENCY_SECONDS = 0.8
 _PATIENCE_SECONDS = 900
 _SHARES = {"node": 1, "actor": 2, "decoder": 2}
@@ -100,18 +109,26 @@ def measure(kills: int, scratch: Path) -> None:
         with started("run", manifest, scratch / "undisturbed", *_SETTINGS) as undisturbed:
             assert undisturbed.finish(_PATIENCE_SECONDS).status == 0, undisturbed.stderr
 
-        with head("--num-cpus=0", cloud=fake_cloud({"spot": node})) as cluster:
+        # The nodes have raypipe already, as from an image. They share one disk, so a node that was
+        # killed while it unpacked an uploaded copy would leave half of that to all the others.
+        installed = {"PYTHONPATH": str(REPOSITORY)}
+        cloud = fake_cloud({"spot": node})
+        with head("--num-cpus=0", cloud=cloud, environment=installed) as cluster:
             nodes_at_start, began = len(_worker_nodes(cluster.command)), time.monotonic()
             server.latency_seconds = _LATENCY_SECONDS
-            with started(
-                *("job", "submit", "--address", cluster.dashboard, "--working-dir", ".", "--"),
-                *("python", "-m", "raypipe", "run", manifest, out, *_SETTINGS),
-                program=RAY,
-                environment=cluster.environment,
-            ) as job:
+            with (
+                ThreadPoolExecutor(1) as reader,
+                started(
+                    *("job", "submit", "--address", cluster.dashboard, "--"),
+                    *("python", "-m", "raypipe", "run", manifest, out, *_SETTINGS),
+                    program=RAY,
+                    environment=cluster.environment,
+                ) as job,
+            ):
+                ended = reader.submit(job.finish, None)  # Its log would otherwise fill the pipe.
                 pauses = _disturb(kills, cluster.command, job, out)
                 server.latency_seconds = 0
-                assert job.finish(_PATIENCE_SECONDS).status == 0, job.stdout
+                assert ended.result(_PATIENCE_SECONDS).status == 0, job.stdout
             seconds = time.monotonic() - began
     raypipe("verify", out)
 

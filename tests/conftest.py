@@ -150,11 +150,32 @@ def s3(_s3_server, monkeypatch):
     for name, value in (settings | {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}).items():
         monkeypatch.setenv(f"AWS_{name}", value)
     _s3_server.fault_rate, _s3_server.faults, _s3_server.requests = 0.0, [], []
+    _s3_server.refusals = {}
     _s3_server.bucket = boto3.resource("s3", endpoint_url=_s3_server.direct_url).create_bucket(
         Bucket=f"test-{uuid.uuid4().hex}"
     )
     _s3_server.root = f"s3://{_s3_server.bucket.name}"
     return _s3_server
+
+
+@pytest.fixture(scope="session")
+def _gcs_server():
+    from tests.support.servers import gcs_server
+
+    with gcs_server("bucket") as server:
+        yield server
+
+
+@pytest.fixture
+def gcs(_gcs_server):
+    """A Cloud Storage server on loopback, with a new folder at `gcs.root`.
+
+    The URL is anonymous, so that Google's client looks for no credentials.
+    """
+    _gcs_server.fault_rate, _gcs_server.requests, _gcs_server.refusals = 0.0, [], {}
+    options = f"?endpoint_override={_gcs_server.url.removeprefix('http://')}&scheme=http"
+    _gcs_server.root = f"gs://anonymous@bucket/{uuid.uuid4().hex}{options}"
+    return _gcs_server
 
 
 @pytest.fixture(scope="session")

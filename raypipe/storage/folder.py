@@ -169,8 +169,11 @@ class ObjectFolder(Folder):
 
         def upload() -> None:
             # Closing a stream publishes whatever it holds, so all goes in with a single write.
-            with filesystem.open_output_stream(path, compression=None) as stream:
-                stream.write(pyarrow.py_buffer(data))
+            try:
+                with filesystem.open_output_stream(path, compression=None) as stream:
+                    stream.write(pyarrow.py_buffer(data))
+            except FileNotFoundError as error:  # Cloud Storage has lost the upload, so begin anew.
+                raise OSError(str(error)) from None
             if (stored := filesystem.get_file_info(path).size) != size_bytes:
                 raise OSError(f"{stored} of {size_bytes} bytes were stored")
 

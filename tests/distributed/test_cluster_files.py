@@ -3,12 +3,15 @@
 import json
 import re
 import tomllib
-from importlib.metadata import version
+from importlib.metadata import requires, version
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from raypipe import Job
+from raypipe.distributed.waiting import node_wait_seconds
 from tests.support.jobs import REPOSITORY
 
 CLUSTER = REPOSITORY / "cluster"
@@ -46,6 +49,80 @@ def test_aws_config():
     assert "pip" not in commands
 
 
+def _allowed_actions(role):
+    resources = load("aws-roles.yaml")["Resources"]
+    policies = [resources[each["Ref"]]["Properties"] for each in role["ManagedPolicyArns"]]
+    documents = [each["PolicyDocument"] for each in policies + role.get("Policies", [])]
+    return [
+        (action, rule)
+        for each in documents
+        for rule in each["Statement"]
+        for action in rule["Action"]
+    ]
+
+
+def test_the_head_may_do_what_rays_autoscaler_does_and_no_more(monkeypatch):
+    """Ray's own provider launches, tags and ends a worker, on moto's EC2 within this process."""
+    monkeypatch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")
+    import boto3
+    from moto import mock_aws
+    from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
+
+    config, resources = load("aws.yaml"), load("aws-roles.yaml")["Resources"]
+    roles = {
+        each["Properties"]["InstanceProfileName"]: each["Properties"]["Roles"][0]["Ref"]
+        for each in resources.values()
+        if each["Type"] == "AWS::IAM::InstanceProfile"
+    }
+    nodes = {name: each["node_config"] for name, each in config["available_node_types"].items()}
+    role_of = {name: roles[each["IamInstanceProfile"]["Name"]] for name, each in nodes.items()}
+    allowed = _allowed_actions(resources[role_of.pop("head")]["Properties"])
+    (passed,) = [rule["Resource"] for action, rule in allowed if action == "iam:PassRole"]
+    assert set(role_of.values()) == {passed["Fn::GetAtt"][0]}
+
+    called = set()
+    monkeypatch.setenv("AWS_DEFAULT_REGION", config["provider"]["region"])
+    with mock_aws():
+        boto3.client("iam").create_instance_profile(InstanceProfileName="raypipe-worker")
+        subnet = boto3.client("ec2").describe_subnets()["Subnets"][0]["SubnetId"]
+        provider = AWSNodeProvider(config["provider"], config["cluster_name"])
+        for ec2 in (provider.ec2, provider.ec2_fail_fast):
+            note = lambda model, **_: called.add(f"ec2:{model.name}")  # noqa: E731
+            ec2.meta.client.meta.events.register("before-call", note)
+        provider.create_node(nodes["l4"] | {"SubnetIds": [subnet], "ImageId": "ami-1"}, {}, 1)
+        (worker,) = provider.non_terminated_nodes({})
+        provider.set_node_tags(worker, {"ray-node-status": "up-to-date"})
+        tags = provider.node_tags(worker)
+        provider.terminate_nodes([worker])
+    assert called == {action for action, _ in allowed if action.startswith("ec2:")}
+    (ending,) = [rule for action, rule in allowed if action == "ec2:TerminateInstances"]
+    ((condition, value),) = ending["Condition"]["StringEquals"].items()
+    assert tags[condition.removeprefix("aws:ResourceTag/")] == value
+
+
+def test_every_node_logs_in_to_the_images_registry():
+    config, worker = load("aws.yaml"), load("aws-roles.yaml")["Resources"]["WorkerRole"]
+    (login,) = config["initialization_commands"]
+    assert login.endswith(f"--password-stdin {config['docker']['image'].partition('/')[0]}")
+    assert f"--region {config['provider']['region']} " in login
+    assert {"ecr:GetAuthorizationToken", "ecr:BatchGetImage", "s3:ListBucket"} <= {
+        action for action, _ in _allowed_actions(worker["Properties"])
+    }
+
+
+def test_the_rayjob_scales_from_zero_needs_nvdec_and_ends():
+    from raypipe.cli.arguments import parse_arguments
+    from raypipe.cli.commands import job_from
+
+    spec = load("rayjob.yaml")["spec"]
+    arguments = spec["entrypoint"].replace("/opt/raypipe", str(REPOSITORY)).split()[3:]
+    assert job_from(parse_arguments(arguments)).decoder == "nvdec"
+    assert spec["activeDeadlineSeconds"] > node_wait_seconds()
+    for group in spec["rayClusterSpec"]["workerGroupSpecs"]:
+        # NVIDIA's labels are added to nodes that run already.
+        assert not any("nvidia.com" in e for e in group["template"]["spec"].get("nodeSelector", ()))
+
+
 def test_rayjob():
     from kubernetes_validate import validate
     from kubernetes_validate.utils import latest_version
@@ -69,12 +146,42 @@ def test_rayjob():
     assert not types["headgroup"]["resources"].get("CPU")
 
 
-def test_the_clusters_get_the_tested_ray_and_all_dependencies():
-    from packaging.requirements import Requirement
+def _needed(*extras):
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    optional = [each for extra in extras for each in project["optional-dependencies"][extra]]
+    return list(map(Requirement, project["dependencies"] + optional))
+
+
+def _needed_by_ray_data():
+    needed = map(Requirement, requires("ray"))
+    return [each for each in needed if 'extra == "data"' in str(each.marker)]
+
+
+def test_the_image_pins_all_dependencies_and_finds_the_driver():
+    pins = dict(re.findall(r"^([\w-]+)==(\S+)$", (CLUSTER / "requirements.txt").read_text(), re.M))
+    for needed in _needed("flow", "aws") + _needed_by_ray_data():
+        assert pins[canonicalize_name(needed.name)] in needed.specifier, needed
+    assert pins["ray"] == load("rayjob.yaml")["spec"]["rayClusterSpec"]["rayVersion"]
+    assert pins["ray"] == version("ray")
+
+    dockerfile = (CLUSTER / "Dockerfile").read_text()
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in dockerfile
+    cuda = ".".join(pins["cuda-toolkit"].split(".")[:2])
+    for text in (dockerfile, (REPOSITORY / "docs" / "clusters.md").read_text()):
+        assert f"CUDA {cuda}" in text  # Another CUDA needs another driver than these name.
+        assert "docker build --platform linux/amd64" in text
+    copied = {e for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.M) for e in line.split()}
+    kept = re.findall(r"^!(.*)", (CLUSTER / "Dockerfile.dockerignore").read_text(), re.M)
+    assert copied == set(kept)
+
+
+def test_the_runtime_env_keeps_in_step_with_the_project_and_with_ray():
     from ray.runtime_env import RuntimeEnv
 
-    (pinned,) = re.findall(r"ray\[.*\]==([\d.]+)", (CLUSTER / "Dockerfile").read_text())
-    assert pinned == load("rayjob.yaml")["spec"]["rayClusterSpec"]["rayVersion"] == version("ray")
-    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    needed = {each for each in project["dependencies"] if Requirement(each).name != "ray"}
-    assert needed <= set(RuntimeEnv(**load("runtime-env.yaml")).pip_config()["packages"])
+    listed = set(map(Requirement, RuntimeEnv(**load("runtime-env.yaml")).pip_config()["packages"]))
+    own = {each for each in _needed("flow") if each.name != "ray"}
+    assert own <= listed
+    assert {each.name for each in listed - own} <= {each.name for each in _needed_by_ray_data()}
+    floors = {e.name: s.version for e in listed for s in e.specifier if s.operator == ">="}
+    for needed in _needed_by_ray_data():
+        assert floors[needed.name] in needed.specifier, needed

@@ -18,7 +18,7 @@ from raypipe import (
 )
 from raypipe.clips import loader as loader_module
 from raypipe.shards import lock
-from raypipe.storage import locations, ranges, remote
+from raypipe.storage import ranges, remote
 from raypipe.storage.folder import open_folder
 from tests.support.jobs import wait_for
 from tests.support.media import numbers_in
@@ -138,13 +138,6 @@ def test_endpoint_given_in_the_url(s3):
     (row,) = read_manifest(f"{s3.root}/v/m.csv{options}")
     assert row == {"key": "a", "path": f"{s3.root}/v/a.mp4{options}"}
     assert not s3.requests
-
-
-def test_gs_urls_get_pyarrows_gcs_file_system():
-    """Nothing is asked of it here, as no server for it runs in these tests."""
-    url = locations.join("gs://anonymous@bucket/out?endpoint_override=127.0.0.1:1", "a b.tar")
-    filesystem, path = remote.object_filesystem(url)
-    assert (filesystem.type_name, path) == ("gcs", "bucket/out/a b.tar")
 
 
 def test_large_upload_is_whole_despite_faults(s3):

@@ -1,4 +1,4 @@
-"""Servers on loopback: S3 (moto, in its own process) and HTTP, each with faults to inject."""
+"""Servers on loopback: S3 (moto), Cloud Storage (an emulator) and HTTP, with faults to inject."""
 
 import http.client
 import random
@@ -10,6 +10,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from tests.support.jobs import wait_for
 
@@ -25,6 +26,8 @@ class _Server(ThreadingHTTPServer):
         self.requests, self.faults = [], []
         self.fault_rate, self._draw = 0.0, random.Random(0)
         self.latency_seconds = 0.0
+        self.refusals = {}
+        """The answers to requests that match a pattern, as in {"GET /a.mp4": (500, {}, b"")}."""
 
     def draw_fault(self):
         if self._draw.random() < self.fault_rate:
@@ -59,8 +62,10 @@ class _Handler(BaseHTTPRequestHandler):
         body, fault = self._body(), self.server.draw_fault()
         self.server.requests.append((self.command, self.path, self.headers.get("Range")))
         time.sleep(self.server.latency_seconds)
-        if fault == "500":
-            status, headers, answer = 500, {}, b""
+        line = f"{self.command} {unquote(self.path)}"
+        refusals = [each for text, each in self.server.refusals.items() if re.search(text, line)]
+        if fault == "500" or refusals:
+            status, headers, answer = refusals[0] if refusals else (500, {}, b"")
         else:  # the request takes effect, even if its answer is lost
             status, headers, answer = self.server.respond(
                 self.command, self.path, self.headers, body
@@ -90,16 +95,16 @@ def _serving(respond):
             server.shutdown()
 
 
-def http_server(folder, ranges=True):
+def http_server(folder, ranges=True, max_range_bytes=None):
     def respond(method, path, headers, body):
-        name = path.lstrip("/").partition("?")[0]
+        name = unquote(path.lstrip("/").partition("?")[0])
         if name.isdecimal() or not (folder / name).is_file():
             return int(name) if name.isdecimal() else 404, {}, b""
         data = (folder / name).read_bytes()
         if not (asked := ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", headers.get("Range", ""))):
             return 200, {}, data
         start = int(asked[1])
-        if not (part := data[start : int(asked[2]) + 1]):
+        if not (part := data[start : int(asked[2]) + 1][:max_range_bytes]):
             return 416, {}, b""
         return 206, {"Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(data)}"}, part
 
@@ -128,9 +133,20 @@ def _is_listening(port):
     return False
 
 
-@contextmanager
 def s3_server():
-    """A proxy that can inject faults, in front of moto. `direct_url` goes round it."""
+    return _behind_a_proxy("moto.server", "-H", "127.0.0.1", "-p", "{port}")
+
+
+def gcs_server(bucket):
+    options = ("--in-memory", "--default-bucket", bucket)
+    return _behind_a_proxy(
+        "gcp_storage_emulator", "start", "--host", "127.0.0.1", "--port", "{port}", *options
+    )
+
+
+@contextmanager
+def _behind_a_proxy(module, *arguments):
+    """Run a server's module behind a proxy that can inject faults. `direct_url` goes round it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
@@ -144,12 +160,12 @@ def s3_server():
             kept = {k: v for k, v in response.getheaders() if k.lower() not in hop[:3]}
             return response.status, kept, response.read()
 
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as moto:
+    command = [sys.executable, "-m", module, *(each.format(port=port) for each in arguments)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as direct:
         try:
-            wait_for(lambda: _is_listening(port), "moto")
+            wait_for(lambda: _is_listening(port), module)
             with _serving(forward) as server:
                 server.direct_url = f"http://127.0.0.1:{port}"
                 yield server
         finally:
-            moto.kill()
+            direct.kill()

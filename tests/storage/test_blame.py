@@ -1,0 +1,175 @@
+"""One object that always fails costs one row, and a store that serves nothing costs none."""
+
+import errno
+import io
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from raypipe import (
+    ClipDataset,
+    ClipLoader,
+    ClipSpec,
+    DecodeError,
+    Job,
+    JobError,
+    StorageError,
+    read_manifest,
+    read_shards,
+)
+from raypipe.manifest import Manifest
+from raypipe.shards.layout import ShardLayout
+from raypipe.shards.records import ARRAY_NAMES, RecordFormat
+from raypipe.shards.writer import ShardWriter
+from raypipe.storage import blame, ranges, remote
+from raypipe.storage.folder import open_folder
+from raypipe.worker.shared_disk import find_videos
+from tests.support.jobs import SMALL, failures_in, raypipe, write_manifest
+from tests.support.servers import http_server
+
+SPEC = ClipSpec(frames=2, size=32, audio=None)
+ERROR = 500, {}, b""
+DENIED = 403, {}, b""
+
+
+@pytest.fixture(autouse=True)
+def _new_process(monkeypatch):
+    monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "0.1")
+    monkeypatch.setattr(blame, "_listed", {})
+    monkeypatch.setattr(blame, "_served", {})
+
+
+@pytest.fixture
+def web(awkward, tmp_path):
+    for name in ("bad", "a", "b", "c"):
+        shutil.copy(awkward / "mpeg4.avi", tmp_path / f"{name}.avi")
+    with http_server(tmp_path) as server:
+        server.urls = [f"{server.url}/{name}.avi" for name in ("bad", "a", "b", "c")]
+        yield server
+
+
+def flags(urls):
+    return [sample["ok"] for sample in ClipDataset(urls, SPEC)]
+
+
+@pytest.mark.parametrize("answer", [ERROR, (401, {}, b""), (503, {"Retry-After": "999"}, b"")])
+def test_a_url_that_always_fails_costs_its_row_even_if_it_comes_first(answer, web):
+    web.refusals["bad"] = answer
+    assert flags(web.urls) == [False, True, True, True]
+
+
+def test_a_loader_with_no_manifest_judges_by_what_it_has_read(web):
+    web.refusals["bad"], loader = ERROR, ClipLoader(SPEC, "cpu")
+    with pytest.raises(StorageError, match="HTTP 500"):
+        loader(web.urls[0])
+    loader(web.urls[1])
+    with pytest.raises(DecodeError, match="while other files are served: HTTP 500"):
+        loader(web.urls[0])
+
+
+@pytest.mark.parametrize("answer", [ERROR, DENIED])
+def test_a_large_file_that_fails_halfway_is_not_truncated(answer, web, monkeypatch):
+    monkeypatch.setattr(remote, "WHOLE_FILE_BYTES", 8000)
+    monkeypatch.setattr(ranges, "BLOCK_BYTES", 8000)
+    loader = ClipLoader(SPEC.model_copy(update={"keep_truncated": True}), "cpu")
+    loader(web.urls[1])
+
+    def fail_in_the_middle(method, path, headers, body, respond=web.respond):
+        is_lost = "bad" in path and headers["Range"].startswith("bytes=64000-")
+        return answer if is_lost else respond(method, path, headers, body)
+
+    web.respond = fail_in_the_middle
+    with pytest.raises(DecodeError, match=f"while other files are served.*HTTP {answer[0]}"):
+        loader(web.urls[0])
+
+
+def test_a_store_that_goes_down_fails_no_row_although_another_is_up(web, tmp_path):
+    with http_server(tmp_path) as other:
+        dataset = ClipDataset([*web.urls, f"{other.url}/a.avi", f"{other.url}/b.avi"], SPEC)
+        assert [dataset[1]["ok"], dataset[4]["ok"]] == [True, True]
+        web.refusals["GET"] = ERROR
+        with pytest.raises(StorageError, match=r"bad\.avi: HTTP 500"):
+            dataset[0]
+
+
+def test_an_outage_that_ends_as_the_witness_is_asked_fails_no_row(web):
+    dataset = ClipDataset(web.urls, SPEC)
+    web.requests.clear()
+    web.draw_fault = lambda: "500" if all("bad" in path for _, path, _ in web.requests) else None
+    assert dataset[0]["ok"]
+
+
+def test_a_dead_host_with_one_video_is_judged_by_the_other_hosts(web, tmp_path):
+    with http_server(tmp_path) as gone:
+        pass
+    assert flags([f"{gone.url}/a.avi", *web.urls]) == [False, True, True, True, True]
+
+
+def test_a_store_is_its_own_witness_from_one_percent_of_the_rows():
+    sizes = {"large": 1960, "medium": 21, "small": 19}
+    urls = [f"https://{host}/{at}" for host, count in sizes.items() for at in range(count)]
+    assert set(blame.choose_witnesses(urls)) == {"", "https://large", "https://medium"}
+
+
+def test_a_full_temporary_folder_is_named_and_fails_no_row(web, monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    dataset = ClipDataset(web.urls, SPEC)
+    monkeypatch.setattr(tempfile, "SpooledTemporaryFile", lambda size: Full())
+    with pytest.raises(OSError, match="No space left") as caught:
+        dataset[0]
+    assert caught.value.filename == tempfile.gettempdir()
+
+
+@pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_full_disk_under_a_shard_is_named(is_remote, shard_format, tmp_path, monkeypatch):
+    folder = open_folder("s3://bucket/out" if is_remote else tmp_path)
+    job, manifest = Job(manifest="m", format=shard_format), Manifest({"key": ["a"], "path": ["/a"]})
+    layout = ShardLayout.of(job, manifest)
+    schema = layout.format.schema_for(manifest, RecordFormat.of(job))
+    monkeypatch.setattr(folder, "draft", lambda: os.fdopen(os.open("/dev/full", os.O_RDWR), "r+b"))
+    with pytest.raises(OSError, match="No space left") as caught:  # noqa: SIM117
+        with ShardWriter(folder, layout, schema, 0) as writer:
+            writer.add("a", {"key": "a", "video": bytes(1 << 20), ARRAY_NAMES: ["video"]})
+    assert caught.value.filename == (tempfile.gettempdir() if is_remote else str(tmp_path))
+
+
+def test_a_dataset_finds_its_names_where_absent_keys_are_denied(s3, awkward, tmp_path):
+    (manifest := tmp_path / "m.csv").write_text("youtube_id,label\naaaaaaaaaaa,x\nbbbbbbbbbbb,y\n")
+    s3.bucket.upload_file(awkward / "plain.mp4", "videos/bbbbbbbbbbb.mp4")
+    s3.refusals[r"^(?!.*videos/b)"] = DENIED
+    assert read_manifest(manifest, s3.root)[0]["path"] == f"{s3.root}/videos/aaaaaaaaaaa.mp4"
+
+
+def test_wrong_credentials_stop_a_job_before_it_starts(s3):
+    s3.refusals["."] = DENIED
+    with pytest.raises(JobError, match=r"missing or forbidden.*ACCESS_DENIED.*the credentials"):
+        find_videos([f"{s3.root}/{at}.mp4" for at in range(5)], max_failed=0.25)
+
+
+@pytest.mark.ray
+def test_a_job_loses_three_rows_to_three_bad_objects_and_gets_them_later(s3, awkward, tmp_path):
+    data = (awkward / "plain.mp4").read_bytes()
+    names = ["glacier", "unlisted", "broken", "a", "b"]
+    for name in names:
+        storage = "GLACIER" if name == "glacier" else "STANDARD"
+        s3.bucket.put_object(Key=f"{name}.mp4", Body=data, StorageClass=storage)
+    s3.refusals |= {"unlisted": DENIED, "broken": ERROR}
+    rows = [{"key": name, "path": f"{s3.root}/{name}.mp4"} for name in names]
+    out = tmp_path / "out"
+    arguments = ("run", write_manifest(tmp_path / "m.jsonl", rows), out, *SMALL, "--max-failed=0.6")
+    raypipe(*arguments)
+    failures = {each["key"]: each["message"] for each in failures_in(out)}
+    assert list(failures) == names[:3]
+    assert "storage class" in failures["glacier"]
+    assert "absent or forbidden" in failures["unlisted"]
+
+    s3.refusals.clear()
+    s3.bucket.put_object(Key="glacier.mp4", Body=data)
+    raypipe(*arguments, "--retry-failed")
+    assert [each["key"] for each in read_shards(out, arrays="numpy")] == names
