@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 from raypipe.config import Job
 from raypipe.errors import ConfigError, warn
+from raypipe.errors.redaction import without_secrets
 from raypipe.manifest import Manifest
-from raypipe.shards.layout import JOB_FILE, ShardLayout, hash_of
+from raypipe.manifest.identity import hash_of
+from raypipe.shards.layout import JOB_FILE, ShardLayout
 from raypipe.shards.output import KEYS_FOLDER, PARALLEL_READS, Output
 from raypipe.storage.folder import Folder
 
@@ -100,7 +102,8 @@ def _take(manifest: Manifest, numbers: Iterable[int]) -> Manifest:
 
 
 def _paths_in(rows: Manifest) -> Paths:
-    return dict(zip(rows.columns["key"], map(str, rows.columns["path"]), strict=True))
+    paths = (without_secrets(str(path)) for path in rows.columns["path"])
+    return dict(zip(rows.columns["key"], paths, strict=True))
 
 
 def _keys_file(part: ShardLayout) -> str:
@@ -121,7 +124,7 @@ def _paths_of(part: ShardLayout, output: Output, manifest: Manifest) -> Paths:
     if hash_of(first_rows) == part.manifest_sha256:
         paths = _paths_in(first_rows)
     elif all(shard in output.finished for shard in part.shards):
-        paths = _stored_paths(part, output)
+        paths = {key: without_secrets(path) for key, path in _stored_paths(part, output).items()}
     else:
         raise _cannot_finish(part, output.folder)
     _save_paths(output.folder, part, paths)
@@ -159,8 +162,8 @@ def _with_earlier_keys(manifest: Manifest, known: Paths) -> Manifest:
     absent = known.keys() - set(keys)
     by_stem = {(_HASH_SUFFIX.sub("", key), known[key]): key for key in sorted(absent)}
     restored = [
-        key if key in known else by_stem.pop((_HASH_SUFFIX.sub("", key), str(path)), key)
-        for key, path in zip(keys, manifest.columns["path"], strict=True)
+        key if key in known else by_stem.pop((_HASH_SUFFIX.sub("", key), path), key)
+        for key, path in _paths_in(manifest).items()
     ]
     return Manifest(manifest.columns | {"key": restored})
 

@@ -11,6 +11,7 @@ from raypipe.config import Job
 from raypipe.config.pack import clip_settings_of_pack
 from raypipe.errors import ConfigError
 from raypipe.manifest import Manifest
+from raypipe.manifest.identity import hash_of
 from raypipe.manifest.pack_index import NEWEST_FORMAT_VERSION, PACK_FORMAT_VERSION
 from raypipe.shards.fingerprint import fingerprint
 from raypipe.shards.formats import FORMATS, PACK, Format
@@ -22,7 +23,6 @@ _ARGUMENTS = "user_code_arguments"
 _MAX_SHARD_ROWS = 256
 _MAX_SHARD_CHUNKS = 32
 _MIN_SHARDS = 64
-_HASHED_ROWS = 10_000  # part of the format: another value gives other hashes
 
 
 def default_shard_size(rows: int) -> int:
@@ -212,15 +212,6 @@ def _version_for(settings: dict[str, Any]) -> int:
     if settings.get("array_format") == "arrow":
         return NEWEST_FORMAT_VERSION
     return PACK_FORMAT_VERSION if settings["format"] == "pack" else FORMAT_VERSION
-
-
-def hash_of(manifest: Manifest) -> str:
-    digest = hashlib.sha256()
-    for name, column in sorted(manifest.columns.items()):
-        for start in range(0, len(column), _HASHED_ROWS):
-            cells = column[start : start + _HASHED_ROWS]
-            digest.update(json.dumps([name, cells], default=str).encode())
-    return digest.hexdigest()
 
 
 def _differences(

@@ -42,8 +42,8 @@ class ShardWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._cleanup.__exit__(*exception)  # The draft adds its folder to a full disk's error.
 
     @property
     def failed(self) -> int:

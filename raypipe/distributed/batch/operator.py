@@ -18,7 +18,7 @@ from raypipe.distributed.streaming.pool import ClipActor
 from raypipe.errors import DecodeError, DroppedError, FailureBudgetError, JobError, WarnOnce
 from raypipe.manifest import Manifest
 from raypipe.manifest.arrow import ARROW_TYPES
-from raypipe.sample import ClipRequest, Row, Sample, rename_reserved
+from raypipe.sample import ClipRequest, Row, Sample, plain_row, rename_reserved
 
 _MIN_CLIPS_FOR_BUDGET = 200
 
@@ -74,6 +74,7 @@ class ClipOperator:
     def __call__(self, block: pa.Table) -> pa.Table:
         rows = [pickle.loads(each) for each in block[ROW_COLUMN].to_pylist()]
         outcomes = self._load(rows)
+        rows = list(map(plain_row, rows))
         self._check_failures(outcomes)
         good = [at for at, each in enumerate(outcomes) if not isinstance(each, DecodeError)]
         kept = list(range(len(rows))) if self._options.errors == "flag" else good
@@ -126,7 +127,7 @@ class ClipOperator:
         """Find a sample's keys and shapes, before this actor has had a good one."""
         for row in ray.get(self._options.shared.candidates.remote()):
             if not isinstance(outcome := self._load([row])[0], DecodeError):
-                return zeros_like(_computed(outcome, row))
+                return zeros_like(_computed(outcome, plain_row(row)))
         blank = ClipLoader(self._options.plain_spec, "cpu", arrays="numpy").blank(example)
         return {name: value for name, value in blank.items() if name not in example}
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from raypipe.config import Job
 from raypipe.errors import ConfigError
+from raypipe.errors.redaction import cell_without_secrets
 from raypipe.manifest import Manifest, ManifestReader
 from raypipe.manifest.arrow import field_for, to_array
 from raypipe.sample import COMPUTED_COLUMNS, rename_reserved
@@ -76,7 +77,16 @@ def _is_video(name: str, kind: pa.DataType, rows: Manifest) -> bool:
 
 def _with_rows(block: pa.Table, rows: Manifest) -> pa.Table:
     pickled = pa.array(map(pickle.dumps, rows.rows()), pa.large_binary())
-    return block.append_column(ROW_COLUMN, pickled)
+    public = pa.table(list(map(_without_secrets, block.columns)), schema=block.schema)
+    return public.append_column(ROW_COLUMN, pickled)
+
+
+def _without_secrets(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
+    if "string" not in str(column.type):
+        return column
+    cells = column.to_pylist()
+    public = cell_without_secrets(cells)
+    return column if public is cells else pa.array(public, column.type)
 
 
 def _offer_candidates(rows: Manifest, shared: Any) -> None:

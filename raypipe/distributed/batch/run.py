@@ -15,7 +15,7 @@ from raypipe.distributed.batch.schema import choose_schema, schema_after
 from raypipe.distributed.cluster import check_address, cluster_address, ray_session
 from raypipe.distributed.indexing import indexer_for
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError, printable
-from raypipe.shards import append, lock, resume
+from raypipe.shards import append, lock, released, resume
 from raypipe.shards.dataset_card import write_card
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import CARD_FILE, FAILURES_FILE, INDEX_FOLDER, Output, PackReport, Report
@@ -83,7 +83,7 @@ def _run(job: Job, is_pack: bool) -> Report:
     inputs = JobInput.load(job, indexer_for(job, locations.join(folder.location, INDEX_FOLDER)))
     resume.check_not_input(folder, inputs.manifest.columns["path"])
     inputs = _split_as_before(inputs, folder)
-    layout = _layout_of(inputs, is_pack)
+    layout = released.as_begun(job, folder, _layout_of(inputs, is_pack), inputs.manifest)
     output = resume.existing_output(job, folder, layout)
     if output is None or job.append or output.layout.appended or _shards_to_write(job, output):
         address = cluster_address(job.address)
@@ -231,7 +231,7 @@ def _write_shards(
         from raypipe.distributed.batch import pool, sizing
         from raypipe.distributed.batch.actor import Destination, ShardActor, Task
 
-        earlier = output.finished.get
+        earlier = released.reusable_receipts(output, inputs.manifest).get
         tasks = [Task.of(at, manifest.take(part.rows_of(at)), earlier(at)) for at in shards]
         size = sizing.size_pool(job, machine, len(tasks), say)
         say(size.describe())
@@ -243,14 +243,15 @@ def _write_shards(
             ray_private.skip_helper_actors(stack)
         schema = choose_schema(output, part, manifest, stored_as, size, config)
         destination = Destination(folder, layout, schema, folder.create_marker(), refused)
-        has_tally = job.progress and part.settings["shard_size"] > _SHARD_ROWS_WORTH_A_TALLY
+        is_wanted = job.progress or size.placement != "cpu"  # It also tells of a missing driver.
+        has_tally = is_wanted and part.settings["shard_size"] > _SHARD_ROWS_WORTH_A_TALLY
         tally = pool.start_tally() if has_tally else None
 
         clips = {task.shard: task.clips for task in tasks}
         retrying = {task.shard for task in tasks if task.earlier}
         unfinished = functools.partial(pool.read_tally, tally)
         progress = stack.enter_context(Progress(sum(clips.values()), job.progress, unfinished))
-        receipts = pool.run_tasks(tasks, size, ShardActor, config, destination, tally)
+        receipts = pool.run_tasks(tasks, size, ShardActor, config, destination, tally, tally=tally)
         listed_at = time.monotonic()
         for receipt in stack.enter_context(closing(receipts)):
             check_lock()
