@@ -47,7 +47,7 @@ def test_a_killed_append_ends_as_an_undisturbed_one(awkward, tmp_path):
     differing = results_in(whole).items() - results_in(out).items()
     assert {name for name, _ in differing} == {"shard-00000.parquet", "_failures.jsonl"}
     query = "count(*), count(DISTINCT path), min(list_cosine_similarity(vector, vector))"
-    found = duckdb.sql(f"SELECT {query} FROM '{out}/shard-*.parquet'").fetchone()
+    found = duckdb.sql(f"SELECT {query} FROM '{out}/shard-*.parquet'").fetchall()[0]
     assert found == (35, 35, pytest.approx(1))
     assert all(numbers_in(e["video"]) == e["frame_indices"].tolist() for e in read_shards(out))
     before = snapshot(out)
