@@ -95,24 +95,26 @@ def stored_bytes(*paths: str) -> list[list[int]]:
 
 
 def stalled(path: str) -> list[float]:
-    """How much all the processes grow once the trainer stops, and the rank's prefetch depth."""
+    """The prefetch depth, and how much all the processes have grown at each of three stalls."""
 
-    def megabytes() -> float:
+    def megabytes_at_rest() -> float:
+        futures.wait([each.batch for each in rank._prefetched])
+        time.sleep(3)
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         return sum(each.memory_full_info().pss for each in family) / 1e6
 
-    rank = _endless(path, ClipSpec(), _BATCH_SIZE, {"decoder": "cpu"}, actors_per_rank=2)
-    batches = iter(rank)
-    batch = next(batches)
-    size = (batch["video"].nbytes + batch["audio"].nbytes) / 1e6
-    readings = [megabytes()]
+    # Batches of one clip start every process, and hold next to nothing.
+    rank = _endless(path, ClipSpec(), 1, {"decoder": "cpu"}, actors_per_rank=2)
+    for _ in itertools.islice(rank, 16):
+        pass
+    at_first, grown = megabytes_at_rest(), []
+    batches = rank.iter_torch_batches(batch_size=_BATCH_SIZE, device="cpu")
     for _ in range(3):
-        futures.wait([each.batch for each in rank._prefetched])
-        time.sleep(3)
-        readings.append(megabytes())
         for _ in range(4):
             batch = next(batches)
-    return [len(rank._prefetched) + 1, *((each - readings[0]) / size for each in readings[1:])]
+        batch_megabytes = (batch["video"].nbytes + batch["audio"].nbytes) / 1e6
+        grown.append((megabytes_at_rest() - at_first) / batch_megabytes)
+    return [len(rank._prefetched) + 1, *grown]
 
 
 def fed_share(path: str) -> list[float]:

@@ -1,4 +1,4 @@
-"""The benchmark that `make gpu-check` runs beside a training step, as far as it runs with no GPU."""
+"""The benchmark that `make gpu-check` runs beside a training step, over the stand-in driver."""
 
 import pytest
 
