@@ -25,7 +25,7 @@ from raypipe.worker.supervisor import Supervisor
 from raypipe.worker.witnessed import with_witnesses
 from raypipe.worker.work import Work
 
-_FAILED_CHECK = "NVDEC failed its check"
+_FAILED_CHECK = "NVDEC failed its check"  # The reason that `quick_check` gives begins so.
 
 
 def fallback_topic(reason: str) -> str:

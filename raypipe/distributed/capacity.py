@@ -59,7 +59,8 @@ class Capacity(NamedTuple):
                 is_silent = not state.last_seen_cluster_resource_state_version
                 if is_silent and time.monotonic() > asked_at + _SILENCE_SECONDS:
                     return False  # the nodes have instance ids, and yet no autoscaler runs
-                wait.check(has_node=False)
+                # A node that has come may take long to install the job's packages.
+                wait.check(has_node=self.read().room(request) > 0)
             ray.get(trial)
         except ray.exceptions.TaskUnschedulableError:
             return False

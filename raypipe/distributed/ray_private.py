@@ -20,6 +20,7 @@ from raypipe.errors import JobError, warn
 
 TESTED_RAY = "2.61"
 _POOL_OPERATOR = "execution.operators.actor_pool_map_operator"
+_warn_once = functools.cache(warn)
 
 
 def is_tested_ray() -> bool:
@@ -161,7 +162,7 @@ def cluster_status() -> Any:
     except (ImportError, AttributeError, TypeError):
         if is_tested_ray():
             raise
-        warn(f"no nodes will be added, as {_changed('its autoscaler')}")
+        _warn_once(f"no nodes will be added, as {_changed('its autoscaler')}")
         return None
     return reply
 

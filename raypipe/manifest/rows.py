@@ -104,17 +104,23 @@ def _with_keys(
     keys = _keys(columns, public_given, public_name)
     as_released = {}
     if escaped or public_given is not given or any("@" in path for path in paths):
-        # Release 0.1.0 escaped nothing, and left a link's password in its key.
-        old = list(paths)
-        for at in escaped:
-            old[at] = old[at].replace("%23", "#").replace("%3F", "?")
-        found = {"path": old, "key": _keys(columns, given, lambda at: _relative(old[at], base))}
+        old = _as_released(columns, given, base, escaped)
         now = {"path": paths, "key": keys}
-        as_released = {name: cells for name, cells in found.items() if cells != now[name]}
+        as_released = {name: cells for name, cells in old.items() if cells != now[name]}
     if given and any(old not in (None, "", new) for old, new in zip(given, keys, strict=True)):
         columns = rename_reserved(columns | {"key": given}, ["key"])
     filled = {name: each for name, each in columns.items() if any(c is not None for c in each)}
     return Manifest({"key": keys, **filled}, as_released)
+
+
+def _as_released(
+    columns: dict[str, list[Any]], given: list[Any] | None, base: str, escaped: dict[int, str]
+) -> dict[str, list[Any]]:
+    """Return the paths and keys of raypipe 0.1.0, which escaped nothing and kept passwords."""
+    paths = list(columns["path"])
+    for at in escaped:
+        paths[at] = paths[at].replace("%23", "#").replace("%3F", "?")
+    return {"path": paths, "key": _keys(columns, given, lambda at: _relative(paths[at], base))}
 
 
 def _keys(

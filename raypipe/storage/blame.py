@@ -8,7 +8,7 @@ fails this video, the row is blamed, and otherwise the machine.
 import random
 import re
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -26,7 +26,6 @@ Witnesses = Mapping[str, Sequence[str]]
 _WITNESSES = 16
 _SAMPLED_ROWS = 2000
 _MIN_SHARE_OF_ROWS = 0.01
-_OTHER_STORES = ""
 _REMEMBERED_STORES = 1000
 _STORE = re.compile(r"([^/]*//)(?:[^/?#]*@)?([^/?#]*)")
 
@@ -46,21 +45,20 @@ def choose_witnesses(files: Sequence[str]) -> Witnesses:
     """Pick witnesses from all through a manifest's files.
 
     A list of links may name thousands of hosts, some of which are gone for good. So a store that
-    holds a single video, or under 1% of them, has the other stores' videos as its witnesses.
+    holds a single video, or under 1% of them, has the whole manifest's videos as witnesses.
     """
+    rows = Counter(_store_of(file) for file in files if "://" in file)
+    if not rows:
+        return {}
     # The draw is random, as a fixed step could fall in with a period of the rows.
-    sample = random.Random(0).sample(files, min(len(files), _SAMPLED_ROWS))
+    sample = list(dict.fromkeys(random.Random(0).sample(files, min(len(files), _SAMPLED_ROWS))))
+    witnesses = dict.fromkeys(rows, sample[:_WITNESSES])
     by_store = defaultdict(list)
     for file in sample:
-        if locations.local_path(file) is None:
-            by_store[_store_of(file)].append(file)
-    if not by_store:
-        return {}
-    witnesses = {_OTHER_STORES: list(dict.fromkeys(sample))[:_WITNESSES]}
-    for store, urls in by_store.items():
-        distinct = list(dict.fromkeys(urls))
-        if len(distinct) > 1 and len(urls) >= _MIN_SHARE_OF_ROWS * len(sample):
-            witnesses[store] = distinct[:_WITNESSES]
+        by_store[_store_of(file)].append(file)
+    for store, own in by_store.items():
+        if len(own) > 1 and rows[store] >= _MIN_SHARE_OF_ROWS * len(files):
+            witnesses[store] = own[:_WITNESSES]
     return witnesses
 
 
@@ -98,9 +96,10 @@ def _remember(url: str) -> None:
 
 def _others_are_served(url: str) -> bool:
     store = _store_of(url)
-    listed = _listed.get(store) or _listed.get(_OTHER_STORES, ())
     # A recent video nearly always settles it with one request.
-    return _any_is_served(_served.get(store, ()), url) or _any_is_served(listed, url)
+    return _any_is_served(_served.get(store, ()), url) or _any_is_served(
+        _listed.get(store, ()), url
+    )
 
 
 def _any_is_served(witnesses: Iterable[str], suspect: str) -> bool:

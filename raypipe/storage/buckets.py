@@ -10,13 +10,16 @@ from raypipe import heartbeat
 from raypipe.errors import ConfigError
 from raypipe.errors.redaction import without_secrets
 from raypipe.storage import locations
-from raypipe.storage.retry import RequestError, retry_seconds, with_retries
+from raypipe.storage.retry import RequestError, retry_seconds
 
 _MAX_GCS_RETRY_SECONDS = 10
 
 
 def object_filesystem(url: str) -> tuple[Any, str]:
-    """The `pyarrow.fs` file system for an object-store URL, and the path within it."""
+    """Return the `pyarrow.fs` file system for a URL, and the path within it.
+
+    The first call for a bucket in S3 makes a request, to find its region.
+    """
     bare, options = locations.split_options(url)
     scheme, _, rest = bare.partition("://")
     scheme = scheme.lower()
@@ -38,7 +41,7 @@ def _connect(bucket_url: str, process_id: int) -> Any:
     import pyarrow.fs
 
     try:
-        return with_retries(bucket_url, lambda: pyarrow.fs.FileSystem.from_uri(bucket_url)[0])
+        return pyarrow.fs.FileSystem.from_uri(bucket_url)[0]
     except pyarrow.ArrowInvalid as error:
         # pyarrow quotes what it cannot parse, which may be the first half of a secret key.
         is_unparsed = "Cannot parse URI" in str(error)

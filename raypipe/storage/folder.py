@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from raypipe.errors import ConfigError, naming_full_disk
 from raypipe.errors.redaction import without_secrets
@@ -138,7 +138,7 @@ class ObjectFolder(Folder):
         import pyarrow.fs
 
         url = locations.join(self.location, subfolder or ".")
-        filesystem, top = buckets.object_filesystem(url)
+        filesystem, top = _connect(url)
         selector = pyarrow.fs.FileSelector(top, allow_not_found=True, recursive=recursive)
         return {
             each.path[len(top) + 1 :]: FileFacts(each.size, each.mtime_ns or 0)
@@ -151,7 +151,7 @@ class ObjectFolder(Folder):
 
     def remove(self, name: str) -> None:
         url = locations.join(self.location, name)
-        filesystem, path = buckets.object_filesystem(url)
+        filesystem, path = _connect(url)
         with suppress(FileNotFoundError):
             with_retries(url, lambda: filesystem.delete_file(path))
 
@@ -165,7 +165,7 @@ class ObjectFolder(Folder):
         size_bytes = os.fstat(draft.fileno()).st_size
         data = mmap.mmap(draft.fileno(), 0, access=mmap.ACCESS_READ) if size_bytes else b""
         url = locations.join(self.location, name)
-        filesystem, path = buckets.object_filesystem(url)
+        filesystem, path = _connect(url)
 
         def upload() -> None:
             # Closing a stream publishes whatever it holds, so all goes in with a single write.
@@ -178,6 +178,10 @@ class ObjectFolder(Folder):
                 raise OSError(f"{stored} of {size_bytes} bytes were stored")
 
         with_retries(url, upload)
+
+
+def _connect(url: str) -> tuple[Any, str]:
+    return with_retries(url, lambda: buckets.object_filesystem(url))
 
 
 def list_remote(url: str, recursive: bool) -> list[str]:

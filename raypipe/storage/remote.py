@@ -78,7 +78,7 @@ def _look_for(location: str) -> bool:
         if locations.is_web(location):
             attempt(lambda: web.get(location, 0, 1).close())
             return True
-        filesystem, path = buckets.object_filesystem(location)
+        filesystem, path = attempt(lambda: buckets.object_filesystem(location))
         return bool(attempt(lambda: filesystem.get_file_info(path)).type.name != "NotFound")
     except ConfigError:
         raise

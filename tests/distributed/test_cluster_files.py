@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import tarfile
 import tomllib
 from importlib.metadata import requires, version
 
@@ -10,8 +12,11 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from raypipe import Job
+from raypipe import Job, VideoReader
+from raypipe.cli.arguments import parse_arguments
+from raypipe.cli.commands import job_from
 from raypipe.distributed.waiting import node_wait_seconds
+from raypipe.worker.inputs import JobInput
 from tests.support.jobs import REPOSITORY
 
 CLUSTER = REPOSITORY / "cluster"
@@ -110,13 +115,25 @@ def test_every_node_logs_in_to_the_images_registry():
     }
 
 
-def test_the_rayjob_scales_from_zero_needs_nvdec_and_ends():
-    from raypipe.cli.arguments import parse_arguments
-    from raypipe.cli.commands import job_from
+@pytest.mark.parametrize("source", ["cluster/rayjob.yaml", "docs/clusters.md"])
+def test_the_shipped_commands_find_vggsound_in_a_bucket_and_need_nvdec(
+    source, s3, awkward, tmp_path
+):
+    with tarfile.open(tmp_path / "part.tar.gz", "w:gz") as tar:
+        tar.add(awkward / "plain.mp4", "scratch/video/abcdefghijk_000030.mp4")
+    s3.bucket.upload_file(tmp_path / "part.tar.gz", "vggsound/vggsound_00.tar.gz")
+    s3.bucket.put_object(Key="vggsound/vggsound.csv", Body="abcdefghijk,30,dog barking,train\n")
+    text = (REPOSITORY / source).read_text().replace("\\\n", "")
+    text = text.replace("/opt/raypipe", str(REPOSITORY)).replace("s3://YOUR_BUCKET", s3.root)
+    command = re.search(r"python -m raypipe (run .*?/shards)", text, re.S)[1]
+    job = job_from(parse_arguments(shlex.split(command)))
+    assert job.decoder == "nvdec"
+    (row,) = JobInput.load(job).manifest.rows()
+    assert len(VideoReader(row["path"], "cpu")) == 75
 
+
+def test_the_rayjob_scales_from_zero_and_ends():
     spec = load("rayjob.yaml")["spec"]
-    arguments = spec["entrypoint"].replace("/opt/raypipe", str(REPOSITORY)).split()[3:]
-    assert job_from(parse_arguments(arguments)).decoder == "nvdec"
     assert spec["activeDeadlineSeconds"] > node_wait_seconds()
     for group in spec["rayClusterSpec"]["workerGroupSpecs"]:
         # NVIDIA's labels are added to nodes that run already.

@@ -134,13 +134,25 @@ def test_a_job_whose_last_node_is_lost_for_good_stops(cluster, manifest, tmp_pat
 
 @pytest.mark.ray
 def test_a_job_warns_when_most_files_fall_back(standin, awkward, tmp_path):
-    names = ["mpeg4.avi", "mpeg4.avi", "plain.mp4", "mpeg4.avi"]
+    names = ["odd_size.webm", "odd_size.webm", "plain.mp4", "odd_size.webm"]
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / name} for name in names])
     arguments = ("run", manifest, tmp_path / "out", *SMALL[:4], "--shard-size=4")
     printed = raypipe(*arguments, environment=standin.environment(ENGINES=1)).stderr
     assert printed.count("most files fall back to the CPU: 3 of 4 so far, mainly as ") == 1
     assert "not on NVDEC" not in printed
     assert "cores" not in printed
+
+
+def test_a_driver_that_fails_its_check_counts_as_none(standin, monkeypatch):
+    from raypipe.decode.nvdec import check
+    from raypipe.distributed.actor import Worker
+
+    monkeypatch.setattr(check, "compare_decoders", lambda *_: ("a frame is wrong", 9.0))
+    monkeypatch.setenv("LD_LIBRARY_PATH", standin.environment()["LD_LIBRARY_PATH"])
+    worker = SimpleNamespace(warnings={})
+    Worker._check_driver(worker, check.quick_check.__wrapped__(0))
+    (warning,) = worker.warnings.values()
+    assert "a frame is wrong" in warning
 
 
 @pytest.mark.parametrize(

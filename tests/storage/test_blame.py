@@ -35,10 +35,8 @@ DENIED = 403, {}, b""
 
 
 @pytest.fixture(autouse=True)
-def _new_process(monkeypatch):
+def _short_retries(monkeypatch):
     monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "0.1")
-    monkeypatch.setattr(blame, "_listed", {})
-    monkeypatch.setattr(blame, "_served", {})
 
 
 @pytest.fixture
@@ -110,7 +108,17 @@ def test_a_dead_host_with_one_video_is_judged_by_the_other_hosts(web, tmp_path):
 def test_a_store_is_its_own_witness_from_one_percent_of_the_rows():
     sizes = {"large": 1960, "medium": 21, "small": 19}
     urls = [f"https://{host}/{at}" for host, count in sizes.items() for at in range(count)]
-    assert set(blame.choose_witnesses(urls)) == {"", "https://large", "https://medium"}
+    witnesses = blame.choose_witnesses(urls)
+    are_own = {store: all(store in url for url in found) for store, found in witnesses.items()}
+    assert are_own == {"https://large": True, "https://medium": True, "https://small": False}
+
+
+def test_one_manifest_does_not_vouch_for_a_store_that_it_lacks(web, tmp_path):
+    assert all(flags(web.urls))
+    with http_server(tmp_path) as other:
+        other.refusals["GET"] = ERROR
+        with pytest.raises(StorageError):
+            ClipLoader(SPEC, "cpu")(f"{other.url}/a.avi")
 
 
 def test_a_full_temporary_folder_is_named_and_fails_no_row(web, monkeypatch):
@@ -153,23 +161,25 @@ def test_wrong_credentials_stop_a_job_before_it_starts(s3):
 
 
 @pytest.mark.ray
-def test_a_job_loses_three_rows_to_three_bad_objects_and_gets_them_later(s3, awkward, tmp_path):
+def test_a_job_loses_three_rows_to_three_bad_objects_and_gets_them_later(
+    s3, web, awkward, tmp_path
+):
     data = (awkward / "plain.mp4").read_bytes()
-    names = ["glacier", "unlisted", "broken", "a", "b"]
-    for name in names:
-        storage = "GLACIER" if name == "glacier" else "STANDARD"
-        s3.bucket.put_object(Key=f"{name}.mp4", Body=data, StorageClass=storage)
-    s3.refusals |= {"unlisted": DENIED, "broken": ERROR}
-    rows = [{"key": name, "path": f"{s3.root}/{name}.mp4"} for name in names]
-    out = tmp_path / "out"
+    s3.bucket.put_object(Key="glacier.mp4", Body=data, StorageClass="GLACIER")
+    for name in ("unlisted", "good"):
+        s3.bucket.put_object(Key=f"{name}.mp4", Body=data)
+    s3.refusals["unlisted"], web.refusals["bad"] = DENIED, ERROR
+    paths = {name: f"{s3.root}/{name}.mp4" for name in ("glacier", "unlisted", "good")}
+    paths |= {"always_500": web.urls[0], "served": web.urls[1]}
+    rows, out = [{"key": key, "path": path} for key, path in paths.items()], tmp_path / "out"
     arguments = ("run", write_manifest(tmp_path / "m.jsonl", rows), out, *SMALL, "--max-failed=0.6")
     raypipe(*arguments)
     failures = {each["key"]: each["message"] for each in failures_in(out)}
-    assert list(failures) == names[:3]
+    assert list(failures) == ["glacier", "unlisted", "always_500"]
     assert "storage class" in failures["glacier"]
     assert "absent or forbidden" in failures["unlisted"]
 
-    s3.refusals.clear()
+    s3.refusals, web.refusals = {}, {}
     s3.bucket.put_object(Key="glacier.mp4", Body=data)
     raypipe(*arguments, "--retry-failed")
-    assert [each["key"] for each in read_shards(out, arrays="numpy")] == names
+    assert [each["key"] for each in read_shards(out, arrays="numpy")] == list(paths)

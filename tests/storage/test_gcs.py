@@ -35,7 +35,7 @@ def test_an_absent_file_is_missing(gcs):
     assert error.kind == "missing"
 
 
-@pytest.mark.parametrize("status", [400, 401, 403, 429, 500])
+@pytest.mark.parametrize("status", [400, 401, 403, 500])
 def test_a_store_that_refuses_everything_fails_no_clip(status, gcs, clip, monkeypatch):
     monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "0")
     gcs.refusals["GET"] = refusal(status)

@@ -144,7 +144,6 @@ def test_no_sample_and_no_error_holds_a_secret(server, monkeypatch, caplog):
 
     with http_server(Path()) as gone:  # `requests` quotes the query when it cannot connect.
         url = gone.url.replace("//", f"//me:{SECRET}@") + f"/a.mp4?sig={SECRET}"
-    monkeypatch.setattr("raypipe.storage.blame._listed", {})
     for action, error in [
         (lambda: loader(url), StorageError),
         (lambda: read_manifest(url.replace("mp4", "csv")), StorageError),

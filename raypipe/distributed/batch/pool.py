@@ -78,13 +78,15 @@ def run_tasks(
         compute=compute,
         **actor_options(pool.request),
     )
-    watch = PoolWatch(pool, sum(task.clips for task in tasks), tally)
-    try:
-        with ExitStack() as stack:
-            ray_private.call_at_each_step(stack, dataset.context, watch.poll)
-            for batch in dataset.iter_batches(
-                batch_size=None, batch_format="pyarrow", prefetch_batches=0
-            ):
+    yield from _results(dataset, PoolWatch(pool, sum(task.clips for task in tasks), tally))
+
+
+def _results(dataset: Any, watch: PoolWatch) -> Generator[Any, None, None]:
+    with ExitStack() as stack:
+        ray_private.call_at_each_step(stack, dataset.context, watch.poll)
+        batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        try:
+            for batch in batches:
                 for result, warnings in map(pickle.loads, batch["result"].to_pylist()):
                     watch.warn_once(warnings)
                     if isinstance(result, Exception):
@@ -92,5 +94,5 @@ def run_tasks(
                     if isinstance(result, Receipt):
                         watch.count(result)
                     yield result
-    except ray.exceptions.RayError as error:
-        raise JobError(f"Ray failed (--ray-logs shows more): {str(error).strip()}") from error
+        except ray.exceptions.RayError as error:
+            raise JobError(f"Ray failed (--ray-logs shows more): {str(error).strip()}") from error

@@ -33,6 +33,7 @@ class PoolWatch:
         self._pool, self._clips, self._tally = pool, clips, tally
         self._wait, self._polled_at = NodeWait(pool.request), -float("inf")
         self._asked_tally: Any = None
+        self._seen_nodes: set[str] = set()
         self._on_nvdec, self._fallbacks = 0, Counter[str]()
 
     def poll(self) -> None:
@@ -43,7 +44,9 @@ class PoolWatch:
         capacity = Capacity.read()
         self._wait.check(has_node=capacity.room(self._pool.request) > 0)
         for node in capacity.nodes:
-            self._check_cores(node)
+            if node["NodeID"] not in self._seen_nodes:
+                self._seen_nodes.add(node["NodeID"])
+                self._check_cores(node)
         if self._tally:
             self._collect_warnings()
 
