@@ -14,7 +14,7 @@ pip:
     - pillow>=10.3
     - psutil>=6
     - pyarrow>=23
-    - pydantic>=2.9,<3
+    - pydantic>=2.10,<3
     - PyNvVideoCodec>=3.0,<4; sys_platform == 'linux'
     - PyYAML>=6.0
     - requests>=2.31

@@ -1,6 +1,6 @@
 # AudioSet: CAV-MAE's filter bank and 10 frames from each 10 s segment.
 #
-#   raypipe run --config jobs/audioset.yaml
+#   raypipe run --config audioset
 #
 # The manifest is the dataset's own balanced_train_segments.csv (or eval_ or unbalanced_train_),
 # as shipped. Each segment is a file of its own, named after its YouTube id and its start.

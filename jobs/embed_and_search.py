@@ -1,6 +1,6 @@
 """Filter a table, decode its clips, embed them, and find a clip's nearest neighbours in SQL.
 
-    python jobs/embed_and_search.py MANIFEST OUT [--query KEY] [--skip-label LABEL]
+    python embed_and_search.py MANIFEST OUT [--query KEY] [--skip-label LABEL]
 
 It needs `pip install transformers duckdb`, and downloads two small models from Hugging Face.
 """

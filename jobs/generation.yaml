@@ -1,7 +1,7 @@
 # Training a video generator such as Wan or HunyuanVideo: 4k+1 frames at 16 fps, scaled and cropped
 # to the bucket whose aspect is nearest.
 #
-#   batches = raypipe.stream(raypipe.Job.from_yaml("jobs/generation.yaml"), batch_size=4)
+#   batches = raypipe.stream(raypipe.Job.from_yaml("generation"), batch_size=4)
 #
 # Each batch then has one size. Give a pack or the output of `raypipe probe --write` as the
 # manifest, and no video need be opened to find its bucket.

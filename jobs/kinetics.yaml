@@ -1,7 +1,7 @@
 # Kinetics-400, 600 or 700: the centre 16 frames at stride 4 of each 10 s clip, as VideoMAE and
 # SlowFast see them.
 #
-#   raypipe run --config jobs/kinetics.yaml
+#   raypipe run --config kinetics
 #
 # The manifest is the dataset's own train.csv or val.csv, and the root is its tar.gz parts, all as
 # shipped. The list's times are part of each file's name, as in abcdefghijk_000017_000027.mp4, and

@@ -1,6 +1,6 @@
 # MMAudio: the first 8 s as two views and a waveform, from one pass over the file.
 #
-#   raypipe run --config jobs/mmaudio.yaml
+#   raypipe run --config mmaudio
 #
 # `video_clip` is 64, 3, 384, 384 for CLIP, which takes it divided by 255. `video_sync` is
 # 200, 3, 224, 224 for Synchformer. Videos shorter than 8 s fail, as they do in MMAudio.

@@ -1,6 +1,6 @@
 # Frames with the codec's motion vectors, and optical flow with its confidence.
 #
-#   raypipe run --config jobs/motion.yaml VIDEOS OUT
+#   raypipe run --config motion VIDEOS OUT
 #
 # Flow needs OpenCV: pip install opencv-python-headless. See docs/motion.md.
 clip:

@@ -2,7 +2,7 @@
 # multiples of 32. For Qwen2-VL and Qwen2.5-VL, set size_multiple to 28 and the budget to
 # 100352 and 602112.
 #
-#   raypipe run --config jobs/qwen_vl.yaml
+#   raypipe run --config qwen_vl
 #
 # Give a sample or a batch to the model's processor with
 #

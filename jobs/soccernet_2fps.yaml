@@ -1,6 +1,6 @@
 # SoccerNet: whole halves at 2 frames a second, in one-minute chunks that spread over all actors.
 #
-#   raypipe run --config jobs/soccernet_2fps.yaml
+#   raypipe run --config soccernet_2fps
 #
 # Each chunk is a sample, with `video_key` and `window_index`. Its `timestamps` are on the
 # match's clock, as SoccerNet's labels are.

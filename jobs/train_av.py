@@ -1,8 +1,8 @@
 """Trains a small audio-visual classifier with Ray Train, on batches streamed from the videos.
 
-    python jobs/train_av.py                          # on generated clips
-    python jobs/train_av.py TRAIN_MANIFEST TEST_MANIFEST [--root DIR] [--workers N] [--gpu]
-    python jobs/train_av.py --pack                   # trains from a pack of the training clips
+    python train_av.py                          # on generated clips
+    python train_av.py TRAIN_MANIFEST TEST_MANIFEST [--root DIR] [--workers N] [--gpu]
+    python train_av.py --pack                   # trains from a pack of the training clips
 
 Both manifests need a `label`. The same --name and --storage resume from the last checkpoint.
 """

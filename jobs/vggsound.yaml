@@ -1,6 +1,6 @@
 # VGGSound: 16 frames and an AST filter bank from each 10 s clip.
 #
-#   raypipe run --config jobs/vggsound.yaml
+#   raypipe run --config vggsound
 #
 # The manifest is the dataset's own vggsound.csv (or test.csv), and the root is its 20 tar.gz
 # files, all as shipped. Relative paths here start at the folder you run from, and MANIFEST, OUT

@@ -1,6 +1,6 @@
 # VideoMAE's 5x3 evaluation: five windows of 16 frames at stride 4, each with three crops.
 #
-#   raypipe run --config jobs/videomae_eval.yaml
+#   raypipe run --config videomae_eval
 #
 # `video` is 15, 16, 3, 224, 224. Average the model's softmax over the first axis. To evaluate
 # without storing 36 MB a video, give this job to `stream(job, shuffle=False)`.

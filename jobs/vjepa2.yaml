@@ -1,7 +1,7 @@
 # V-JEPA 2 at 256, as transformers' VJEPA2VideoProcessor prepares it: the short side scaled to 292,
 # the centre 256 cropped, and ImageNet's mean and deviation.
 #
-#   raypipe run --config jobs/vjepa2.yaml
+#   raypipe run --config vjepa2
 #
 # `video` is float32 16, 3, 256, 256, which is one entry of the model's `pixel_values_videos`.
 manifest: data/videos

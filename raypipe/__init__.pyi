@@ -2,6 +2,7 @@ from .clips.loader import ClipLoader as ClipLoader
 from .config import Augment as Augment
 from .config import ClipSpec as ClipSpec
 from .config import Job as Job
+from .config import ManifestOptions as ManifestOptions
 from .config import PackSpec as PackSpec
 from .decode.reader import VideoReader as VideoReader
 from .distributed.batch.read_clips import read_clips as read_clips
@@ -12,11 +13,16 @@ from .distributed.dataset import read_dataset as read_dataset
 from .distributed.streaming.stream import stream as stream
 from .errors import ConfigError as ConfigError
 from .errors import DecodeError as DecodeError
+from .errors import DroppedError as DroppedError
+from .errors import FailureBudgetError as FailureBudgetError
 from .errors import GpuError as GpuError
 from .errors import JobError as JobError
+from .errors import OutOfRangeError as OutOfRangeError
 from .errors import StorageError as StorageError
 from .manifest import list_classes as list_classes
 from .manifest import read_manifest as read_manifest
+from .shards.output import PackReport as PackReport
+from .shards.output import Report as Report
 from .shards.reader import read_shards as read_shards
 from .training.batches import collate as collate
 from .training.dataset import ClipDataset as ClipDataset
@@ -24,3 +30,5 @@ from .training.decoding_loader import DecodingLoader as DecodingLoader
 from .training.huggingface import for_transformers as for_transformers
 from .training.sampler import ClipSampler as ClipSampler
 from .training.shard_dataset import ShardDataset as ShardDataset
+
+__version__: str

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
+from raypipe import __version__
 from raypipe.errors import printable
 
 Flag = tuple[str, str, str | None, str]
@@ -60,7 +61,8 @@ def _positive(text: str) -> int:
 
 
 def _add_job_flags(command: argparse.ArgumentParser, flags: list[Flag]) -> None:
-    command.add_argument("--config", metavar="FILE", help="a YAML job file; flags override it")
+    text = "a YAML job file, or a name from `raypipe recipes`; flags override it"
+    command.add_argument("--config", metavar="FILE|RECIPE", help=text)
     for flag, setting, value, text in flags:
         if value:
             command.add_argument(flag, dest=setting, metavar=value, help=text)
@@ -83,6 +85,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     parser = _Parser("raypipe", description="From a pile of videos to training batches.")
+    parser.add_argument("--version", action="version", version=f"raypipe {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
@@ -108,6 +111,9 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         "--page", metavar="FILE", help="(default: OUT/_preview.html, else raypipe-preview.html)"
     )
     _add_job_flags(preview, [_ROOT_FLAG, *_CLIP_FLAGS])
+
+    recipes = add("recipes", "list the ready job files and scripts, or print one to edit")
+    recipes.add_argument("name", nargs="?", metavar="NAME")
 
     doctor = add("doctor", "check the packages, the driver and each GPU's decoding")
     doctor.add_argument("--json", action="store_true")

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import textwrap
 import time
 from argparse import Namespace
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from typing import Any
 
 from raypipe.cli.arguments import PACK_FLAGS, RUN_FLAGS
 from raypipe.config import Job
+from raypipe.config.recipes import find_recipe, list_recipes, summary_of
 from raypipe.config.yaml_file import parse_yaml, read_yaml
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, naming_full_disk, printable
 from raypipe.manifest.loading import is_manifest
@@ -112,6 +114,21 @@ def demo(options: Namespace) -> int:
             f"{name} {sample[name].dtype} {sample[name].shape}" for name in ("video", "audio")
         )
         print(f"  {sample['key']:7} {', '.join(arrays)}")
+    return 0
+
+
+def recipes(options: Namespace) -> int:
+    if options.name:
+        name = options.name.removesuffix(".yaml").removesuffix(".py")
+        print(find_recipe(name, ".yaml", ".py").read_text("utf-8"), end="")
+        return 0
+    for suffix, title in [
+        (".yaml", "Job files. Use one with `--config NAME`, or print it: `raypipe recipes NAME`"),
+        (".py", "\nScripts. Save one with `raypipe recipes NAME > NAME.py`"),
+    ]:
+        print(title)
+        for name, file in list_recipes(suffix).items():
+            print(textwrap.fill(f"  {name:17} {summary_of(file)}", 100, subsequent_indent=" " * 20))
     return 0
 
 

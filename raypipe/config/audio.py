@@ -15,15 +15,18 @@ NonNegative = Annotated[float, Field(ge=0)]
 
 
 class AudioInput(Settings):
-    """The waveform that features start from."""
+    """The waveform that all audio features start from."""
 
     sample_rate_hz: Annotated[int, Field(ge=1000, le=384_000)] = 16_000
+    """The audio is resampled to this rate."""
     channels: Channels = "mix"
-    """With "stereo", the result has a first axis of left and right."""
+    """`mix` mixes the channels to one, and `first` takes the first. `stereo` adds a first axis of
+    left and right.
+    """
     peak: Positive | None = None
     """Scale the waveform so that its largest magnitude is this. Silence stays as it is."""
     seconds: Positive | None = None
-    """Cut the waveform, or pad it with silence, to this length."""
+    """Cut the waveform, or pad it with silence, to this length. That comes before `peak`."""
 
     @property
     def channel_shape(self) -> tuple[int, ...]:
@@ -40,39 +43,80 @@ class AudioInput(Settings):
 
 
 class Waveform(AudioInput):
+    """The audio's samples themselves, as float32.
+
+    Example:
+        ```python
+        from raypipe import ClipSpec
+        from raypipe.config import Waveform
+
+        spec = ClipSpec(audio=Waveform(sample_rate_hz=44100, channels="stereo"))
+        ```
+    """
+
     kind: Literal["waveform"] = "waveform"
+    """In a job file, `waveform` selects these settings."""
 
 
 class _Features(AudioInput):
     frames: PositiveCount | None = None
     """Cut the features, or pad them with 0 before normalising, to this length."""
     mean: float = 0.0
+    """This is subtracted from the features."""
     std: Positive = 1.0
+    """The features are then divided by this."""
 
 
 class KaldiFbank(_Features):
-    """Kaldi's `compute-fbank-feats`, without dither, which would make samples unrepeatable."""
+    """Kaldi's `compute-fbank-feats`, without dither, which would make samples unrepeatable.
+
+    Example:
+        ```python
+        from raypipe import ClipSpec
+        from raypipe.config import KaldiFbank
+
+        spec = ClipSpec(audio=KaldiFbank(mel_bins=64, frames=1024, mean=-4.3, std=4.6))
+        ```
+    """
 
     kind: Literal["fbank"] = "fbank"
+    """In a job file, `fbank` selects these settings."""
     mel_bins: Annotated[int, Field(ge=4, le=4096)] = 128
+    """The number of mel filters."""
     window: Literal["povey", "hanning", "hamming", "blackman", "rectangular"] = "povey"
+    """The window function: `povey`, `hanning`, `hamming`, `blackman` or `rectangular`."""
     blackman_coeff: float = 0.42
+    """The constant of the Blackman window."""
     frame_length_ms: Annotated[Positive, Field(le=10_000)] = 25.0
+    """The length of each audio frame."""
     frame_shift_ms: Annotated[Positive, Field(le=10_000)] = 10.0
+    """The step from one audio frame to the next."""
     low_hz: NonNegative = 20.0
+    """Where the lowest filter starts."""
     high_hz: float = 0.0
-    """Zero or less counts down from the Nyquist frequency."""
+    """Where the highest filter ends. Zero or less counts down from the Nyquist frequency."""
     preemphasis: Annotated[float, Field(ge=0, le=1)] = 0.97
+    """The coefficient of the pre-emphasis filter."""
     remove_dc_offset: bool = True
+    """Subtract each frame's mean from its samples."""
     round_to_power_of_two: bool = True
+    """Pad each frame with zeros to a power of two for the FFT."""
     snip_edges: bool = True
+    """Give only the frames that fit wholly in the waveform. Otherwise its ends are reflected."""
     use_power: bool = True
+    """Use the power spectrum, and not the magnitude."""
     use_log: bool = True
+    """Take the natural logarithm of the filters' outputs."""
     use_energy: bool = False
+    """Add a row with each frame's log energy."""
     raw_energy: bool = True
+    """Measure that energy before pre-emphasis and windowing."""
     energy_floor: NonNegative = 1.0
+    """The least energy, before its logarithm is taken."""
     htk_compat: bool = False
+    """Put the energy last, as HTK does, and not first."""
     subtract_mean: bool = False
+    """Subtract each bin's mean over the clip."""
     waveform_scale: Positive = 1.0
     """Multiplies the samples, which run from -1 to 1. Kaldi itself works at 32768."""
 
@@ -93,26 +137,51 @@ class KaldiFbank(_Features):
 
 
 class MelSpectrogram(_Features):
-    """A mel spectrogram as torchaudio and librosa define it."""
+    """A mel spectrogram as torchaudio and librosa define it.
+
+    Example:
+        ```python
+        from raypipe import ClipSpec
+        from raypipe.config import MelSpectrogram
+
+        spec = ClipSpec(audio=MelSpectrogram(mel_bins=64, fft_samples=1024, log="db"))
+        ```
+    """
 
     kind: Literal["mel"] = "mel"
+    """In a job file, `mel` selects these settings."""
     mel_bins: Annotated[PositiveCount, Field(le=4096)] = 80
+    """The number of mel filters."""
     fft_samples: Annotated[int, Field(ge=2, le=1 << 17)] = 400
+    """The size of the FFT."""
     window_samples: PositiveCount | None = None
+    """The length of the window. The default is `fft_samples`."""
     hop_samples: PositiveCount = 160
+    """The step from one audio frame to the next."""
     window: Literal["hann", "hamming", "blackman", "rectangular"] = "hann"
+    """The window function: `hann`, `hamming`, `blackman` or `rectangular`."""
     center: bool = True
+    """Pad the waveform, so that each frame is centred on its time."""
     pad_mode: Literal["reflect", "constant"] = "reflect"
+    """What that padding holds: `reflect`, or `constant` for zeros."""
     power: Positive = 2.0
+    """The exponent of the spectrum: 2 for power, or 1 for magnitude."""
     low_hz: NonNegative = 0.0
+    """Where the lowest filter starts."""
     high_hz: Positive | None = None
+    """Where the highest filter ends. The default is the Nyquist frequency."""
     mel_scale: Literal["htk", "slaney"] = "htk"
+    """The formula of the mel scale: `htk` or `slaney`."""
     mel_norm: Literal["slaney"] | None = None
+    """`slaney` divides each filter by its width, as librosa does."""
     log: Literal["ln", "log10", "db"] | None = "ln"
+    """The logarithm to take: `ln`, `log10`, `db`, or null for none."""
     log_offset: NonNegative = 0.0
+    """This is added before the logarithm."""
     log_floor: Positive = 1e-10
+    """The sum is raised to at least this before the logarithm."""
     dynamic_range: Positive | None = None
-    """Raise values to at least the clip's maximum minus this, after the logarithm."""
+    """After the logarithm, raise the values to at least the clip's maximum minus this."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -129,11 +198,25 @@ def _check_band(low_hz: float, high_hz: float, nyquist_hz: float) -> None:
 
 
 class Preset(Settings):
-    """A preset that starts from other channels than it usually does, or at another level."""
+    """A preset that starts from other channels than it usually does, or at another level.
+
+    Example:
+        ```python
+        from raypipe import ClipSpec
+        from raypipe.config import Preset
+
+        spec = ClipSpec(audio=Preset(kind="ast", channels="first"))
+        ```
+    """
 
     kind: PresetName
+    """The preset: `ast`, `cavmae`, `beats`, `imagebind`, `whisper`, `vggish`, `vggsound` or
+    `waveform`.
+    """
     channels: Channels | None = None
+    """`mix`, `first` or `stereo`, in place of the preset's own choice."""
     peak: Positive | None = None
+    """Scale the waveform so that its largest magnitude is this."""
 
 
 AudioSetting = PresetName | Waveform | KaldiFbank | MelSpectrogram | Preset | None

@@ -36,10 +36,12 @@ def _pair(value: Any) -> Any:
 
 
 class RandomResizedCrop(Settings):
-    """As torchvision's: a share of the frame's area, and a width over height."""
+    """A crop of random area and aspect, as torchvision's `RandomResizedCrop` draws it."""
 
     scale: tuple[PositiveShare, PositiveShare] = (0.08, 1.0)
+    """The lowest and the highest share of the frame's area."""
     ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
+    """The lowest and the highest width over height."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -49,8 +51,12 @@ class RandomResizedCrop(Settings):
 
 
 class RandomCrop(Settings):
+    """A crop of `size` at a random place."""
+
     short_side: Annotated[tuple[PositiveCount, PositiveCount] | None, BeforeValidator(_pair)] = None
-    """Crop as if the short side had been scaled to this, or to a draw from [lowest, highest]."""
+    """Crop as if the short side had been scaled to this, or to a draw from `[lowest, highest]`. By
+    default the frame just covers `size`.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -62,28 +68,38 @@ class RandomCrop(Settings):
 
 
 class ColorJitter(Settings):
-    """As torchvision's, applied to `probability` of the clips."""
+    """Random changes of colour, as in torchvision's `ColorJitter`."""
 
     brightness: Annotated[float, Field(ge=0)] = 0.4
+    """The brightness is multiplied by a draw from 1 minus this to 1 plus this."""
     contrast: Annotated[float, Field(ge=0)] = 0.4
+    """The contrast is multiplied by a draw from 1 minus this to 1 plus this."""
     saturation: Annotated[float, Field(ge=0)] = 0.4
+    """The saturation is multiplied by a draw from 1 minus this to 1 plus this."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """The hue turns either way by up to this share of the colour circle, at most 0.5."""
     probability: Share = 1.0
+    """The share of the clips whose colours are changed."""
 
 
 class Normalize(Settings):
-    """(pixels / 255 - mean) / std. The defaults are ImageNet's."""
+    """Turns uint8 frames into `(pixels / 255 - mean) / std`. The defaults are ImageNet's."""
 
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    """The means of red, green and blue."""
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+    """The standard deviations of red, green and blue."""
     dtype: Literal["float32", "float16"] = "float32"
+    """The result's type: `float32` or `float16`."""
 
 
 class Masks(Settings):
-    """SpecAugment: `count` bands, each up to `width` frames or bins, are set to 0."""
+    """Random bands of the audio features that are set to 0, as in SpecAugment."""
 
     width: PositiveCount
+    """The most frames or bins in one band."""
     count: Annotated[Count, Field(le=10_000)] = 1
+    """The number of bands."""
 
 
 def _width(value: Any) -> Any:
@@ -91,19 +107,44 @@ def _width(value: Any) -> Any:
 
 
 class Augment(Settings):
-    """One draw serves all the frames of a clip. See docs/training.md."""
+    """Augmentation, and the form in which frames reach the model. This is a clip's `augment`.
+
+    One draw serves all the frames of a clip. `true` in place of a section takes its defaults.
+
+    Raises:
+        ConfigError: A setting is unknown, has a bad value, or contradicts another.
+
+    Example:
+        ```python
+        from raypipe import Augment, ClipSpec
+
+        augment = Augment(random_resized_crop={"scale": (0.3, 1)}, flip=0.5, normalize=True)
+        spec = ClipSpec(augment=augment)
+        ```
+    """
 
     random_resized_crop: Annotated[RandomResizedCrop | None, BeforeValidator(_switch)] = None
+    """Crop a region of random area and aspect. See docs/settings.md#randomresizedcrop."""
     random_crop: Annotated[RandomCrop | None, BeforeValidator(_switch)] = None
+    """Crop `size` at a random place. See docs/settings.md#randomcrop."""
     flip: Annotated[Share, BeforeValidator(_even_odds)] = 0.0
-    """The probability of mirroring left to right."""
+    """The probability of mirroring a clip from left to right."""
     color_jitter: Annotated[ColorJitter | None, BeforeValidator(_switch)] = None
+    """Change the colours at random. See docs/settings.md#colorjitter."""
     normalize: Annotated[Normalize | None, BeforeValidator(_switch)] = None
+    """Give floats in place of uint8. See docs/settings.md#normalize."""
     layout: Literal["TCHW", "CTHW", "THWC"] = "TCHW"
+    """The order of the axes of `video`: `TCHW`, `CTHW` or `THWC`."""
     time_mask: Annotated[Masks | None, BeforeValidator(_width)] = None
+    """Mask bands of the audio's time axis. A number is their width. See docs/settings.md#masks."""
     frequency_mask: Annotated[Masks | None, BeforeValidator(_width)] = None
+    """Mask bands of the audio's frequency axis. A number is their width. See
+    docs/settings.md#masks.
+    """
     mask_before_normalize: bool = False
-    """Mask to the value that 0 has after the features' normalising, as AST and CAV-MAE do."""
+    """Set the masked values to 0 before the audio features are normalised, as AST and CAV-MAE do,
+    and not after.
+    """
 
     @property
     def crops(self) -> bool:

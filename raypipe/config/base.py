@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from raypipe.errors import ConfigError, printable
+
 DecoderChoice = Literal["auto", "nvdec", "cpu"]
 Fit = Literal["crop", "stretch"]
 Interpolation = Literal["bilinear", "bicubic"]
@@ -27,8 +29,29 @@ def means_none(value: Any) -> bool:
     return str(value).strip().lower() in ("none", "false", "no", "off")
 
 
+class SettingError(ValidationError, ConfigError):  # type: ignore[misc]
+    """A bad setting, told in one line. Programs catch it as either of its two bases."""
+
+    def __str__(self) -> str:
+        return printable(one_line(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def __init__(self, /, **data: Any) -> None:
+        try:
+            super().__init__(**data)
+        except ValidationError as error:
+            problems: list[Any] = error.errors()
+            raise SettingError.from_exception_data(error.title, problems) from None
+
+    # Without this mark, pydantic would build nested settings through __init__ too, and so would
+    # run their validators twice.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @model_validator(mode="before")
     @classmethod

@@ -35,29 +35,65 @@ _CROP_SETTINGS = {"random_resized_crop", "random_crop", "flip"}
 
 
 class ClipSpec(View):
-    """Which frames to take, at what size, and which audio features. See docs/settings.md."""
+    """What one sample holds: which frames, at what size, and which audio features.
+
+    In a job file, this is `clip`.
+
+    Raises:
+        ConfigError: A setting is unknown, has a bad value, or contradicts another.
+
+    Example:
+        ```python
+        from raypipe import ClipLoader, ClipSpec
+
+        spec = ClipSpec(sampler="window", frames=8, stride=4, size=224, audio="whisper")
+        sample = ClipLoader(spec)("match.mp4")
+        assert sample["video"].shape == (8, 3, 224, 224)
+        ```
+    """
 
     views: dict[str, NamedView] | None = None
-    """Several arrays of frames from one decode. Each starts from this spec's own settings."""
+    """Several arrays of frames from one decode, by name. Each view starts from this spec's own
+    settings. See docs/shapes.md#views.
+    """
     audio: Annotated[AudioSetting, BeforeValidator(parse_audio)] = "ast"
+    """The audio features: a preset (`ast`, `cavmae`, `beats`, `imagebind`, `whisper`, `vggish`,
+    `vggsound` or `waveform`), your own settings, or `none`. See docs/audio.md.
+    """
     audio_view: str | None = None
     """The view whose windows the audio covers. The default is the first."""
     metadata: bool = False
-    """Add the source's rate, length and size, and how much of the audio is real sound."""
+    """Add the source's rate, length and size, and how much of the audio is not padding. See
+    docs/shapes.md#metadata.
+    """
     seed: Count = 0
+    """Random draws depend only on this seed, the epoch and the row's key."""
     span_unit: Literal["seconds", "frames"] = "seconds"
-    """The unit of a row's `start` and `end`."""
+    """The unit of a row's `start` and `end`: `seconds` or `frames`."""
     video_stream: Count | None = None
-    """0 is the first video stream, cover art aside. The default is FFmpeg's choice."""
+    """Which video stream to read, counting from 0 and without cover art. The default is FFmpeg's
+    choice. `raypipe probe` lists the streams.
+    """
     audio_stream: Count | None = None
-    """0 is the first audio stream. The default is the one that the ffmpeg command takes."""
+    """Which audio stream to read, counting from 0. The default is the one that the ffmpeg command
+    takes.
+    """
     keep_truncated: bool = False
+    """Keep what can be decoded of a truncated file, and set the sample's `truncated`. Otherwise
+    such a file fails.
+    """
     count_frames: bool = False
-    """Read the whole file even for a short span, so that frame numbers are always counted."""
+    """Read the whole file even for a short span, so that frame numbers are counted and never
+    estimated. See docs/long-videos.md#spans.
+    """
     fast: bool = False
-    """Allow inexact short cuts in decoding."""
+    """Decode faster on the CPU, at the price of inexact pixels. See
+    docs/sampling.md#trading-exactness-for-speed.
+    """
     transform: Plugin | None = None
-    """Takes and gives the whole sample."""
+    """Your own function, class or `module:name`. It takes the whole sample, and returns a sample,
+    or None to drop it. See docs/training.md#your-own-code.
+    """
 
     @property
     def all_views(self) -> Mapping[str, View]:

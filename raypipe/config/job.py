@@ -81,26 +81,49 @@ Location = Annotated[str, Field(min_length=1), BeforeValidator(_location)]
 
 
 class ManifestOptions(Settings):
-    """How to read a manifest where its contents do not say. See docs/manifests.md."""
+    """How to read a manifest, where its contents do not say. In a job file, this is `read`.
+
+    Raises:
+        ConfigError: A setting is unknown or has a bad value.
+
+    Example:
+        ```python
+        from raypipe import ManifestOptions, read_manifest
+
+        options = ManifestOptions(classes=["cat", "dog"])
+        rows = read_manifest("videos/list.csv", options=options)
+        ```
+    """
 
     layout: Layout = "auto"
+    """The kind of text file. `auto` tells it from the contents. `table` is CSV or TSV, `list` has
+    `path label` lines, `multilabel` has several labels on a line, and `dali` has `path label start
+    end`.
+    """
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """The character between a table's fields. By default it is found from the contents."""
     names: tuple[str, ...] | None = None
     """The names of the columns, for a file with no header."""
     columns: dict[Role, str | None] = Field(default_factory=dict)
-    """Which column plays each role. None leaves the role empty. Times are in seconds, or _ms."""
+    """Which column plays which role, as in `{path: clip, start_ms: from, label: null}`. Null leaves
+    a role empty. See docs/manifests.md#columns.
+    """
     pattern: str | None = None
-    """Builds a file's name from the row, as in "{label}/{youtube_id}_{start:06d}.mp4"."""
+    """Builds each file's name from the row's columns, as in `{label}/{id}_{start:06d}.mp4`."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
-    """The file's encoding, such as "cp1251", if it is not Unicode or Windows-1252."""
+    """The file's encoding, such as `cp1251`, if it is neither Unicode nor Windows-1252."""
     label_from_folder: bool = False
     """Take each video's `label` from the name of the folder that it is in."""
     classes: Annotated[str | tuple[str, ...] | None, BeforeValidator(_classes)] = None
-    """Turns each `label` into its place in this list, or in this file of one name a line."""
+    """A list of class names, or a file with one on each line. Each `label` becomes its position in
+    the list. See docs/training.md#class-numbers.
+    """
     prefer: Annotated[str, Field(min_length=1)] | None = None
     """If a row matches several members of archives, take the one with this text in its path."""
     index_dir: Location | None = None
-    """Where the indexes of archives are kept. The default is a job's output, or else ~/.cache."""
+    """Where the indexes of archives are kept. The default is a job's output, or else `~/.cache`.
+    See docs/archives.md#the-index.
+    """
 
     @model_validator(mode="after")
     def _refuse_two_columns_for_one_edge(self) -> Self:
@@ -112,48 +135,95 @@ class ManifestOptions(Settings):
 
 
 class Job(Settings):
-    """Everything that `run`, `pack` and `stream` need. See docs/settings.md."""
+    """Which videos to read, what to take from each, and where to run and to write.
+
+    `run`, `pack`, `stream` and `read_clips` take a job. A job file holds the same settings as YAML.
+
+    Raises:
+        ConfigError: A setting is unknown, has a bad value, or contradicts another.
+
+    Example:
+        ```python
+        from raypipe import ClipSpec, Job
+
+        job = Job(manifest="videos", output="small", clip=ClipSpec(frames=8, audio=None))
+        from_recipe = Job.from_yaml("vggsound", manifest="videos", format="webdataset")
+        ```
+    """
 
     manifest: Annotated[Any, BeforeValidator(_manifest)]
-    """A path, a URL or a glob. In Python, also a list of paths or rows, or a table."""
+    """The videos: a list file, a folder, a glob, an archive or a pack, local or remote. In Python,
+    also a list of paths or rows, or a table. See docs/manifests.md.
+    """
     output: Location | None = None
-    """Only `run` and `pack` need one."""
+    """The folder for the results: local, `s3://` or `gs://`. Only `run` and `pack` need one."""
     root: Location | None = None
+    """The folder or the archives in which the manifest's relative paths start. The default is the
+    manifest's own folder. See docs/archives.md.
+    """
     read: Annotated[ManifestOptions, BeforeValidator(empty_is_default)] = ManifestOptions()
+    """How to read the manifest. See docs/settings.md#manifestoptions."""
     clip: Annotated[ClipSpec, BeforeValidator(empty_is_default)] = ClipSpec()
+    """What a sample holds. See docs/settings.md#clipspec."""
     pack: Annotated[PackSpec, BeforeValidator(empty_is_default)] = PackSpec()
-    """Only `pack` uses these."""
+    """What `pack` stores of each video. See docs/settings.md#packspec."""
     split_seconds: Annotated[Literal["auto"] | float | None, BeforeValidator(_split)] = "auto"
-    """Cut each video into chunks of this length, each a sample. See docs/long-videos.md."""
+    """Cut each video into chunks of this many seconds, each of which is a sample. `auto` cuts only
+    long videos that are sampled at a rate, and `none` never cuts. See docs/long-videos.md#chunks.
+    """
     format: ShardFormat = "parquet"
+    """The format of the shards: `parquet`, or `webdataset` for tar files."""
     frame_format: Literal["raw", "jpeg"] = "raw"
+    """`raw` stores the exact frames. `jpeg` is lossy, and far smaller."""
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 90
+    """The quality of JPEG frames, from 1 to 100."""
     audio_dtype: Literal["float32", "float16"] = "float32"
+    """The type in which shards store the audio: `float32` or `float16`."""
     shard_size: PositiveCount | None = None
-    """Manifest rows per shard. The default follows from the manifest's length alone."""
+    """The manifest rows in each shard. One actor writes a whole shard. The default is the number of
+    rows over 64, from 1 to 256.
+    """
     max_failed: Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)] = 0.25
+    """The share of the rows that may fail before `FailureBudgetError` is raised."""
     overwrite: bool = False
+    """Remove the job that the output folder holds, and start afresh."""
     retry_failed: bool = False
+    """Try the rows that failed in an earlier run again."""
     timeout_seconds: Positive = 60.0
-    """How long a clip may go without reading or decoding one more packet."""
+    """How long a clip may go without reading or decoding one more packet. See
+    docs/jobs.md#crashes-and-hangs.
+    """
     decoder: DecoderChoice = "auto"
+    """`auto` takes NVDEC if there is one, and else the CPU. `nvdec` fails without one, and `cpu`
+    never uses one.
+    """
     engines_per_gpu: Annotated[int, Field(ge=1, le=64)] | None = None
-    """Actors on each GPU. The default is the number of NVDEC engines that the driver reports."""
+    """The actors on each GPU. The default is the number of NVDEC engines that the driver reports.
+    """
     decoders_per_actor: Annotated[int, Field(ge=1, le=64)] = 1
-    """NVDEC decoders that run as threads in one process, and share its CUDA context."""
+    """The NVDEC decoders in each actor. They run as threads, and share one CUDA context. See
+    docs/nvdec.md.
+    """
     hybrid: bool = False
-    """Also decode on the cores that the NVDEC engines leave free."""
+    """Also decode on the cores that the NVDEC engines leave free. See docs/clusters.md#the-pool."""
     device: Literal["cpu", "cuda"] = "cpu"
-    """Where an actor puts a sample for the user's transforms and flow model."""
+    """Where an NVDEC actor runs your transforms and flow model: `cpu` or `cuda`."""
     max_actors: PositiveCount | None = None
+    """The most actors that a job may use. By default it uses the whole cluster."""
     address: str | None = None
-    """A Ray cluster to join. The default is the one this job was submitted to, if any."""
+    """A Ray cluster to join. The default is `RAY_ADDRESS`, which `ray job submit` sets. Without
+    either, raypipe starts a Ray of its own.
+    """
     progress: bool = True
+    """Show the progress bar and the lines before it."""
     ray_logs: bool = False
+    """Show Ray's own log."""
     array_format: Literal["npy", "arrow"] = "npy"
-    """How Parquet holds arrays: as `.npy` bytes, or as typed lists that SQL can use."""
+    """How Parquet holds arrays: `npy` as the bytes of `.npy` files, or `arrow` as typed lists that
+    SQL can use. See docs/output.md#typed-columns.
+    """
     append: bool = False
-    """Add the rows whose keys the output lacks, as new shards."""
+    """Add the rows whose keys the output lacks, as new shards. See docs/output.md#appending."""
 
     @property
     def manifest_name(self) -> str:
@@ -184,12 +254,34 @@ class Job(Settings):
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Read a job file. Keywords replace its settings. Raises `ConfigError`."""
+        """Read a job file, or one of the recipes that come with raypipe.
+
+        Args:
+            path: A YAML file, or a name that `raypipe recipes` lists, such as "vggsound".
+            **overrides: Settings that replace the file's. A section, such as `clip`, is replaced
+                as a whole.
+
+        Returns:
+            The job.
+
+        Raises:
+            ConfigError: The file cannot be read, or a setting is bad.
+        """
         return cls.from_settings({**read_yaml(path), **overrides})
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
-        """As `Job(**settings)`, but a bad setting raises a one-line `ConfigError`."""
+        """Build a job from a mapping, such as a parsed configuration file.
+
+        Args:
+            settings: The job's settings by name.
+
+        Returns:
+            The job.
+
+        Raises:
+            ConfigError: A setting is bad.
+        """
         try:
             return cls.model_validate(dict(settings))
         except ValidationError as error:

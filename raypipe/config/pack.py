@@ -25,18 +25,33 @@ def _optional(value: Any) -> Any:
 
 
 class PackSpec(Settings):
-    """What a pack holds of each video. See docs/packs.md."""
+    """What a pack holds of each video. In a job file, this is `pack`. See docs/packs.md.
+
+    Raises:
+        ConfigError: A setting is unknown or has a bad value.
+
+    Example:
+        ```python
+        from raypipe import Job, PackSpec
+
+        job = Job(manifest="videos", output="pack", pack=PackSpec(short_side=320, audio=16000))
+        ```
+    """
 
     short_side: Annotated[PositiveCount, Field(ge=16, le=MAX_SIDE_PIXELS)] = 256
-    """Larger videos are scaled down to this many pixels. Smaller ones stay as they are."""
+    """Larger videos are scaled down until their short side has this many pixels. None is scaled up.
+    """
     crf: Annotated[Positive, Field(ge=1, le=51)] = 22.0
-    """x264's quality. A lower number gives better frames and a larger pack."""
+    """x264's quality, from 1 to 51. One less gives about 0.7 dB more, and 10% more bytes."""
     key_frame_interval: Annotated[PositiveCount, Field(le=1000)] = 24
-    """The frames from one key frame to the next."""
+    """The number of frames from one key frame to the next."""
     max_fps: Annotated[Annotated[Positive, Field(le=1e6)] | None, BeforeValidator(_optional)] = None
-    """Faster videos keep only the frames that are on screen at this rate."""
+    """Faster videos keep only the frames that are on screen at this rate. By default all are kept.
+    """
     audio: Annotated[Literal["copy"] | int | None, BeforeValidator(_audio)] = "copy"
-    """The sound as it is with "copy", or as mono FLAC at this sample rate in Hz."""
+    """`copy` keeps the audio as it is, a sample rate such as `16000` stores it as mono FLAC, and
+    `none` leaves it out.
+    """
 
 
 def clip_settings_of_pack(clip: ClipSpec) -> dict[str, Any]:

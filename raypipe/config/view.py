@@ -77,52 +77,92 @@ def _one_or_three(crops: int) -> int:
 
 
 class View(Settings):
-    """The settings for one array of frames. A `ClipSpec` has them all, and may name several views.
-
-    docs/settings.md describes each setting.
-    """
+    """The settings for one array of frames. A `ClipSpec` has them all, and may name more views."""
 
     sampler: SamplerName | Callable[..., Any] = "uniform"
-    """A name, or a function from (timeline, generator) to frame numbers, or "module:function"."""
+    """How the frames are chosen: `uniform`, `fps`, `linspace`, `segments`, `window`,
+    `random_frame`, `times`, `indices`, or your own function. If only `fps` is set, the default is
+    `fps`. See docs/sampling.md.
+    """
     frames: Count | None = 16
-    """0 for audio only. With `fps`, `times`, `indices` or a function: as many as there are."""
+    """The frames in a clip. 0 reads only the audio, and so also takes files with no video. If a
+    rate, a column or your own function chooses the frames, the default is all that it gives.
+    """
     fps: Annotated[Positive, Field(ge=1e-9, le=1e9)] | None = None
+    """The rate of the `fps` and `linspace` samplers, or of a window, in frames a second."""
     min_frames: FrameCount | None = None
+    """If `fps` would give fewer frames, this many are spread over the whole clip."""
     max_frames: FrameCount | None = None
-    """If `fps` would give more, this many are spread over the whole clip."""
+    """If `fps` would give more frames, this many are spread over the whole clip."""
     frame_count: str | None = None
-    """A rule such as "even" or "4k+1", to which the number of frames is rounded down."""
+    """A rule, such as `even` or `4k+1`, to which the number of frames is rounded down. See
+    docs/shapes.md#lengths.
+    """
     stride: PositiveCount | None = None
+    """The step between a window's frames. With neither this nor `fps`, the step is 1."""
     position: Literal["random", "center"] = "random"
+    """Where `segments`, `window` and `random_frame` take their frames: `random` or `center`."""
     windows: PositiveCount = 1
+    """The windows from each video. More than one adds a first axis to every array."""
     align_to_stride: bool = False
     """Start windows only at multiples of the stride, as VideoMAE's evaluation does."""
     pad: Literal["repeat", "loop", "black", "error"] = "repeat"
+    """What fills a clip that has too few frames: `repeat`, `loop`, `black` or `error`. See
+    docs/sampling.md#short-clips.
+    """
     tolerance_seconds: Annotated[float, Field(ge=0)] = 0.0
-    """How far a sample may move to reach a frame that is cheaper to decode."""
+    """How far a sample may move to reach frames that are cheaper to decode. See
+    docs/sampling.md#trading-exactness-for-speed.
+    """
     size: Annotated[Size, BeforeValidator(parse_size)] = 224
+    """The frames' size in pixels: `N` for a square, `HxW`, or `native` (None in Python). With
+    `buckets` or a limit on the pixels, the default is native. See docs/shapes.md#sizes.
+    """
     fit: Fit = "crop"
+    """`crop` scales a frame to cover `size`, and crops its centre. `stretch` distorts it instead.
+    """
     short_side: Side | None = None
-    """Scale the short side to this. If there is a `size`, that is then cropped from the result."""
+    """Scale the short side to this many pixels. If there is a `size`, that is then cropped from the
+    result.
+    """
     min_pixels: Pixels | None = None
+    """Scale a frame with fewer pixels up to at least this many, and keep its aspect."""
     max_pixels: Pixels | None = None
     """Scale a frame with more pixels down to at most this many, and keep its aspect."""
     size_multiple: Side | None = None
-    """Round both sides to multiples of this."""
+    """Round both sides to multiples of this, as Qwen-VL does."""
     buckets: Annotated[tuple[tuple[int, int], ...] | None, BeforeValidator(_parse_buckets)] = None
-    """Sizes, as (height, width). Each video gets the one that is nearest to its own aspect."""
+    """A list of sizes, as (height, width). Each video gets the one that is nearest to its own
+    aspect.
+    """
     interpolation: Interpolation = "bilinear"
+    """`bilinear` or `bicubic`, both with antialiasing."""
     crops: Annotated[PositiveCount, AfterValidator(_one_or_three)] = 1
-    """3 takes each window from the start, the centre and the end of the long side."""
+    """1 crops the centre. 3 takes each window from the start, the centre and the end of the long
+    side. See docs/shapes.md#three-crops.
+    """
     crop_rounding: Literal["even", "down"] = "even"
-    """How a centre crop's offset of half a pixel is rounded: as in torchvision, or transformers."""
+    """How a centre crop that falls on half a pixel is rounded: `even` as in torchvision, or `down`
+    as in transformers.
+    """
     augment: Annotated[Augment, BeforeValidator(empty_is_default)] = Augment()
+    """Random crops, flips, colour, normalising and audio masks. See docs/settings.md#augment."""
     video_transform: Plugin | None = None
-    """Takes and gives a clip's `video`."""
+    """Your own function, class or `module:name`. It takes and returns one clip's frames, as uint8
+    `T,3,H,W`. See docs/training.md#your-own-code.
+    """
     motion_vectors: bool = False
+    """Add the codec's motion vectors. Such clips are always decoded on the CPU. See docs/motion.md.
+    """
     motion_block_pixels: PositiveCount = 16
+    """The side of the square of output pixels that one motion vector stands for."""
     flow: Literal["dis"] | Callable[..., Any] | None = None
+    """Add optical flow: `dis` for OpenCV's DIS, or your own model. See docs/motion.md#optical-flow.
+    """
     flow_to: Literal["next_sample", "next_frame"] = "next_sample"
+    """The flow leads from each frame to the next sampled one with `next_sample`, or to the source's
+    next with `next_frame`.
+    """
 
     @property
     def clips(self) -> int:
@@ -287,11 +327,11 @@ class NamedView(View):
     """One of a `ClipSpec`'s `views`. Its random draws are its own, unless it shares another's."""
 
     same_frames_as: str | None = None
-    """An earlier view, whose frames this one shows too."""
+    """The name of an earlier view, whose frames this one shows too."""
     every_nth_frame: PositiveCount = 1
     """Keep only every nth of those frames, as SlowFast's slow pathway does."""
     same_crop_as: str | None = None
-    """An earlier view, whose random crop and flip this one has too."""
+    """The name of an earlier view, whose random crop and flip this one has too."""
 
     @model_validator(mode="after")
     def _check_view(self) -> Self:

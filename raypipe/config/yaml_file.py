@@ -3,12 +3,12 @@
 import os
 from collections.abc import Hashable
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from raypipe import limits
+from raypipe.config.recipes import find_job_file
 from raypipe.errors import ConfigError
 from raypipe.storage.text import decode_text
 
@@ -86,9 +86,10 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return the settings in a job file, not yet checked."""
+    """Return the settings in a job file or a recipe, not yet checked."""
+    job_file = find_job_file(os.fspath(path))
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with job_file.open("rb") as file:
             data = file.read(limits.MAX_JOB_FILE_BYTES + 1)
         if len(data) > limits.MAX_JOB_FILE_BYTES:
             raise ValueError(_TOO_LARGE)
