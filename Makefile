@@ -6,7 +6,7 @@ GPU_PYTHON ?= python3
 GPU_PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench gpu-wheels gpu-check
+.PHONY: demo test test-all lint docs site bench gpu-wheels gpu-check
 
 demo: .venv/.has-run
 	$(BIN)/raypipe demo
@@ -21,6 +21,16 @@ lint: .venv/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.has-dev
+	$(BIN)/python -m tools.reference
+	$(MAKE) site
+
+# This fails on a broken link.
+site: .venv/.has-dev
+	rm -rf build/manual && mkdir -p build/manual
+	cp -R README.md docs jobs cluster build/manual
+	$(BIN)/mkdocs build
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks $(VIDEOS)

@@ -1,6 +1,6 @@
 """Measures raypipe against its peers, and prints Markdown tables.
 
-    python -m benchmarks [FOLDER] [--parts NAME ...]
+    python -m benchmarks [FOLDER] [--parts NAME ...] [--chart FILE]
 
 FOLDER is any manifest of videos with sound. Without one, clips are generated. Linux only.
 """
@@ -24,6 +24,7 @@ PARTS = {
     "long": "an hour-long video: spans, memory and cores",
     "start": "from the command to the first clip, with 240,000 and 2.4 million rows",
     "memory": "a worker's memory over 5,000 clips, and the peaks for a large sample and a pack",
+    "kills": "one job on a simulated autoscaling cluster, whose nodes and processes are killed",
 }
 
 
@@ -37,11 +38,14 @@ def main() -> None:
     )
     parser.add_argument("folder", nargs="?")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), metavar="NAME")
+    parser.add_argument("--chart", metavar="FILE", help="draw the headline figures, as SVG or PNG")
     options = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # before they are imported
+    from benchmarks import chart
     from benchmarks.common import describe_machine, find_clips, has_torchcodec
 
     print(describe_machine())
+    headlines = []
     with tempfile.TemporaryDirectory() as generated:
         paths = find_clips(options.folder, Path(generated))
         if {"clips", "jobs", "ray_data", "packs", "shapes"} & set(
@@ -55,7 +59,9 @@ def main() -> None:
         for name in options.parts:
             print(f"\n## {name}: {PARTS[name]}\n", flush=True)
             with tempfile.TemporaryDirectory() as scratch:
-                import_module(f"benchmarks.{name}").report(paths, Path(scratch))
+                headlines += import_module(f"benchmarks.{name}").report(paths, Path(scratch)) or []
+    if options.chart:
+        chart.draw(headlines, options.chart)
 
 
 if __name__ == "__main__":

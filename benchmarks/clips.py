@@ -11,7 +11,7 @@ from statistics import geometric_mean
 import torch
 
 from benchmarks import peers
-from benchmarks.common import heading, paired_milliseconds, row
+from benchmarks.common import Headline, heading, paired_milliseconds, row
 from raypipe import ClipLoader, ClipSpec, DecodeError, VideoReader
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.plan import plan_runs
@@ -70,7 +70,8 @@ def race(path: str, samples: list[dict], own: Ways, only: str = "") -> tuple[dic
 
 def table(
     paths: list[str], measure: Callable[[str], tuple[dict[str, str], dict[str, float]]]
-) -> None:
+) -> dict[str, float]:
+    """Print a row for each clip, and return the geometric mean of each ratio."""
     ratios: list[dict[str, float]] = []
     for path in paths:
         try:
@@ -86,9 +87,11 @@ def table(
             *cells.values(),
             *(f"{each:.2f}" for each in found.values()),
         )
-    if ratios:
-        means = (geometric_mean(each[name] for each in ratios) for name in ratios[0])
-        row("Geometric mean", *[""] * len(cells), *(f"**{each:.2f}**" for each in means))
+    if not ratios:
+        return {}
+    means = {name: geometric_mean(each[name] for each in ratios) for name in ratios[0]}
+    row("Geometric mean", *[""] * len(cells), *(f"**{each:.2f}**" for each in means.values()))
+    return means
 
 
 def standard(path: str) -> tuple[dict[str, str], dict[str, float]]:
@@ -142,9 +145,10 @@ def extras(path: str) -> tuple[dict[str, str], dict[str, float]]:
     }
 
 
-def report(paths: list[str], scratch: Path) -> None:
+def report(paths: list[str], scratch: Path) -> list[Headline]:
     torch.set_num_threads(1)
     print("Milliseconds of CPU time, from paired runs. * marks other output.")
+    means = {}
     for title, measure in {
         "16 uniform frames at 224, and the AST filter bank": standard,
         "A window of 16 frames at stride 4, with no audio": window,
@@ -152,4 +156,8 @@ def report(paths: list[str], scratch: Path) -> None:
         "Several windows, and motion vectors": extras,
     }.items():
         print(f"\n{title}:")
-        table(paths, measure)
+        means[measure] = table(paths, measure)
+    peer = "the fastest of four other libraries"
+    return [
+        Headline("One clip: 16 frames and mel features", peer, means[standard]["Peer / raypipe"])
+    ]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from raypipe import read_manifest
 from raypipe.synthetic import write_clip
@@ -22,6 +22,15 @@ if TYPE_CHECKING:
 CORES = len(os.sched_getaffinity(0))
 _MIN_ROUNDS, _MIN_SECONDS = 5, 5
 _PACKAGES = ("av", "ray", "torch", "torchcodec", "decord2", "opencv-python-headless", "spdl")
+
+
+class Headline(NamedTuple):
+    """A figure for the README's chart. A part's `report` may return some."""
+
+    work: str
+    peer: str
+    times_as_fast: float
+    is_lossy: bool = False
 
 
 def describe_machine() -> str:

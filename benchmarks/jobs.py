@@ -13,12 +13,13 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.common import CORES, heading, job, row, timed
+from benchmarks.common import CORES, Headline, heading, job, row, timed
 from raypipe import Job, read_manifest
 
 CLIPS = 300
 _ROUNDS = 3
 _OURS, _BARE = "`raypipe run`", "Bare `ClipLoader` processes"
+_DATA_LOADER = "DataLoader, torchcodec, one tar"
 
 
 def with_torchcodec(path: str) -> dict[str, np.ndarray]:
@@ -109,7 +110,7 @@ def _one_round(manifest: Path, out: Path) -> tuple[dict[str, float], dict[str, f
             json.loads(next(line for line in contest(name)[1].splitlines() if line[:2] == "[["))
         )
 
-    seconds = {"DataLoader, torchcodec, one tar": contest("data_loader")[0]}
+    seconds = {_DATA_LOADER: contest("data_loader")[0]}
     shutil.rmtree(out)
     seconds = {_OURS: timed(*job(manifest, out, "--decoder=cpu"))[0], **seconds}
     finished = [
@@ -121,24 +122,29 @@ def _one_round(manifest: Path, out: Path) -> tuple[dict[str, float], dict[str, f
     return seconds, rates
 
 
-def medians(rounds: Sequence[dict[str, float]], base: str) -> None:
-    """Ratios are taken within a round, as a shared machine's speed drifts."""
+def medians(rounds: Sequence[dict[str, float]], base: str) -> dict[str, float]:
+    """Print and return the median ratios. Each is taken within a round, as speed drifts."""
+    found = {}
     for name in rounds[0]:
         ratios = [each[name] / each[base] for each in rounds]
         value = median(each[name] for each in rounds)
         spread = "" if name == base else f"{min(ratios):.2f} to {max(ratios):.2f}"
-        row(name, f"{value:.3g}", f"{median(ratios):.2f}", spread)
+        found[name] = median(ratios)
+        row(name, f"{value:.3g}", f"{found[name]:.2f}", spread)
+    return found
 
 
-def report(paths: list[str], scratch: Path) -> None:
+def report(paths: list[str], scratch: Path) -> list[Headline]:
     manifest = scratch / "m.jsonl"
     rows = ({"path": paths[at % len(paths)]} for at in range(CLIPS))
     manifest.write_text("".join(json.dumps(each) + "\n" for each in rows))
     rounds = [_one_round(manifest, scratch / "out") for _ in range(_ROUNDS)]
     heading(f"{CLIPS} clips", "Seconds, with start-up", "Over raypipe's", "Range")
-    medians([seconds for seconds, _ in rounds], _OURS)
+    ratios = medians([seconds for seconds, _ in rounds], _OURS)
     heading("Steady", "Clips/s", "Over the bare processes'", "Range")
     medians([rates for _, rates in rounds], _BARE)
+    work = f"A job of {CLIPS} clips, with its start-up"
+    return [Headline(work, "a DataLoader with torchcodec", ratios[_DATA_LOADER])]
 
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ import sys
 import tarfile
 import time
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import torch
 
 from benchmarks import peers
-from benchmarks.common import CORES, heading, paired_milliseconds, row, timed
-from benchmarks.jobs import TorchcodecClips, steady_rate
+from benchmarks.common import CORES, Headline, heading, paired_milliseconds, row, timed
+from benchmarks.jobs import TorchcodecClips, medians, steady_rate
 from raypipe import ClipLoader, ClipSpec, Job, VideoReader, read_manifest, stream
 
 MIN_SIDE = 360
@@ -77,8 +77,10 @@ def clip_psnr_db(source: str, packed: dict) -> float:
     return 10 * math.log10(255**2 / (exact.float() - lossy).square().mean())
 
 
-def report_samples(paths: list[str], pack: Path) -> dict[str, dict[str, float]]:
-    """Print each clip's times, and return raypipe's and torchcodec's sums by sampler."""
+def report_samples(
+    paths: list[str], pack: Path
+) -> tuple[list[Headline], dict[str, dict[str, float]]]:
+    """Print each clip's times. Return the mean leads, and the times' sums by sampler."""
     heading(
         *("Clip", "Sampler", "torchcodec, original", "raypipe, original", "torchcodec, pack"),
         *("raypipe, pack", "Over torchcodec on the original", "On the pack", "Worst draw, dB"),
@@ -100,13 +102,13 @@ def report_samples(paths: list[str], pack: Path) -> dict[str, dict[str, float]]:
                 name,
                 *(f"{e:.1f}" for e in [*cells, *ratios[-1], psnr_db]),
             )
-    row(
-        "Geometric mean",
-        *[""] * 5,
-        *(f"**{geometric_mean(e):.2f}**" for e in zip(*ratios, strict=True)),
-        "",
-    )
-    return sums
+    on_originals, on_pack = map(geometric_mean, zip(*ratios, strict=True))
+    row("Geometric mean", *[""] * 5, f"**{on_originals:.2f}**", f"**{on_pack:.2f}**", "")
+    headlines = [
+        Headline("Frames from a pack", "torchcodec on the originals", on_originals, is_lossy=True),
+        Headline("Frames from a pack", "torchcodec on the same packed files", on_pack),
+    ]
+    return headlines, sums
 
 
 def report_cost(paths: list[str], pack: Path, sums: dict[str, dict[str, float]]) -> None:
@@ -150,23 +152,22 @@ def streaming(manifest: str) -> list[tuple[float, int]]:
     return [(time.time(), int(batch["ok"].sum())) for batch in stream(job, 32).iterator()]
 
 
-def report_streams(originals: Path, packs: dict[str, Path]) -> None:
+def report_streams(originals: Path, packs: dict[str, Path]) -> Headline:
     def rate_of(contestant: str, manifest: Path) -> float:
         printed = timed("-m", "benchmarks.packs", contestant, manifest)[1]
         return steady_rate(json.loads(next(e for e in printed.splitlines() if e[:2] == "[[")))
 
-    rounds = []
+    rounds, peer = [], "DataLoader, torchcodec, originals"
     for _ in range(_ROUNDS):
-        rates = {"DataLoader, torchcodec, originals": rate_of("data_loader", originals)}
+        rates = {peer: rate_of("data_loader", originals)}
         rounds.append(rates | {name: rate_of("streaming", pack) for name, pack in packs.items()})
     heading("The standard clip job, steady", "Clips/s", "Over the DataLoader's", "Range")
-    for name in rounds[0]:
-        ratios = [each[name] / next(iter(each.values())) for each in rounds]
-        spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
-        row(name, f"{median(each[name] for each in rounds):.1f}", f"{median(ratios):.1f}", spread)
+    lead = medians(rounds, peer)[next(iter(packs))]
+    work = "Frames and mel features, streamed from a pack"
+    return Headline(work, "a DataLoader with torchcodec on the originals", lead, is_lossy=True)
 
 
-def report(paths: list[str], scratch: Path) -> None:
+def report(paths: list[str], scratch: Path) -> list[Headline]:
     torch.set_num_threads(1)
     readers = {path: VideoReader(path, "cpu") for path in paths}
     paths = [path for path, each in readers.items() if min(each.height, each.width) >= MIN_SIDE]
@@ -177,8 +178,9 @@ def report(paths: list[str], scratch: Path) -> None:
     for (name, pack), flags in zip(packs.items(), [(), ("--audio=16000",)], strict=True):
         status = make_pack(paths, pack, *flags)
         print(f"{name}: {status['size_bytes'] / status['source_bytes']:.2f} of the originals' size")
-    report_cost(paths, scratch / "pack", report_samples(paths, scratch / "pack"))
-    report_streams(scratch / "pack.txt", packs)
+    headlines, sums = report_samples(paths, scratch / "pack")
+    report_cost(paths, scratch / "pack", sums)
+    return [*headlines, report_streams(scratch / "pack.txt", packs)]
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.common import heading, megabytes, row, timed
+from benchmarks.common import Headline, heading, megabytes, row, timed
 from benchmarks.jobs import CLIPS, medians, steady_rate, with_torchcodec
 from raypipe import connect, read_clips, read_manifest
 from raypipe.synthetic import write_clip
@@ -68,7 +68,7 @@ def _result_of(*arguments: object) -> list:
     return json.loads(next(line for line in printed.splitlines() if line[:2] == "[["))
 
 
-def report_rates(paths: list[str], scratch: Path) -> None:
+def report_rates(paths: list[str], scratch: Path) -> Headline:
     manifest = scratch / "m.txt"
     manifest.write_text("".join(f"{paths[at % len(paths)]}\n" for at in range(CLIPS)))
     commands = {
@@ -82,7 +82,8 @@ def report_rates(paths: list[str], scratch: Path) -> None:
     ]
     for base in (_BARE, _PEER):
         heading("Steady", "Clips/s", f"Over {base}", "Range")
-        medians(rounds, base)
+        ratios = medians(rounds, base)
+    return Headline("read_clips in Ray Data", "Ray's map with torchcodec", ratios["`read_clips`"])
 
 
 def report_memory(scratch: Path) -> None:
@@ -95,9 +96,10 @@ def report_memory(scratch: Path) -> None:
     print(f"\nSpilled: {spilled_bytes:,} bytes")
 
 
-def report(paths: list[str], scratch: Path) -> None:
-    report_rates(paths, scratch)
+def report(paths: list[str], scratch: Path) -> list[Headline]:
+    headline = report_rates(paths, scratch)
     report_memory(scratch)
+    return [headline]
 
 
 if __name__ == "__main__":

@@ -18,18 +18,14 @@ from raypipe.sample import view_key
 RECIPES = ("videomae_eval", "vjepa2", "mmaudio", "qwen_vl", "generation")
 
 
-def recipe(name: str) -> ClipSpec:
-    return Job.from_yaml(Path(__file__).parents[1] / "jobs" / f"{name}.yaml").clip
-
-
 def ratio(first, second) -> float:
     times = paired_milliseconds({"first": first, "second": second})
     return times["first"] / times["second"]
 
 
 def costs(path: str) -> tuple[dict[str, str], dict[str, float]]:
-    three = recipe("videomae_eval").model_dump()
-    both = recipe("mmaudio").model_dump() | {"audio": None}
+    three = Job.from_yaml("videomae_eval").clip.model_dump()
+    both = Job.from_yaml("mmaudio").clip.model_dump() | {"audio": None}
     apart = [
         ours(path, **both | {"views": {name: view}, "audio_view": name})
         for name, view in both["views"].items()
@@ -103,7 +99,7 @@ def with_torchcodec(spec: ClipSpec, sample: dict, seek_mode: str, scales: bool) 
 
 def lead_over_torchcodec(name: str, path: str) -> float:
     """Its fastest way that gives the same frames counts."""
-    spec = recipe(name)
+    spec = Job.from_yaml(name).clip
     plain = {"metadata": True, "augment": {}}
     (sample,) = ours(path, **spec.model_dump() | plain)()
     ways = {"raypipe": functools.partial(ClipLoader(spec, "cpu"), path)}

@@ -1,4 +1,4 @@
-"""Trains a small audio-visual classifier with Ray Train, on batches streamed from the videos.
+"""Train a small audio-visual classifier with Ray Train, on batches streamed from the videos.
 
     python train_av.py                          # on generated clips
     python train_av.py TRAIN_MANIFEST TEST_MANIFEST [--root DIR] [--workers N] [--gpu]

@@ -7,16 +7,6 @@ import re
 import pytest
 
 import raypipe
-from raypipe.config import (
-    Augment,
-    ClipSpec,
-    Job,
-    KaldiFbank,
-    ManifestOptions,
-    MelSpectrogram,
-    PackSpec,
-)
-from raypipe.config.view import NamedView
 from tests.support.jobs import REPOSITORY, helper
 from tests.support.jobs import raypipe as command
 
@@ -104,30 +94,3 @@ def test_torch_is_loaded_before_the_first_clip_or_never(audio, loads_torch, awkw
 
 def test_every_public_name_resolves():
     assert all(getattr(raypipe, name).__name__ == name for name in raypipe.__all__)
-
-
-def test_every_setting_is_documented():
-    docs = "".join(path.read_text() for path in (REPOSITORY / "docs").glob("*.md"))
-    for model in (
-        Job,
-        ClipSpec,
-        ManifestOptions,
-        KaldiFbank,
-        MelSpectrogram,
-        PackSpec,
-        NamedView,
-        Augment,
-    ):
-        assert not [name for name in model.model_fields if not re.search(rf"[`.]{name}`", docs)]
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("[cd]*/*.md")]:
-        for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-                assert anchor in [each.lower().replace(" ", "-") for each in headings], (
-                    page,
-                    anchor,
-                )

@@ -1,5 +1,6 @@
 """The job files and example scripts that come with raypipe."""
 
+import os
 import re
 from pathlib import Path
 
@@ -26,13 +27,13 @@ def find_recipe(name: str, *suffixes: str) -> Path:
 
 def find_job_file(path_or_name: str) -> Path:
     """Return the file that `--config` means: the user's own if it exists, or else a recipe."""
-    path = Path(path_or_name).expanduser()
+    path = Path(os.path.expanduser(path_or_name))
     # A folder that has a recipe's name is usually that dataset's own.
-    if path.exists() and not path.is_dir():
+    if os.path.exists(path) and not path.is_dir():
         return path
-    if re.fullmatch(r"[\w-]+", path_or_name):
+    if re.fullmatch(r"[\w-]{1,100}", path_or_name):
         return find_recipe(path_or_name, ".yaml")
-    if not path.exists() and path.stem in list_recipes(".yaml"):
+    if path.suffix == ".yaml" and path.stem in list_recipes(".yaml"):
         raise ConfigError(f"{path_or_name}: No such file; for the recipe, give just {path.stem!r}")
     return path
 

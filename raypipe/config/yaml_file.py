@@ -89,7 +89,7 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the settings in a job file or a recipe, not yet checked."""
     job_file = find_job_file(os.fspath(path))
     try:
-        with job_file.open("rb") as file:
+        with open(job_file, "rb") as file:
             data = file.read(limits.MAX_JOB_FILE_BYTES + 1)
         if len(data) > limits.MAX_JOB_FILE_BYTES:
             raise ValueError(_TOO_LARGE)

@@ -38,6 +38,27 @@ def fails(capsys, monkeypatch):
     return fails
 
 
+@pytest.mark.parametrize(
+    ("clip", "place", "message"),
+    [
+        ({"frame": 3}, (), ": unknown setting 'frame'; did you mean 'frames'?"),
+        ({"fit": "x"}, ("fit",), ".fit: should be 'crop' or 'stretch', not 'x'"),
+        (
+            {"views": {"a": {"augment": {"flip": 3}}}},
+            ("views", "a", "augment", "flip"),
+            ".views.a.augment.flip: should be less than or equal to 1, not 3",
+        ),
+    ],
+)
+def test_a_bad_setting_is_one_line_in_python_and_still_pydantics_error(clip, place, message):
+    with pytest.raises(ValidationError) as refusal:
+        Job(manifest="m", clip=clip)
+    for error in (refusal.value, pickle.loads(pickle.dumps(refusal.value))):
+        assert isinstance(error, ConfigError)
+        assert str(error) == f"clip{message}"
+        assert error.errors()[0]["loc"] == ("clip", *place)
+
+
 def test_defaults():
     job = job_for("m.csv", "out")
     assert (job.clip.sampler, job.clip.frames, job.clip.size, job.clip.audio) == (

@@ -8,6 +8,7 @@ import raypipe
 raypipe.stream(raypipe.Job(manifest="videos"))
 raypipe.run(raypipe.Job(manifest="videos/list.csv", output="shards"))
 raypipe.run(raypipe.Job(manifest="videos/list.csv", output="tars", format="webdataset"))
+raypipe.pack(raypipe.Job(manifest="videos/list.csv", output="pack"))
 for example in sys.argv[1:]:
     exec(compile(Path(example).read_text(), example, "exec"), {"__name__": "__main__"})
     print("ran", example)

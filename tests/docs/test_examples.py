@@ -11,6 +11,7 @@ from raypipe.synthetic import write_clip
 from tests.support.jobs import REPOSITORY, helper, raypipe
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES.remove(REPOSITORY / "docs" / "tutorial.md")  # test_tutorial.py follows it.
 
 
 def blocks(language):
@@ -27,7 +28,6 @@ def test_python_examples_run(tmp_path):
         shutil.copy(match, tmp_path / name)
         shutil.copy(match, videos / name)
     (videos / "list.csv").write_text("path,label\na.mp4,cat\nb.mp4,dog\n")
-    shutil.copytree(REPOSITORY / "jobs", tmp_path / "jobs")
     examples = dict(blocks("python"))
     for name, text in examples.items():
         (tmp_path / name).write_text(text)
