@@ -8,6 +8,7 @@ from typing import Any
 
 from raypipe.distributed import ray_private
 from raypipe.errors import JobError, WarnOnce
+from raypipe.storage.environment import seconds_from
 
 _DEFAULT_WAIT_SECONDS = 1200  # A new GPU node has to boot, and to pull an image of gigabytes.
 _QUIET_SECONDS = 60
@@ -20,7 +21,7 @@ _LOGGED_FAILURE = re.compile(
 
 
 def node_wait_seconds() -> float:
-    return float(os.environ.get("RAYPIPE_NODE_WAIT_SECONDS", _DEFAULT_WAIT_SECONDS))
+    return seconds_from("RAYPIPE_NODE_WAIT_SECONDS", _DEFAULT_WAIT_SECONDS)
 
 
 class NodeWait:

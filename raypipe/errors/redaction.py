@@ -17,8 +17,18 @@ _CREDENTIALS = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-# A query ends with the URL, at the "::" before a member's name, or at a sentence's punctuation.
-_QUERY = re.compile(r"""\?([^\s"<>#]+?)(?=::|[:;,.)']*\s|["<>#]|$)""")
+_QUERY = re.compile(
+    r"""
+    \? (
+        (?: [\w.%-]+= (?:(?!::)[^?#\n])* & (?=[\w.%-]+=) )?  # Inner fields may hold spaces.
+        [^\s"<>#]+?
+    )
+    # It ends at a member's name, at a sentence's punctuation, at a nested link's query, or with
+    # the URL.
+    (?= :: | [:;,.)']*\s | \?[\w.%-]+= | ["<>#] | $ )
+    """,
+    re.VERBOSE,
+)
 _SECRET = re.compile(
     r"""
     [^=]* (?: token | signature | secret | passw(?:or)?d | credentials?
@@ -33,9 +43,13 @@ _PART_OF_A_SIGNATURE = re.compile(
     r"""
     (?: x-(?:amz|goog|oss|tos)-[\w-]+ | q-[\w-]+       # S3, Cloud Storage and their likes
       | expires? | expiry | exp | nonce | policy | key-?pair-?id | keyname | urlprefix  # CDNs
-      | s[eiprstv] | s[dr][dt] | s[ik]p | spr | ses | sk[estv] | s(?:[aku]o|kt|c)id     # Azure
     ) =
     """,
+    re.VERBOSE | re.IGNORECASE,
+)
+# So are these, but only beside Azure's `sig`. Elsewhere `st=5` may well be a start time.
+_PART_OF_AN_AZURE_SIGNATURE = re.compile(
+    r"(?: s[eiprstv] | s[dr][dt] | s[ik]p | spr | ses | sk[estv] | s(?:[aku]o|kt|c)id ) =",
     re.VERBOSE | re.IGNORECASE,
 )
 
@@ -50,8 +64,11 @@ def without_secrets(text: str) -> str:
 
     A text that has none is returned as the same object.
     """
-    if not may_hold_secrets(text):
-        return text
+    return cause_without_secrets(text) if may_hold_secrets(text) else text
+
+
+def cause_without_secrets(text: str) -> str:
+    """Do the same for a request's error, which may quote a link without its scheme and host."""
     public = _QUERY.sub(_public_query, _CREDENTIALS.sub("", text))
     return text if public == text else public
 
@@ -60,21 +77,23 @@ def _public_query(query: re.Match[str]) -> str:
     fields = query[1].split("&")
     if not any(map(_SECRET.match, fields)):
         return query[0]
-    kept = [
-        each for each in fields if not (_SECRET.match(each) or _PART_OF_A_SIGNATURE.match(each))
-    ]
+    dropped = [_SECRET, _PART_OF_A_SIGNATURE]
+    if any(each.lower().startswith("sig=") for each in fields):
+        dropped.append(_PART_OF_AN_AZURE_SIGNATURE)
+    kept = [each for each in fields if not any(pattern.match(each) for pattern in dropped)]
     return "?" + "&".join(kept) if kept else ""
 
 
 def cell_without_secrets(cell: Any) -> Any:
-    """Do the same for a manifest's cell, which may hold links within lists and dicts."""
+    """Do the same for a manifest's cell, which may hold links within lists, tuples and dicts."""
     if isinstance(cell, str):
         return without_secrets(cell)
     if isinstance(cell, dict):
         values = list(cell.values())
         public = cell_without_secrets(values)
         return cell if public is values else dict(zip(cell, public, strict=True))
-    if isinstance(cell, list):
+    if isinstance(cell, list | tuple):  # Arrow gives a map as a list of tuples.
         public = list(map(cell_without_secrets, cell))
-        return cell if all(new is old for new, old in zip(public, cell, strict=True)) else public
+        if any(new is not old for new, old in zip(public, cell, strict=True)):
+            return public if isinstance(cell, list) else tuple(public)
     return cell

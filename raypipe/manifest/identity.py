@@ -4,7 +4,8 @@ import hashlib
 import json
 from typing import Any
 
-from raypipe.errors.redaction import cell_without_secrets, may_hold_secrets
+from raypipe.errors import warn
+from raypipe.errors.redaction import cell_without_secrets, may_hold_secrets, without_secrets
 from raypipe.manifest.columns import Manifest
 
 _HASHED_ROWS = 10_000  # part of the format: another value gives other hashes
@@ -18,6 +19,27 @@ def hash_of(manifest: Manifest) -> str:
 def released_hash_of(manifest: Manifest) -> str:
     """Return the hash that raypipe 0.1.0 gave, of the rows as it read them."""
     return _hash(manifest.columns | manifest.as_released, keep_secrets=True)
+
+
+def warn_of_rows_named_by_secrets(manifest: Manifest) -> None:
+    """Warn if only a secret tells two rows apart, as in `download?token=abc`.
+
+    Such rows get the keys `download`, `download-2` and so on, whichever videos they name.
+    """
+    signed = {
+        key: path
+        for key, path in zip(manifest.columns["key"], manifest.columns["path"], strict=True)
+        if may_hold_secrets(path)
+    }
+    for key, path in signed.items():
+        other = signed.get(f"{key}-2", path)
+        if other != path and without_secrets(other) == without_secrets(path):
+            warn(
+                f"the rows {key} and {key}-2 differ only in the secrets of their links to {path}, "
+                "which are never stored. If they are different videos, give each row a `key`, or "
+                "resuming and --append may take one for another"
+            )
+            return
 
 
 def _hash(columns: dict[str, list[Any]], keep_secrets: bool) -> str:

@@ -69,7 +69,7 @@ def folder_name(path: str) -> str | None:
     bare = locations.split_options(without_secrets(path))[0]
     if isinstance(path, VideoPath):
         bare = path.place.entry.name if isinstance(path.place, Member) else path.name
-    return posixpath.basename(posixpath.dirname(bare)) or None
+    return posixpath.basename(posixpath.dirname(without_secrets(bare))) or None
 
 
 def _file_names(
@@ -133,7 +133,7 @@ def _keys(
     keys = []
     for at, (path, key) in enumerate(zip(paths, chosen, strict=True)):
         if key in (None, ""):
-            name = path.name if isinstance(path, VideoPath) else relative(at)
+            name = without_secrets(path.name) if isinstance(path, VideoPath) else relative(at)
             keys.append(default_key(name, starts[at], ends[at]))
         else:
             keys.append(safe_key(str(key)))

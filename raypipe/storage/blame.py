@@ -8,7 +8,7 @@ fails this video, the row is blamed, and otherwise the machine.
 import random
 import re
 import threading
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,7 +17,7 @@ from typing import TypeVar
 from raypipe import heartbeat
 from raypipe.errors import DecodeError, StorageError
 from raypipe.storage import locations, remote, web
-from raypipe.storage.retry import RequestError, attempt, repeat
+from raypipe.storage.retry import RequestError, attempt_again, repeat
 
 _Result = TypeVar("_Result")
 Witnesses = Mapping[str, Sequence[str]]
@@ -27,10 +27,14 @@ _WITNESSES = 16
 _SAMPLED_ROWS = 2000
 _MIN_SHARE_OF_ROWS = 0.01
 _REMEMBERED_STORES = 1000
+_REMEMBERED_REQUESTS = 256
 _STORE = re.compile(r"([^/]*//)(?:[^/?#]*@)?([^/?#]*)")
 
 _lock = threading.Lock()
 _listed: dict[str, Sequence[str]] = {}
+"""The witnesses from the manifests that this process knows."""
+_expected: deque[str] = deque(maxlen=_REMEMBERED_REQUESTS)
+"""The latest videos that this process has been asked to load."""
 _served: dict[str, list[str]] = {}
 """The latest two videos that each store has given this process."""
 
@@ -62,9 +66,24 @@ def choose_witnesses(files: Sequence[str]) -> Witnesses:
     return witnesses
 
 
-def add_witnesses(witnesses: Witnesses) -> None:
-    """Let this process judge even its very first video."""
-    _listed.update(witnesses)
+def add_witnesses(witnesses: Witnesses) -> Witnesses:
+    """Let this process judge even its very first video, and return all that these stores have.
+
+    A store with few witnesses keeps its earlier ones, so that a few appended rows are also judged
+    by the rest of their manifest.
+    """
+    for store, files in witnesses.items():
+        if len(files) < _WITNESSES:
+            _listed[store] = list(dict.fromkeys([*files, *_listed.get(store, ())]))[:_WITNESSES]
+        else:
+            _listed[store] = files
+    return {store: _listed[store] for store in witnesses}
+
+
+def expect(urls: Iterable[str]) -> None:
+    """Note videos that are about to be loaded. They are the witnesses if there is no manifest."""
+    with _lock:
+        _expected.extend(urls)
 
 
 def request_video(url: str, request: Callable[[], _Result]) -> _Result:
@@ -79,9 +98,8 @@ def request_video(url: str, request: Callable[[], _Result]) -> _Result:
     # Both errors are raised outside any `except`, as the request's own may quote a signed link.
     if not _others_are_served(url):
         raise StorageError(f"{url}: {failure}")
-    if not (failure.is_final or failure.wait_seconds):
-        with suppress(RequestError):  # An outage may have ended just before the witness was asked.
-            return attempt(request)
+    with suppress(RequestError):  # An outage may have ended just before the witness was asked.
+        return attempt_again(request, failure)
     hint = "it is absent or forbidden" if failure.is_denial else "it fails"
     raise DecodeError("unreadable", url, f"{hint}, while other files are served: {failure}")
 
@@ -97,9 +115,14 @@ def _remember(url: str) -> None:
 def _others_are_served(url: str) -> bool:
     store = _store_of(url)
     # A recent video nearly always settles it with one request.
-    return _any_is_served(_served.get(store, ()), url) or _any_is_served(
-        _listed.get(store, ()), url
-    )
+    if _any_is_served(_served.get(store, ()), url):
+        return True
+    return _any_is_served(_listed.get(store) or _expected_from(store), url)
+
+
+def _expected_from(store: str) -> list[str]:
+    with _lock:
+        return [url for url in dict.fromkeys(_expected) if _store_of(url) == store][-_WITNESSES:]
 
 
 def _any_is_served(witnesses: Iterable[str], suspect: str) -> bool:

@@ -1,7 +1,6 @@
 """Retries with back-off, for every remote request."""
 
 import errno
-import os
 import random
 import time
 from collections.abc import Callable
@@ -9,6 +8,8 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from raypipe import heartbeat
 from raypipe.errors import StorageError
+from raypipe.errors.redaction import cause_without_secrets
+from raypipe.storage.environment import seconds_from
 
 if TYPE_CHECKING:
     import tenacity
@@ -30,7 +31,7 @@ class RequestError(OSError):
     """A request failed, and the answer does not tell whether the file or its store is at fault."""
 
     def __init__(self, cause: str, wait_seconds: float = 0) -> None:
-        super().__init__(" ".join(cause.split()))
+        super().__init__(cause_without_secrets(" ".join(cause.split())))
         self.wait_seconds = wait_seconds
         """How long the server has asked to be left alone."""
 
@@ -51,7 +52,7 @@ class Retrying(Protocol):
 
 
 def retry_seconds() -> float:
-    return float(os.environ.get("RAYPIPE_RETRY_SECONDS", 60))
+    return seconds_from("RAYPIPE_RETRY_SECONDS", 60)
 
 
 def attempt(request: Callable[[], _Result]) -> _Result:
@@ -59,6 +60,7 @@ def attempt(request: Callable[[], _Result]) -> _Result:
 
     `FileNotFoundError` and `PermissionError` are answers about one file, and pass through.
     """
+    heartbeat.beat()
     try:
         return request()
     except (FileNotFoundError, RequestError, StorageError):
@@ -97,6 +99,14 @@ def repeat(request: Callable[[], _Result]) -> _Result:
         reraise=True,
     )
     return retrying(lambda: attempt(request))
+
+
+def attempt_again(request: Callable[[], _Result], failure: RequestError) -> _Result:
+    """Make one more attempt after `failure`, unless its server has asked for too long a pause."""
+    if failure.wait_seconds > retry_seconds():
+        raise failure
+    _sleep(failure.wait_seconds)
+    return attempt(request)
 
 
 def _asked_seconds(error: object) -> float:

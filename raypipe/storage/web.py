@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING
 
 from raypipe import heartbeat, limits
-from raypipe.errors import naming_full_disk
+from raypipe.errors import StorageError, naming_full_disk
 from raypipe.errors.redaction import without_secrets
 from raypipe.storage.retry import RequestError
 
@@ -48,6 +48,8 @@ def get(url: str, start: int, count: int) -> "requests.Response":
             url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS
         )
     except (requests.exceptions.InvalidURL, requests.TooManyRedirects) as error:
+        if isinstance(error, requests.exceptions.InvalidURL) and _is_well_formed(url):
+            raise RequestError("the address of the proxy, or of a redirect, is not valid") from None
         raise FileNotFoundError(errno.ENOENT, without_secrets(str(error)), public_url) from None
     status = response.status_code
     if status < 400 or status == PAST_THE_END:
@@ -61,6 +63,16 @@ def get(url: str, start: int, count: int) -> "requests.Response":
     if wait_seconds := _retry_after_seconds(response):
         cause += f", and the server asks for a pause of {wait_seconds:.0f} s"
     raise RequestError(cause, wait_seconds)
+
+
+def _is_well_formed(url: str) -> bool:
+    import requests
+
+    try:
+        requests.PreparedRequest().prepare_url(url, None)
+    except requests.exceptions.InvalidURL:
+        return False
+    return True
 
 
 def _retry_after_seconds(response: "requests.Response") -> float:
@@ -117,6 +129,14 @@ def read_range(url: str, start: int, count: int) -> bytes:
     return b"".join(_range_chunks(url, get(url, start, count), start, start + count))
 
 
+def _write_temporary(file: IO[bytes], chunk: bytes) -> None:
+    try:
+        file.write(chunk)
+    except (FileNotFoundError, PermissionError) as error:  # These would pass for the URL's own.
+        cause = f"cannot save a download in {tempfile.gettempdir()}: {error.strerror}"
+        raise StorageError(f"{cause}; set TMPDIR") from None
+
+
 def download(url: str, first: "requests.Response", max_bytes: int, memory_bytes: int) -> IO[bytes]:
     """Save the file of which `first` is the whole or the beginning, in memory if it is small."""
     is_range = first.status_code == 206
@@ -137,7 +157,7 @@ def download(url: str, first: "requests.Response", max_bytes: int, memory_bytes:
     with naming_full_disk(tempfile.gettempdir()), ExitStack() as stack:
         file = stack.enter_context(tempfile.SpooledTemporaryFile(memory_bytes))
         for chunk in chunks:
-            file.write(chunk)
+            _write_temporary(file, chunk)
             heartbeat.beat()
             if file.tell() > max_bytes:
                 raise too_large

@@ -21,6 +21,8 @@ from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec
 from raypipe.config.base import DecoderChoice
 from raypipe.sample import ClipRequest
+from raypipe.storage import blame
+from raypipe.storage.lookup import file_of
 from raypipe.synthetic import write_clip
 from raypipe.worker import messages
 from raypipe.worker.work import Work
@@ -41,6 +43,8 @@ class _Inbox(Iterator[ClipRequest]):
         with suppress(EOFError, OSError):
             while True:
                 if isinstance(message := connection.recv(), messages.Requests):
+                    paths = (request.row["path"] for request in message.requests)
+                    blame.expect(file_of(path) for path in paths if "://" in path)
                     self._requests.extend(message.requests)
                     self.has_news.set()
                 else:

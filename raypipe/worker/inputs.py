@@ -7,6 +7,7 @@ from raypipe.clips.chunks import Chunks, chunk_seconds, split_rows
 from raypipe.config import Job
 from raypipe.errors import ConfigError
 from raypipe.manifest import Manifest, ManifestReader
+from raypipe.manifest.identity import warn_of_rows_named_by_secrets
 from raypipe.storage.archives.index import default_index_dir
 from raypipe.storage.archives.indexer import Indexer
 from raypipe.worker.preflight import check_settings
@@ -31,6 +32,8 @@ class JobInput(NamedTuple):
         reader = ManifestReader(job.root, job.read, job.clip.frames == 0, indexer=indexer)
         manifest = reader.read(job.manifest)
         check_settings(job.clip, manifest, job.manifest_name)
+        warn_of_rows_named_by_secrets(manifest)
+        witnesses_of(manifest.columns["path"])  # An append goes on with only some of these rows.
         # The job travels to other processes, which have no use for a table that is in memory.
         job = job.model_copy(update={"manifest": job.manifest_name})
         return cls(job, manifest, chunk_seconds(job.clip, job.split_seconds, len(manifest)))

@@ -40,7 +40,8 @@ class LocalVideos(NamedTuple):
 
 
 def witnesses_of(paths: list[str]) -> blame.Witnesses:
-    return blame.choose_witnesses(list(filter(None, map(file_of, paths))))
+    """Choose these videos' witnesses, for this process and for any that they are sent to."""
+    return blame.add_witnesses(blame.choose_witnesses(list(filter(None, map(file_of, paths)))))
 
 
 def find_videos(
@@ -51,7 +52,7 @@ def find_videos(
     From then on, this process too can tell one bad remote file from an outage.
     """
     files = list(filter(None, map(file_of, paths)))
-    blame.add_witnesses(witnesses := blame.choose_witnesses(files))
+    witnesses = blame.add_witnesses(blame.choose_witnesses(files))
     probed = files[:_PROBED_ROWS] + files[_PROBED_ROWS :: max(1, len(files) // (2 * _PROBED_ROWS))]
     found = remote.first_existing(list(dict.fromkeys(probed)))
     if found and found.startswith("/"):

@@ -12,6 +12,7 @@ from raypipe import (
     ClipDataset,
     ClipLoader,
     ClipSpec,
+    ConfigError,
     DecodeError,
     Job,
     JobError,
@@ -25,7 +26,10 @@ from raypipe.shards.records import ARRAY_NAMES, RecordFormat
 from raypipe.shards.writer import ShardWriter
 from raypipe.storage import blame, ranges, remote
 from raypipe.storage.folder import open_folder
+from raypipe.worker.inputs import JobInput
 from raypipe.worker.shared_disk import find_videos
+from raypipe.worker.supervisor import run_in_children
+from raypipe.worker.work import Survey
 from tests.support.jobs import SMALL, failures_in, raypipe, write_manifest
 from tests.support.servers import http_server
 
@@ -92,11 +96,56 @@ def test_a_store_that_goes_down_fails_no_row_although_another_is_up(web, tmp_pat
             dataset[0]
 
 
-def test_an_outage_that_ends_as_the_witness_is_asked_fails_no_row(web):
+@pytest.mark.parametrize("answer", [ERROR, (429, {"Retry-After": "1"}, b"")])
+def test_an_outage_that_ends_as_the_witness_is_asked_fails_no_row(answer, web, monkeypatch):
+    monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "1")
     dataset = ClipDataset(web.urls, SPEC)
     web.requests.clear()
-    web.draw_fault = lambda: "500" if all("bad" in path for _, path, _ in web.requests) else None
+
+    def recover_for_a_witness(*request, respond=web.respond):
+        return answer if all("bad" in path for _, path, _ in web.requests) else respond(*request)
+
+    web.respond = recover_for_a_witness
     assert dataset[0]["ok"]
+
+
+def test_an_appended_row_is_judged_by_the_rest_of_its_manifest(s3, awkward):
+    s3.bucket.upload_file(awkward / "plain.mp4", "earlier.mp4")
+    s3.refusals["appended"] = DENIED
+    urls = [f"{s3.root}/{name}.mp4" for name in ("earlier", "appended")]
+    JobInput.load(Job(manifest=urls))
+    assert set(*find_videos(urls[1:], max_failed=0.25).witnesses.values()) == set(urls)
+
+
+def test_a_child_with_no_manifest_judges_by_its_other_requests(web):
+    """That is all that `read_clips` has when its source is a Dataset."""
+    web.refusals["bad"] = ERROR
+    bad, good = run_in_children(Survey(SPEC), [{"path": url} for url in web.urls[:2]], 60)
+    assert bad.kind == "unreadable"
+    assert not isinstance(good, DecodeError)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "error", "message"),
+    [
+        ("RAYPIPE_RETRY_SECONDS", "1m", ConfigError, "RAYPIPE_RETRY_SECONDS should be a number"),
+        ("http_proxy", "http://", StorageError, "proxy"),
+        ("http_proxy", "http://127.0.0.1:port", StorageError, "proxy"),
+    ],
+)
+def test_a_bad_environment_fails_no_row(variable, value, error, message, web, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(error, match=message):
+        ClipLoader(SPEC, "cpu")(web.urls[1])
+
+
+def test_a_temporary_folder_that_is_gone_fails_no_row(awkward, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "WHOLE_FILE_BYTES", 1000)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    with http_server(awkward, ranges=False) as server, pytest.raises(StorageError, match="gone"):
+        ClipLoader(SPEC, "cpu")(f"{server.url}/plain.mp4")
 
 
 def test_a_dead_host_with_one_video_is_judged_by_the_other_hosts(web, tmp_path):

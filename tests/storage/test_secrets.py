@@ -7,6 +7,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from raypipe import (
@@ -14,6 +15,8 @@ from raypipe import (
     ClipLoader,
     ClipSpec,
     ConfigError,
+    DecodeError,
+    Job,
     StorageError,
     read_manifest,
     read_shards,
@@ -23,7 +26,9 @@ from raypipe.config import ManifestOptions
 from raypipe.errors.redaction import without_secrets
 from raypipe.manifest import ManifestReader
 from raypipe.manifest.identity import hash_of
+from raypipe.storage import blame
 from raypipe.storage.folder import open_folder
+from raypipe.worker.inputs import JobInput
 from tests.release.test_promises import CURRENT, released  # noqa: F401
 from tests.support.jobs import PROGRAMS, SMALL, failures_in, raypipe, write_manifest
 from tests.support.servers import http_server
@@ -55,6 +60,11 @@ SPEC = ClipSpec(frames=1, size=32, audio=None)
         ("https://h/get?alt=media&key=AIzaSy", "https://h/get?alt=media"),
         ("https://h/v.tar?token=t::cats/1.mp4", "https://h/v.tar::cats/1.mp4"),
         ("https://h/a?api_key=k#t=3", "https://h/a#t=3"),
+        ("https://h/get?file=my video.mp4&token=t", "https://h/get?file=my video.mp4"),
+        ('https://h/a?as=x; name="a.mp4"&Signature=s', 'https://h/a?as=x; name="a.mp4"'),
+        ("https://h/proxy?url=https://g/a?sig=s", "https://h/proxy?url=https://g/a"),
+        ("https://h/v.tar?token=t::a&b=1.mp4", "https://h/v.tar::a&b=1.mp4"),
+        ("https://h/get?st=5&se=9&token=t", "https://h/get?st=5&se=9"),
         (
             "https://h/a?sig=s: no (url: /a?x=1&sig=s) at all",
             "https://h/a: no (url: /a?x=1) at all",
@@ -153,6 +163,46 @@ def test_no_sample_and_no_error_holds_a_secret(server, monkeypatch, caplog):
         with pytest.raises(error) as caught:
             action()
         assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_failure_of_a_dead_host_holds_no_secret(server, monkeypatch):
+    monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "0")
+    with http_server(Path()) as gone:
+        urls = [f"{each.url}/a.mp4?sig={SECRET}" for each in (gone, server)]
+    blame.add_witnesses(blame.choose_witnesses(urls))
+    with pytest.raises(DecodeError, match="Connection refused") as caught:
+        ClipLoader(SPEC, "cpu")(urls[0])
+    assert SECRET not in repr(caught.value) + caught.value.cause
+
+
+def test_links_in_a_map_and_beside_a_videos_bytes_hold_no_secret(awkward):
+    link = f"https://h/a.mp4?sig={SECRET}/x.y"
+    video = {"bytes": (awkward / "plain.mp4").read_bytes(), "path": link}
+    more = pa.array([[("poster", link)]], pa.map_(pa.string(), pa.string()))
+    options = ManifestOptions(label_from_folder=True)
+    sample = ClipDataset(pa.table({"video": [video], "more": more}), SPEC, options=options)[0]
+    assert sample["more"] == [("poster", "https://h/a.mp4")]
+    assert SECRET not in repr(sample)
+
+
+@pytest.mark.parametrize("in_python", [False, True])
+@pytest.mark.parametrize(
+    ("first", "second", "warns"),
+    [
+        ({"path": "http://h/get?token=a"}, {"path": "http://h/get?token=b"}, True),
+        ({"path": "http://h/get?token=a"}, {"path": "http://h/get?token=a"}, False),
+        ({"path": "http://h/get?token=a"}, {"path": "http://h/get?token=b", "key": "b"}, False),
+        ({"path": "http://h/get?token=a"}, {"path": "http://h/get?token=b", "start": 1}, False),
+        ({"path": "http://h/get?id=1&token=a"}, {"path": "http://h/get?id=2&token=b"}, False),
+    ],
+)
+def test_a_job_warns_if_only_secrets_tell_rows_apart(
+    first, second, warns, in_python, tmp_path, caplog
+):
+    manifest = write_manifest(tmp_path / "m.jsonl", [first, second])
+    JobInput.load(Job(manifest=[first, second] if in_python else manifest))
+    assert ("give each row a `key`" in caplog.text) == warns
+    assert "token" not in caplog.text
 
 
 def test_the_commands_print_no_secret(server, s3, tmp_path, capsys):
