@@ -8,7 +8,7 @@ metadata:
 spec:
   # With `--decoder nvdec`, a node whose driver does not work fails the job instead of slowing it.
   entrypoint: >-
-    python -m raypipe run --config /opt/raypipe/jobs/vggsound.yaml --decoder nvdec
+    python -m raypipe run --config vggsound --decoder nvdec
     --root 's3://YOUR_BUCKET/vggsound/*.tar.gz'
     s3://YOUR_BUCKET/vggsound/vggsound.csv s3://YOUR_BUCKET/vggsound/shards
   activeDeadlineSeconds: 43200    # After 12 hours the job is ended, and not tried again.

@@ -161,12 +161,27 @@ def connect_until_exit(job: Job, machine: Machine | None = None) -> None:
 def connect(address: str | None = None) -> None:
     """Connect this process to Ray until it exits, as `read_clips` and `stream` do by themselves.
 
-    Call it before you build a Dataset of your own. That would otherwise start Ray with its
-    defaults, which listen on outside addresses and report usage.
+    Call it before you build a Ray Dataset of your own. Ray would otherwise start with its defaults,
+    which listen on outside addresses and report usage. If the process is connected already, this
+    does nothing.
 
     Args:
-        address: A cluster to join. The default is `RAY_ADDRESS`, or else a Ray of this process's
-            own that stays on this machine.
+        address: The cluster to join, as `ray.init` takes it. The default is `RAY_ADDRESS`. With
+            neither, or with "local", this starts a Ray that listens on loopback only.
+
+    Raises:
+        JobError: No cluster answers at the address, or it refuses this process's token.
+
+    Example:
+        ```python
+        import ray.data
+
+        import raypipe
+
+        raypipe.connect()
+        rows = ray.data.from_items([{"path": "a.mp4"}, {"path": "b.mp4"}])
+        print(raypipe.read_clips(rows).take(1)[0]["video"].shape)
+        ```
     """
     connect_until_exit(Job(manifest="none", address=address))
 

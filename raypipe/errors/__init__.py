@@ -51,7 +51,28 @@ class WarnOnce:
 
 
 class DecodeError(Exception):
-    """One file cannot give what was asked of it. A job records this and goes on."""
+    """One file cannot give what was asked of it. A job records this and goes on.
+
+    A faulty GPU, disk or server never raises it. The arguments are also attributes, and hold no
+    password or signature of a link.
+
+    Args:
+        kind: What is wrong: "missing", "empty", "unreadable", "no-video", "truncated",
+            "unsupported", "too-large", "out-of-range", "ambiguous", "timeout", "crashed" or
+            "dropped". docs/decoding.md explains each.
+        path: The file's path or URL.
+        cause: The reason in words, without the path.
+
+    Example:
+        ```python
+        from raypipe import DecodeError, VideoReader
+
+        try:
+            VideoReader("absent.mp4")
+        except DecodeError as error:
+            print(error.kind, error.path, error.cause)
+        ```
+    """
 
     def __init__(self, kind: FailureKind, path: str, cause: str) -> None:
         # A manifest's path may carry a whole video along, which `str` leaves behind.
@@ -64,21 +85,52 @@ class DecodeError(Exception):
 
 
 class OutOfRangeError(DecodeError, IndexError):
-    """Kind `out-of-range`. Also an `IndexError`, as Python expects of a sequence."""
+    """The frame, time or span is not in the file.
+
+    This is the `DecodeError` of kind "out-of-range". It is also an `IndexError`, as Python expects
+    of a sequence.
+
+    Args:
+        kind: Always "out-of-range".
+        path: The file's path or URL.
+        cause: What was asked for, and what the file has.
+    """
 
     @classmethod
     def of(cls, path: str, cause: str) -> "OutOfRangeError":
+        """Build the error without naming its kind.
+
+        Args:
+            path: The file's path or URL.
+            cause: What was asked for, and what the file has.
+
+        Returns:
+            The error, for the caller to raise.
+        """
         return cls("out-of-range", path, cause)
 
 
 class DroppedError(DecodeError):
-    """Kind `dropped`: the user's transform returned None. The row has no sample, and no fault.
+    """Your `transform` returned None, so the row has no sample.
 
-    It travels as a `DecodeError` does, but counts toward no failure budget.
+    This is the `DecodeError` of kind "dropped". It does not count as a failure for `max_failed`.
+
+    Args:
+        kind: Always "dropped".
+        path: The file's path or URL.
+        cause: The reason in words.
     """
 
     @classmethod
     def of(cls, path: str) -> "DroppedError":
+        """Build the error without naming its kind or its cause.
+
+        Args:
+            path: The file's path or URL.
+
+        Returns:
+            The error, for the caller to raise.
+        """
         return cls("dropped", path, "the transform returned None")
 
 
@@ -90,23 +142,55 @@ class _Redacted(Exception):
 
 
 class ConfigError(_Redacted, ValueError):
-    """A setting, job file, manifest or output folder cannot be used. The message is one line."""
+    """A setting, job file, manifest or output folder cannot be used.
+
+    The message is one line, and names what to change. It is also a `ValueError`. The `raypipe`
+    command exits with status 2 for it.
+    """
 
 
 class GpuError(RuntimeError):
-    """The GPU or its driver is absent or faulty. This says nothing about the file in hand."""
+    """The GPU or its driver is absent or faulty, or the GPU is out of memory.
+
+    The file that was being read is not to blame, so no row fails. `raypipe doctor` checks the
+    machine. It is also a `RuntimeError`.
+    """
 
 
 class StorageError(_Redacted, OSError):
-    """A server or disk failed, after retries. This says nothing about the file in hand."""
+    """A server or a disk has failed, and retries have not helped.
+
+    No row fails, so a job can be run again once the storage works. It is also an `OSError`.
+    """
 
 
 class JobError(_Redacted, RuntimeError):
-    """A job stopped, or its output is damaged. The shards written so far are kept."""
+    """A job or a stream has stopped, or a job's output is damaged.
+
+    The shards that were written are kept, and running the same job again resumes it. It is also a
+    `RuntimeError`.
+    """
 
 
 class FailureBudgetError(JobError):
-    """More rows failed than `max_failed` allows. `report` is what `run` would have returned."""
+    """More rows have failed than `max_failed` allows.
+
+    Args:
+        message: How many rows failed, and what to do next.
+        report: The `Report` that `run` or `pack` would have returned, which is also an attribute.
+            It is None if the error comes from anywhere else, such as `stream` or `read_clips`.
+
+    Example:
+        ```python
+        from raypipe import FailureBudgetError, Job, run
+
+        try:
+            report = run(Job(manifest="videos/list.csv", output="shards", max_failed=0.01))
+        except FailureBudgetError as error:
+            report = error.report
+        print(report.failed, "of", report.rows, "rows failed")
+        ```
+    """
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)

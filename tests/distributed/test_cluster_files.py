@@ -124,8 +124,8 @@ def test_the_shipped_commands_find_vggsound_in_a_bucket_and_need_nvdec(
     s3.bucket.upload_file(tmp_path / "part.tar.gz", "vggsound/vggsound_00.tar.gz")
     s3.bucket.put_object(Key="vggsound/vggsound.csv", Body="abcdefghijk,30,dog barking,train\n")
     text = (REPOSITORY / source).read_text().replace("\\\n", "")
-    text = text.replace("/opt/raypipe", str(REPOSITORY)).replace("s3://YOUR_BUCKET", s3.root)
-    command = re.search(r"python -m raypipe (run .*?/shards)", text, re.S)[1]
+    text = text.replace("s3://YOUR_BUCKET", s3.root)
+    command = re.search(r"python -m raypipe (run --config \w+ --decoder .*?/shards)", text, re.S)[1]
     job = job_from(parse_arguments(shlex.split(command)))
     assert job.decoder == "nvdec"
     (row,) = JobInput.load(job).manifest.rows()
