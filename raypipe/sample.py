@@ -11,7 +11,49 @@ _Value = TypeVar("_Value")
 Row = dict[str, Any]
 """One clip of a manifest: `key`, `path`, perhaps `start` and `end`, and the user's own columns."""
 Sample = dict[str, Any]
-"""A row's columns, and the arrays and values below. docs/output.md gives their shapes."""
+"""One loaded clip: a plain dict of its arrays, some facts about it, and its row's columns.
+
+T is the number of frames. Arrays are torch tensors, or numpy arrays with `arrays="numpy"`. Frames,
+audio and motion are on the loader's device, and the other arrays are on the CPU. With several
+`windows` or `crops`, every array gains a first axis. With `views`, each view has its own arrays,
+such as `video_slow`. With `frames=0`, there are no arrays but the audio's.
+
+Attributes:
+    key: The row's name, from which its random draws are seeded.
+    path: Where the video is, without any password or signature.
+    video: RGB frames as uint8 (T, 3, H, W). The spec's `normalize` and `layout` change this.
+    timestamps: The time at which each frame appears, in seconds, as float64 (T,).
+    frame_indices: Each frame's number in the video, as int64 (T,).
+    frame_valid: False for a frame that is padding, as bool (T,).
+    audio: Features as float32 (bins, frames), or (samples,) for a waveform. Stereo and some
+        presets add an axis in front. It is absent with `audio=None`.
+    has_audio: Whether the file has an audio track. If not, `audio` holds the features of silence.
+    truncated: Whether the file stops early. This can be true only with `keep_truncated`.
+    frames_counted: False if `frame_indices` were worked out from the frame rate, and not counted.
+    decoder: Which decoder made the frames, "nvdec" or "cpu".
+    fallback_reason: Why NVDEC left the file to the CPU, or "".
+    crop_box: With a random crop or flip, the region's top, left, height and width in the upright
+        source's pixels, as float32 (4,).
+    flipped: With a random crop or flip, whether the frames are mirrored, as a bool with no axes.
+    frame_size: The frames' height and width as int64 (2,), where the spec lets them vary.
+    motion_vectors: If asked for, float32 (T, 2, h, w), with `motion_valid` as bool (T, h, w).
+    flow: If asked for, float32 (T - 1, 2, H, W), with `flow_confidence` as float32 (T - 1, H, W).
+        Both have T entries with `flow_to="next_frame"`.
+    source_fps: With `metadata`, the whole video's frame rate. `source_frames`, `source_duration`,
+        `source_height` and `source_width` come with it.
+    audio_valid_length: With `metadata`, how many of the audio's frames come before its track
+        ends, as an int64 with no axes.
+
+Example:
+    ```python
+    from raypipe import ClipLoader
+
+    sample = ClipLoader()({"path": "match.mp4", "label": "football"})
+    assert sample["video"].shape == (16, 3, 224, 224)
+    assert sample["audio"].shape == (128, 1024)
+    assert (sample["key"], sample["label"]) == ("match", "football")
+    ```
+"""
 
 ARRAY_COLUMNS = (
     *("video", "timestamps", "frame_indices", "frame_valid", "audio", "crop_box", "flipped"),

@@ -37,7 +37,34 @@ def write_clip(
     codec: str = "libx264",
     pixel_format: str = "yuv420p",
 ) -> None:
-    """Write an MP4 of a circling coloured disc, with a rising tone. VP8 goes into Matroska."""
+    """Write a generated video, for trying raypipe without a dataset.
+
+    It shows a coloured disc that circles over a grey backdrop, at 25 frames a second. Its audio is
+    a rising tone, as mono AAC at 44.1 kHz. The container is MP4, or Matroska for VP8, whatever the
+    file is called.
+
+    Args:
+        file: A path in a folder that exists, or a binary file object. A file is overwritten.
+        hue: The disc's colour from 0 to 1, where 0 is red, 1/3 is green and 2/3 is blue.
+        tone_hz: The pitch at which the tone starts.
+        seconds: The video's length, which must be enough for one frame.
+        height: The frames' height in pixels. H.264 and HEVC need an even number.
+        width: Their width, which those codecs also need to be even.
+        codec: FFmpeg's name for the encoder: "libx264", "libx265", "libvpx" (VP8), "libvpx-vp9",
+            "libsvtav1", "mpeg2video" or "mpeg4".
+        pixel_format: FFmpeg's name for a pixel format that the encoder takes.
+
+    Raises:
+        KeyError: `codec` is none of those names.
+        av.FFmpegError: The file cannot be written, or the encoder refuses the size or the format.
+
+    Example:
+        ```python
+        from raypipe.synthetic import write_clip
+
+        write_clip("green.mp4", hue=1 / 3, seconds=1, height=144, width=256)
+        ```
+    """
     os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder prints a banner otherwise
     with av.open(file, "w", format="matroska" if codec == "libvpx" else "mp4") as container:
         video = container.add_stream(codec, _FPS, {"g": str(2 * _FPS), **_OPTIONS[codec]})

@@ -51,18 +51,42 @@ class CpuRequest(ClipRequest):
 
 
 class ClipLoader:
-    """Loads the sample that a spec describes. It is picklable, and opens nothing until called.
+    """Loads a video's frames and audio features as one sample. It needs no Ray.
 
-    A sample depends on the spec, the row and the epoch alone. By default `video` is uint8
-    (T, 3, H, W) and `audio` is float32 (bins, frames). docs/output.md lists every key.
+    Call it on one video, or give `map` many. Random choices depend only on the spec's seed, the
+    row's key and the epoch, so the same call gives the same sample. A loader can be pickled, and
+    it opens no file and no GPU until it is used.
 
     Args:
-        spec: What a sample holds. The default is 16 frames at 224x224, and AST's features.
-        decoder: "nvdec", "cpu", or "auto" for NVDEC where it works.
-        device: Where the frames, audio and motion go. The other tensors stay on the CPU.
-        arrays: With "numpy", torch is loaded only if the spec or the decoder needs it.
-        raw_frames: Leave `normalize` and `layout` to whoever makes the batch, unless a
-            `transform` needs them. A stream does this, so that frames travel as uint8.
+        spec: What a sample holds. The default is 16 frames at 224x224, and AST's audio features.
+        decoder: "nvdec", "cpu", or "auto" to use NVDEC where it works. A file that NVDEC cannot
+            decode goes to the CPU with any of them.
+        device: The torch device for the frames, audio and motion. Small tensors such as
+            `timestamps` stay on the CPU. A CUDA device also chooses the GPU that decodes.
+        arrays: "torch" for tensors, or "numpy" for numpy arrays on the CPU. With "numpy", torch is
+            imported only if the spec or the decoder needs it.
+        raw_frames: Whether to skip the spec's `normalize` and `layout`, so that frames stay uint8
+            until you make a batch of them. This has no effect if the spec has a `transform`.
+
+    Attributes:
+        spec: The `ClipSpec` in use.
+        seconds: The seconds spent so far on each step: "read", "decode", "audio" and "augment".
+            The last includes optical flow and your own transforms.
+
+    Raises:
+        ConfigError: `decoder` or `arrays` is invalid.
+
+    Example:
+        ```python
+        from raypipe import ClipLoader, ClipSpec, DecodeError
+
+        loader = ClipLoader(ClipSpec(sampler="window", frames=8, stride=4))
+        sample = loader({"path": "match.mp4", "start": 1, "end": 4})
+        assert sample["video"].shape == (8, 3, 224, 224)
+
+        for result in loader.map(["a.mp4", "b.mp4"]):
+            print(result if isinstance(result, DecodeError) else result["timestamps"])
+        ```
     """
 
     def __init__(
@@ -85,10 +109,27 @@ class ClipLoader:
         self._finisher = Finisher(finished_as, self._device, tensors=arrays == "torch")
         self.warnings, self._keys = WarnOnce(), KeyWatch()
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        """Time spent so far to `read`, to `decode`, on `audio`, and to `augment`, flow included."""
 
     def __call__(self, row: RowLike, epoch: int = 0) -> Sample:
-        """Load one path, URL, manifest row or video's bytes. A bad file raises `DecodeError`."""
+        """Load one sample.
+
+        Args:
+            row: A path, a URL, a video's bytes, or a dict with a `path`. A dict may also have a
+                `key`, `start` and `end` in seconds, and other columns, which go into the sample.
+            epoch: Selects the random draws. Each epoch has its own frames and crops.
+
+        Returns:
+            A `Sample`. By default its `video` is uint8 (16, 3, 224, 224) and its `audio` is
+            float32 (128, 1024), both on the loader's device.
+
+        Raises:
+            DecodeError: The file cannot give this sample. Its `kind` says why.
+            DroppedError: The spec's `transform` returned None. This is a `DecodeError` too.
+            ConfigError: The spec asks a pack for something that it does not hold, or a column
+                has the name of one of a view's arrays.
+            GpuError: NVDEC or a CUDA device was asked for and is absent, or the GPU has failed.
+            StorageError: The server that holds the file still fails after retries.
+        """
         request = self._request(row, epoch)
         clip = self._read_clip(request, self._choose_decoder(), Source(request.row["path"]))
         self._files.close()  # Only `map` knows that another span of the file may follow.
@@ -97,15 +138,24 @@ class ClipLoader:
     def map(
         self, rows: Iterable[RowLike], epoch: int = 0, threads: int = 1
     ) -> Iterator[Sample | DecodeError]:
-        """Yield one result for each row, in order. A bad file's error is yielded, not raised.
+        """Load many samples in order, and go on past bad files.
 
         Each file is fetched while the one before it decodes. On NVDEC, other clips are also
         demuxed and have their audio computed meanwhile, so that the engine never waits for that.
 
         Args:
-            rows: Paths, URLs, manifest rows or videos' bytes.
+            rows: Paths, URLs, videos' bytes or dicts, as for a call. In a list, different files
+                with the same name get different keys. From a generator they only get a warning.
             epoch: Selects the random draws.
-            threads: How many clips decode at once, each on a decoder of its own.
+            threads: How many clips decode at once, each on a decoder of its own. At least 1.
+
+        Yields:
+            For each row, its `Sample`, or the `DecodeError` that a call would have raised.
+
+        Raises:
+            ConfigError: As for a call.
+            GpuError: As for a call.
+            StorageError: As for a call.
         """
         if isinstance(rows, Sized):  # Only all the rows together show which keys clash.
             rows = ManifestReader(None, ManifestOptions(), self.spec.frames == 0).read_rows(rows)
@@ -115,7 +165,15 @@ class ClipLoader:
     def load_each(
         self, requests: Iterable[ClipRequest], threads: int = 1
     ) -> Iterator[tuple[ClipRequest, Sample | DecodeError]]:
-        """Do what `map` does, for rows that each have their own epoch. Yields the requests too."""
+        """Do what `map` does, for rows that each have their own epoch. Workers use this.
+
+        Args:
+            requests: Complete rows, which have a `key` and a `path`, each with its epoch.
+            threads: How many clips decode at once.
+
+        Yields:
+            Each request, in order, with its `Sample` or its `DecodeError`.
+        """
         decoder = self._choose_decoder()._replace(slots=threading.Semaphore(threads))
         # One CPU decoder fills its core, so threads could only hide the wait for storage.
         only_fetch_ahead = decoder.gpu is None and threads == 1
@@ -132,7 +190,16 @@ class ClipLoader:
     def plan_each(
         self, requests: Iterable[ClipRequest], forwarder: Forwarder
     ) -> Iterator[tuple[ClipRequest, Clip | DecodeError]]:
-        """Do the part of `load_each` that needs only a CPU, and leave the rest to a trainer."""
+        """Do the part of `load_each` that needs only a CPU, for a trainer that decodes by itself.
+
+        Args:
+            requests: Complete rows, which have a `key` and a `path`, each with its epoch.
+            forwarder: Knows which files the trainer's NVDEC takes. The others are decoded here.
+
+        Yields:
+            Each request, in order, with its `DecodeError`, or with a clip that holds its audio
+            features and either its compressed packets or its frames.
+        """
         opened = ordered_map(lambda request: Source(request.row["path"]), requests, max_in_flight=2)
         for request, source in opened:
             decoder = Decoder(None) if isinstance(request, CpuRequest) else forwarder
@@ -207,14 +274,24 @@ class ClipLoader:
             return map_arrays(as_numpy, sample) if self._arrays == "numpy" else sample
 
     def uses_nvdec(self) -> bool:
-        """Whether NVDEC takes the files it can. Raises `GpuError` if it must and cannot."""
+        """Tell whether this loader decodes on NVDEC.
+
+        Returns:
+            True if NVDEC takes the files that it can. It is False for a spec with no frames.
+
+        Raises:
+            GpuError: NVDEC or a CUDA device was asked for, and is absent.
+        """
         return self._choose_decoder().gpu is not None
 
     def prepare(self) -> str:
-        """Look for the GPU, and load what the spec needs, now instead of at the first clip.
+        """Look for the GPU and load what the spec needs, so that the first clip need not wait.
 
         Returns:
-            Why `auto` has taken the CPU, or "".
+            Why `decoder="auto"` has taken the CPU, or else "".
+
+        Raises:
+            GpuError: NVDEC or a CUDA device was asked for, and is absent.
         """
         reason = self._choose_decoder().why_not_nvdec
         self._finisher.prepare()
@@ -227,15 +304,19 @@ class ClipLoader:
             features_for(self.spec.audio)(np.zeros(1, np.float32))
 
     def blank(self, example: Row, real: Iterable[Sample | DecodeError] | None = None) -> Sample:
-        """Return a sample of zeros, to stand where a clip has failed.
+        """Return a sample of zeros, to stand in a batch where a clip has failed.
 
-        Only the user's own code knows what keys and shapes it gives, and it is never run on a fake
+        Only your own code knows what keys and shapes it gives, and it is never run on a fake
         clip. With such code, the blank is shaped like the first good sample in `real`. Otherwise,
         or if there is none, it is shaped like the sample of a short generated clip.
 
         Args:
             example: A row with the columns that the blank should have.
-            real: Outcomes of real clips, read only as far as needed. The default is `example`'s.
+            real: Results of `map`, which are read only as far as needed. The default is to load
+                `example` itself.
+
+        Returns:
+            A `Sample` whose arrays are zeros, with the dtypes and devices of a real one.
         """
         row, plain = as_row(example), self.spec.without_user_code()
         if plain is not self.spec:

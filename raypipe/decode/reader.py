@@ -26,29 +26,76 @@ _PLANNED_FRAMES = 512
 
 
 class Frame(NamedTuple):
+    """One frame with its number and its time, as `VideoReader.at_rate` yields it.
+
+    Attributes:
+        pixels: The RGB image, as uint8 (H, W, 3) on the reader's device.
+        number: The frame's number in the video, from 0.
+        seconds: The time at which the frame appears. It may be earlier than the time that was
+            asked for, as a frame stays on screen until the next one.
+
+    Example:
+        ```python
+        from raypipe import VideoReader
+
+        with VideoReader("match.mp4") as reader:
+            for frame in reader.at_rate(1):
+                print(frame.number, frame.seconds, frame.pixels.shape)
+        ```
+    """
+
     pixels: torch.Tensor
-    """uint8 (H, W, 3)."""
     number: int
     seconds: float
-    """When it appears."""
 
 
 class VideoReader:
-    """The frames that a player shows, by number or by time.
+    """Reads the frames of one video, by number or by time. It needs no Ray.
 
-    Frames are uint8 RGB tensors of shape ([T,] H, W, 3) on `device`, and belong to the caller.
+    Frame `i` is the `i`-th frame that a player shows, and time 0 is when the first one appears.
+    `len(reader)` is the number of frames. `reader[i]` gives one RGB frame as uint8 (H, W, 3),
+    `reader[a:b]` gives uint8 (T, H, W, 3), and iterating gives every frame in order. The tensors
+    are on `device`, and later calls never overwrite them.
+
+    Opening a reader reads the whole file once to index it. Threads may share a reader, and then
+    take turns. It cannot be pickled, so open it in the process that uses it.
 
     Args:
-        source: A path, a URL, a file's bytes or a file object.
-        decoder: "nvdec", "cpu", or "auto" for NVDEC where it works.
-        device: Where the frames go. A CUDA device also chooses the GPU that decodes.
-        size: N to scale the short side and crop the centre, (height, width), or None for native.
-        fit: "crop" keeps the aspect, and "stretch" keeps the whole frame.
+        source: A path, a URL, a file's bytes, or a binary file object.
+        decoder: "nvdec", "cpu", or "auto" to use NVDEC where it works. A file that NVDEC cannot
+            decode goes to the CPU with any of them.
+        device: The torch device for the frames. A CUDA device also chooses the GPU that decodes.
+        size: The frames' size: N for a square, (height, width), the same as text such as
+            "224x320", or None for the size at which a player shows the video.
+        fit: How a frame gets to `size`. "crop" scales it to cover that size and crops the centre.
+            "stretch" keeps the whole frame and distorts it.
         video_stream: Which video stream to read, from 0. The default is FFmpeg's choice.
-        keep_truncated: Whether to read what there is of a file that stops early.
+        keep_truncated: Whether to read what there is of a file that stops early, instead of
+            raising an error.
+
+    Attributes:
+        height: The height of the frames that the reader gives.
+        width: Their width.
+        decoder: Which decoder made the latest frames, "nvdec" or "cpu".
+        fallback_reason: Why NVDEC left the latest frames to the CPU. It is empty if NVDEC made
+            them, or is not in use at all.
 
     Raises:
-        DecodeError: The file cannot be read. Asking for a damaged frame raises it too.
+        DecodeError: The file cannot be read. Its `kind` says why.
+        ConfigError: `decoder`, `size` or `fit` is invalid.
+        GpuError: NVDEC or a CUDA device was asked for and is absent, or the GPU has failed.
+        StorageError: The server that holds the file still fails after retries.
+
+    Example:
+        ```python
+        from raypipe import VideoReader
+
+        with VideoReader("match.mp4", size=224) as reader:
+            print(len(reader), reader.duration)
+            assert reader[0].shape == (224, 224, 3)
+            assert reader.get_batch([9, 2, 2]).shape == (3, 224, 224, 3)
+            assert reader.frames_at([0.5, 1.5]).shape == (2, 224, 224, 3)
+        ```
     """
 
     def __init__(
@@ -71,9 +118,7 @@ class VideoReader:
         check_decoder_name(decoder)
         self._choice, self._device = decoder, str(torch.device(device))
         self.decoder = "cpu" if choose_decoder(decoder, self._device).gpu is None else "nvdec"
-        """Which decoder made the latest frames: "nvdec" or "cpu"."""
         self.fallback_reason = ""
-        """Why NVDEC did not make them, though it is in use."""
         self._lock = threading.Lock()  # a codec context crashes if two threads enter it
         self._closed = False
         self._media = MediaFile(
@@ -95,12 +140,12 @@ class VideoReader:
 
     @property
     def timestamps(self) -> NDArray[np.float64]:
-        """Seconds at which each frame appears, from 0. Shape (frames,), read-only."""
+        """The time at which each frame appears, in seconds, as read-only float64 (frames,)."""
         return self._timeline.timestamps
 
     @property
     def duration(self) -> float:
-        """Seconds until the last frame leaves the screen."""
+        """The time at which the last frame leaves the screen, in seconds."""
         return self._timeline.duration
 
     @property
@@ -115,7 +160,7 @@ class VideoReader:
 
     @property
     def truncated(self) -> bool:
-        """Whether the file stops early. Only ever true with `keep_truncated`."""
+        """Whether the file stops early. This can be true only with `keep_truncated`."""
         return self._media.truncated
 
     def __getitem__(self, key: SupportsIndex | slice) -> torch.Tensor:
@@ -127,7 +172,24 @@ class VideoReader:
         return (self[number] for number in range(len(self)))
 
     def at_rate(self, fps: float, start: float = 0.0, end: float | None = None) -> Iterator[Frame]:
-        """Yield the frames on screen at start + i / fps seconds until `end`, in flat memory."""
+        """Iterate over the frames that are on screen at `start + i / fps` seconds.
+
+        Frames are decoded as you take them, so this suits videos of any length. At a rate above
+        the video's own, frames repeat.
+
+        Args:
+            fps: How many frames to give for each second.
+            start: The time of the first frame, in seconds.
+            end: The time before which to stop. The default, and the most, is the video's duration.
+
+        Yields:
+            A `Frame` for each time. Its `pixels` are uint8 (H, W, 3) on the reader's device.
+
+        Raises:
+            ConfigError: `fps` is not a finite number above 0.
+            OutOfRangeError: `start` is negative, or is not before `end` and the video's end.
+            DecodeError: The iteration has reached a damaged frame.
+        """
         if not 0 < fps < math.inf:
             raise ConfigError(f"fps should be above 0, not {fps!r}")
         stop = self.duration if end is None else min(end, self.duration)
@@ -167,7 +229,21 @@ class VideoReader:
         return as_tensor(pixels).contiguous().to(self._device)
 
     def get_batch(self, indices: Iterable[SupportsIndex]) -> torch.Tensor:
-        """Return frames by number, in any order and with repeats. -1 is the last frame."""
+        """Return the frames with these numbers.
+
+        One call decodes each frame at most once, so it costs less than a call for each frame.
+
+        Args:
+            indices: Frame numbers, in any order and with any repeats. -1 is the last frame.
+
+        Returns:
+            RGB frames as uint8 (T, H, W, 3) on the reader's device, in the order of `indices`.
+
+        Raises:
+            OutOfRangeError: The video has no such frame. This is also an `IndexError`.
+            DecodeError: A frame is damaged, or depends on one that is.
+            ValueError: The reader is closed.
+        """
         numbers = [operator.index(index) for index in indices]
         for number in numbers:
             if not -len(self) <= number < len(self):
@@ -176,7 +252,19 @@ class VideoReader:
         return self._read([number % len(self) for number in numbers])
 
     def frames_at(self, seconds: Iterable[SupportsFloat] | float) -> torch.Tensor:
-        """Return the frames on screen at these times. A single time gives a single frame."""
+        """Return the frames that are on screen at these times.
+
+        Args:
+            seconds: One time, or several in any order. 0 is when the first frame appears.
+
+        Returns:
+            RGB frames as uint8 (T, H, W, 3) on the reader's device, or (H, W, 3) for one time.
+
+        Raises:
+            OutOfRangeError: A time is negative, or is not less than `duration`.
+            DecodeError: A frame is damaged, or depends on one that is.
+            ValueError: The reader is closed.
+        """
         if not isinstance(seconds, Iterable) or getattr(seconds, "ndim", 1) == 0:
             return self.frames_at([float(seconds)])[0]  # type: ignore[arg-type]
         times = [float(each) for each in seconds]
@@ -187,6 +275,7 @@ class VideoReader:
         return self.get_batch(self._timeline.allowing_for(times).indices_at(times))
 
     def close(self) -> None:
+        """Release the file and the decoder. Leaving a `with` block does this too."""
         with self._lock:
             self._closed = True
             self._cursor.close()

@@ -19,21 +19,33 @@ def read_manifest(
     *,
     audio_files: bool = False,
 ) -> list[Row]:
-    """Read a manifest file, or list the videos of a folder, a glob or archives.
+    """Read a list of videos into rows. It opens no video, so a missing file is still a row.
 
     Args:
-        path: A CSV, JSON, Parquet or text file, an archive, a folder or a glob, local or remote.
-            It may also be a list of paths or rows, a DataFrame or an Arrow table.
-        root: The folder or the archives in which relative paths start. The default is the
-            manifest's folder.
-        options: How to read the file, where its contents do not say.
-        audio_files: Whether the audio files in a folder or an archive count too.
+        path: A CSV, JSON, Parquet or text file, an archive, a pack, a folder or a glob, local or
+            remote. It may also be a list of paths or dicts, a DataFrame or an Arrow table.
+        root: The folder, archive or glob of archives in which relative paths start. The default
+            is the manifest's folder, or the working folder for a list or a table in Python.
+        options: How to read the manifest, where its contents do not say.
+        audio_files: Whether audio files count too, in a folder or an archive and for a list of ids.
 
     Returns:
-        A dict for each row, with `key`, an absolute `path`, and the manifest's other columns.
+        A dict for each row, in the manifest's order. It has a unique `key`, an absolute `path`,
+        and those of `label`, `start`, `end` and the other columns for which the row has a value.
 
     Raises:
-        ConfigError: The manifest cannot be read. The message names the line.
+        ConfigError: The manifest is absent, empty, malformed or ambiguous. Where one line is at
+            fault, the message names it.
+        StorageError: The server that holds the manifest still fails after retries.
+
+    Example:
+        ```python
+        from raypipe import read_manifest
+
+        rows = read_manifest("videos/list.csv")
+        cats = [row for row in rows if row["label"] == "cat"]
+        print(cats[0]["key"], cats[0]["path"])
+        ```
     """
     options = options or ManifestOptions()
     return ManifestReader(root, options, audio_files, may_list_root=False).read(path).rows()
@@ -46,8 +58,30 @@ def list_classes(
 ) -> list[str]:
     """Return a manifest's distinct labels in sorted order, to give as `read.classes`.
 
-    Call it on the training manifest, and give the result to training and evaluation alike.
-    The arguments are those of `read_manifest`. Labels that are numbers are sorted as numbers.
+    Call it on the training manifest, and give the result to training and evaluation alike, so
+    that both use the same class numbers. Each of a row's several labels counts as a class.
+
+    Args:
+        path: The manifest, as for `read_manifest`.
+        root: Where relative paths start, as for `read_manifest`.
+        options: How to read the manifest. Its `classes` is ignored.
+
+    Returns:
+        The names of the classes. If all of them are whole numbers, they are sorted as numbers.
+
+    Raises:
+        ConfigError: The manifest cannot be read, or it has no labels.
+        StorageError: The server that holds the manifest still fails after retries.
+
+    Example:
+        ```python
+        from raypipe import list_classes, read_manifest
+        from raypipe.config import ManifestOptions
+
+        classes = list_classes("videos/list.csv")
+        for row in read_manifest("videos/list.csv", options=ManifestOptions(classes=classes)):
+            assert classes[row["label"]] == row["label_name"]
+        ```
     """
     options = options and options.model_copy(update={"classes": None})
     labels = [row["label"] for row in read_manifest(path, root, options) if "label" in row]
