@@ -22,6 +22,7 @@ from raypipe.storage.folder import Folder
 Paths = dict[str, str]
 """Each row's path, by its key."""
 
+_CLASSES_FILE = f"{KEYS_FOLDER}/classes.json"
 _HASH_SUFFIX = re.compile(r"-[0-9a-f]{8}$")
 _CHUNK_SUFFIX = re.compile(r"_\d{5,}$")
 
@@ -54,15 +55,15 @@ def match_rows(job: Job, output: Output, manifest: Manifest) -> Match:
         has_failures = any(receipt.failures for receipt in receipts if receipt)
         if all(receipts) and not (job.retry_failed and has_failures):
             continue
-        rows = _take(manifest, (at for at, key in enumerate(keys) if key in paths))
-        if rows and hash_of(rows) == part.manifest_sha256:
+        if rows := _rows_of(part, manifest, (at for at, key in enumerate(keys) if key in paths)):
             unfinished.append((part, rows))
         elif all(receipts):
             warn(f"the failures in {_describe(part)} are not retried, as its rows are not all here")
         else:
             raise _cannot_finish(part, output.folder)
 
-    new = _take(manifest, (at for at, key in enumerate(keys) if key not in known))
+    unknown = [at for at, key in enumerate(keys) if key not in known]
+    new = _without_empty_columns(manifest.take(unknown))
     if new and not job.append:
         cause = f"{len(new):,} of the manifest's rows are not in {output.folder}"
         raise ConfigError(f"{cause}; use --append to add them")
@@ -78,6 +79,37 @@ def add_part(output: Output, part: ShardLayout, rows: Manifest) -> Output:
     return Output(output.folder, layout)
 
 
+def record_classes(folder: Folder, manifest: Manifest) -> None:
+    """Record the number of each class in a manifest that was read with `read.classes`.
+
+    A sorted list of classes shifts when it gains a name, and one number would then mean two things.
+
+    Raises:
+        ConfigError: An earlier run numbered the classes in another way.
+    """
+    try:
+        earlier: dict[str, int] = json.loads(folder.read(_CLASSES_FILE))
+    except FileNotFoundError:
+        earlier = {}
+    numbers: dict[str, int] = {}
+    for name, label in zip(manifest.columns["label_name"], manifest.columns["label"], strict=True):
+        numbers.update(zip(name, label, strict=True) if isinstance(name, list) else [(name, label)])
+    earlier_names = {number: name for name, number in earlier.items()}
+    for name, number in numbers.items():
+        if earlier.get(name, number) != number:
+            cause = f"the class {name!r} was number {earlier[name]} and is now {number}"
+        elif earlier_names.get(number, name) != name:
+            cause = f"class number {number} was {earlier_names[number]!r} and is now {name!r}"
+        else:
+            continue
+        remedy = "keep the order of read.classes, and add new names at its end"
+        raise ConfigError(f"cannot append to {folder}: {cause}; {remedy}")
+    if numbers.keys() - earlier.keys():
+        folder.write(
+            _CLASSES_FILE, json.dumps(earlier | numbers, indent=0, sort_keys=True).encode()
+        )
+
+
 def _describe(part: ShardLayout) -> str:
     return f"the run that began at {part.shard_name(part.first_shard)}"
 
@@ -89,16 +121,25 @@ def _cannot_finish(part: ShardLayout, folder: Folder) -> ConfigError:
     return ConfigError(f"{cause}; finish it first, with its own manifest")
 
 
-def _take(manifest: Manifest, numbers: Iterable[int]) -> Manifest:
-    """Return these rows as a manifest of them alone would read, with no column that is empty."""
-    columns = manifest.take(list(numbers)).columns
+def _without_empty_columns(rows: Manifest) -> Manifest:
+    """Return some of a manifest's rows as a file that held only them would be read."""
     return Manifest(
         {
             name: cells
-            for name, cells in columns.items()
+            for name, cells in rows.columns.items()
             if name in ("key", "path") or any(cell is not None for cell in cells)
         }
     )
+
+
+def _rows_of(part: ShardLayout, manifest: Manifest, numbers: Iterable[int]) -> Manifest | None:
+    """Return these rows if they are exactly the part's, and otherwise None.
+
+    A first run on rows from Python hashes even the columns that are None in every row.
+    """
+    rows = manifest.take(list(numbers))
+    forms = (_without_empty_columns(rows), rows)
+    return next((each for each in forms if hash_of(each) == part.manifest_sha256), None)
 
 
 def _paths_in(rows: Manifest) -> Paths:
@@ -120,8 +161,8 @@ def _paths_of(part: ShardLayout, output: Output, manifest: Manifest) -> Paths:
         paths: Paths = json.loads(output.folder.read(_keys_file(part)))
         return paths
     except (FileNotFoundError, ValueError):
-        first_rows = _take(manifest, range(len(manifest))[: part.manifest_rows])
-    if hash_of(first_rows) == part.manifest_sha256:
+        first_rows = _rows_of(part, manifest, range(len(manifest))[: part.manifest_rows])
+    if first_rows:
         paths = _paths_in(first_rows)
     elif all(shard in output.finished for shard in part.shards):
         paths = {key: without_secrets(path) for key, path in _stored_paths(part, output).items()}

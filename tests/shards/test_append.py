@@ -5,11 +5,14 @@ import json
 import pytest
 
 from raypipe import ClipSpec, ConfigError, Job
+from raypipe.config import ManifestOptions
 from raypipe.distributed.batch.schema import schema_after
+from raypipe.manifest import ManifestReader
 from raypipe.shards import append
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import Output
 from raypipe.shards.records import RecordFormat
+from raypipe.storage.folder import open_folder
 from tests.support.shards import manifest_of, write_shards
 
 SPEC = ClipSpec(frames=1, size=16, audio=None, transform=lambda e: None if e["n"] == 2 else e)
@@ -93,3 +96,24 @@ def test_new_rows_must_fit_the_columns(tmp_path, awkward, caplog):
     assert "lack the columns tag" in caplog.text
     with pytest.raises(ConfigError, match="'n' holds int64, and a new row has 'seven'"):
         schema_after(output, 1, manifest_of([new("x") | {"n": "seven"}]), stored_as)
+
+
+def test_a_column_that_is_none_throughout_does_not_hide_a_parts_rows(tmp_path, awkward):
+    rows = [{"key": key, "path": str(awkward / "plain.mp4"), "n": 0, "end": None} for key in "ab"]
+    write_shards(tmp_path, awkward, rows, SPEC, shards=[0])
+    assert match(tmp_path, rows) == ([(0, ["a", "b"])], [])
+    assert match(tmp_path, [*rows, new("x") | {"end": 1.0}]) == ([(0, ["a", "b"])], ["x"])
+
+
+def test_class_numbers_keep_their_meaning(tmp_path):
+    def record(labels, classes):
+        rows = [{"path": f"/{at}.mp4", "label": label} for at, label in enumerate(labels)]
+        manifest = ManifestReader(None, ManifestOptions(classes=classes)).read(rows)
+        append.record_classes(open_folder(tmp_path), manifest)
+
+    record(["cat", "dog"], ["cat", "dog"])
+    with pytest.raises(ConfigError, match="number 1 was 'dog' and is now 'cow'"):
+        record(["cow"], ["cat", "cow", "dog"])
+    record([["cow", "cat"]], ["cat", "dog", "cow"])
+    with pytest.raises(ConfigError, match="'cow' was number 2 and is now 3"):
+        record(["cow"], ["cat", "dog", "ant", "cow"])

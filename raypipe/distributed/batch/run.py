@@ -37,18 +37,32 @@ _FAILURES_FILE_SECONDS = 60
 
 
 def run(job: Job) -> Report:
-    """Run a job, or finish one that was cut short.
+    """Decode a manifest's clips into shards, or finish a job that was cut short.
+
+    The job uses the Ray that this process is connected to, or else the cluster at its `address`.
+    With neither, it starts a Ray on this machine and stops it at the end.
 
     Args:
-        job: The manifest, what each sample holds, and the `output` folder for the shards.
+        job: The manifest, what each sample holds, and the `output` folder for the shards. With
+            `append`, rows whose keys the folder lacks go into new shards.
 
     Returns:
         The job's totals over all its runs.
 
     Raises:
         ConfigError: A setting, the manifest or the output folder cannot be used.
-        FailureBudgetError: More than `max_failed` of the rows failed. It holds the report.
-        JobError: A machine or the cluster failed. A disk or a server raises `OSError`.
+        FailureBudgetError: More than `max_failed` of the rows failed. Its `report` has the totals.
+        JobError: A machine, the cluster or your own transform failed.
+        GpuError: NVDEC was required, and cannot be used.
+        OSError: A disk or a server failed.
+
+    Example:
+        ```python
+        from raypipe import ClipSpec, Job, run
+
+        report = run(Job(manifest="videos", output="eight-frames", clip=ClipSpec(frames=8)))
+        print(report.ok, "samples and", report.failed, "failures")
+        ```
     """
     return _run(job, is_pack=False)
 
@@ -56,7 +70,7 @@ def run(job: Job) -> Report:
 def pack(job: Job) -> PackReport:
     """Encode each row once as a small video, or finish a pack that was cut short.
 
-    The output folder is then a manifest, which is many times as fast to read. See docs/packs.md.
+    The output folder is then a manifest, which is many times as fast to read. A pack is lossy.
 
     Args:
         job: The manifest, the `pack` settings, and the `output` folder.
@@ -65,7 +79,20 @@ def pack(job: Job) -> PackReport:
         The job's totals over all its runs, with the pack's size and its loss.
 
     Raises:
-        The same errors as `run`.
+        ConfigError: A setting, the manifest or the output folder cannot be used.
+        FailureBudgetError: More than `max_failed` of the rows failed. Its `report` has the totals.
+        JobError: A machine or the cluster failed.
+        GpuError: NVDEC was required, and cannot be used.
+        OSError: A disk or a server failed.
+
+    Example:
+        ```python
+        from raypipe import ClipDataset, Job, pack
+
+        report = pack(Job(manifest="videos", output="packed"))
+        print(report.size_bytes, "bytes at", report.psnr_db, "dB")
+        dataset = ClipDataset("packed")
+        ```
     """
     if job.clip.frames == 0 and job.pack.audio is None:
         raise ConfigError("clip.frames: 0 with pack.audio: none leaves nothing to pack")
@@ -136,6 +163,8 @@ def _write_parts(
     """Finish what earlier runs began, append any new rows, and return the folder's new state."""
     job = inputs.job
     unfinished, new = append.match_rows(job, output, inputs.manifest)
+    if job.read.classes is not None:
+        append.record_classes(output.folder, inputs.manifest)
     try:
         for part, rows in unfinished:
             _write_shards(inputs._replace(manifest=rows), output, part, machine, check_lock)
