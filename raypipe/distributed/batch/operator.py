@@ -24,20 +24,29 @@ _MIN_CLIPS_FOR_BUDGET = 200
 
 
 class SharedState:
-    """An actor that holds what all of a pool's actors need to know together."""
+    """An actor that holds what all of a pool's actors need to know together.
+
+    Args:
+        max_failed: The share of the clips that may fail.
+        rows: The manifest's length, or 0 for a Dataset, whose length is not known.
+    """
 
     def __init__(self, max_failed: float, rows: int) -> None:
         self._max_failed, self._rows = max_failed, rows
         self._seen = self._failed = 0
+        self._failed_keys: set[str] = set()
         self._candidates: Manifest | None = None
 
-    def count(self, seen: int, failed: int) -> str | None:
+    def count(self, seen: int, failed_keys: list[str]) -> str | None:
         """Add a task's clips. Return the complaint, if the failures are over their budget."""
-        self._seen += seen
-        self._failed += failed
-        # Where the number of rows is known, a run of bad ones at the start is not held against all.
-        clips = max(self._seen, self._rows, _MIN_CLIPS_FOR_BUDGET)
-        if self._failed <= self._max_failed * clips:
+        if self._rows:
+            # A manifest's keys are unique, so a row that fails in every pass is counted once.
+            self._failed_keys.update(failed_keys)
+            self._seen, self._failed = self._rows, len(self._failed_keys)
+        else:
+            self._seen += seen
+            self._failed += len(failed_keys)
+        if self._failed <= self._max_failed * max(self._seen, _MIN_CLIPS_FOR_BUDGET):
             return None
         cause = f"{self._failed:,} of {self._seen:,} clips failed"
         return f"{cause}, over max_failed, which is {100 * self._max_failed:g}%"
@@ -75,7 +84,7 @@ class ClipOperator:
         rows = [pickle.loads(each) for each in block[ROW_COLUMN].to_pylist()]
         outcomes = self._load(rows)
         rows = list(map(plain_row, rows))
-        self._check_failures(outcomes)
+        self._check_failures(rows, outcomes)
         good = [at for at, each in enumerate(outcomes) if not isinstance(each, DecodeError)]
         kept = list(range(len(rows))) if self._options.errors == "flag" else good
 
@@ -109,15 +118,16 @@ class ClipOperator:
             self._warn_once(answer.warnings)
         return [answer.outcome for answer in answers]
 
-    def _check_failures(self, outcomes: list[Any]) -> None:
-        failures = [
-            each
-            for each in outcomes
+    def _check_failures(self, rows: list[Row], outcomes: list[Any]) -> None:
+        failed = [
+            at
+            for at, each in enumerate(outcomes)
             if isinstance(each, DecodeError) and not isinstance(each, DroppedError)
         ]
+        failures, keys = [outcomes[at] for at in failed], [rows[at]["key"] for at in failed]
         if failures and self._options.errors == "raise":
             raise failures[0]
-        verdict = self._options.shared.count.remote(len(outcomes), len(failures))
+        verdict = self._options.shared.count.remote(len(outcomes), keys)
         if failures:
             self._warn_once({"failures": f"a clip has failed: {failures[0].kind}: {failures[0]}"})
             if complaint := ray.get(verdict):

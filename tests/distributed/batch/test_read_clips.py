@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from raypipe import ClipLoader, ClipSpec, ConfigError, read_clips
+from raypipe.distributed.batch.operator import SharedState
 from raypipe.synthetic import write_clip
 from tests.support import models
 from tests.support.jobs import REPOSITORY, helper, raypipe, write_manifest
@@ -117,6 +118,14 @@ def test_the_example_finds_a_clips_twin(tmp_path):
     assert next(iter(found)) == max(found, key=found.get) == "twin"
     table = pq.read_table(tmp_path / "out")
     assert (len(table["looks"][0]), table["looks"].type.value_type) == (384, pa.float32())
+
+
+def test_a_row_that_fails_in_every_pass_counts_once():
+    budget, bad_keys = SharedState(max_failed=0.25, rows=1000), [f"k{at}" for at in range(250)]
+    for _ in range(3):
+        assert budget.count(250, bad_keys) is None
+        assert budget.count(750, []) is None
+    assert "251 of 1,000 clips failed" in budget.count(1, ["another"])
 
 
 @pytest.mark.parametrize(
