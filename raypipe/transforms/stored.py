@@ -46,7 +46,7 @@ class StoredAugment:
     def __call__(self, sample: Sample, epoch: int, clip_settings: Mapping[str, Any]) -> Sample:
         """Return the sample, augmented. Its arrays are CPU tensors, and may be changed in place."""
         augment, sample = self._augment, dict(sample)
-        views = [name for name in _view_names(sample) if view_key("video", name) in sample]
+        views = _view_names(sample, clip_settings)
         if augment.moves_pixels or augment.color_jitter or augment.normalize or self._has_layout:
             if not views:
                 raise ConfigError("the shards hold no video to augment")
@@ -62,10 +62,16 @@ class StoredAugment:
         return self._augment.layout != "TCHW"
 
     def _check_view(self, sample: Sample, view: str, clip_settings: Mapping[str, Any]) -> None:
-        video, indices = sample[view_key("video", view)], sample[view_key("frame_indices", view)]
+        video, indices = (
+            sample[view_key("video", view)],
+            sample.get(view_key("frame_indices", view)),
+        )
         settings = (clip_settings.get("views") or {}).get(view, clip_settings)
         layout = settings.get("augment", {}).get("layout", "TCHW")
-        if (video.dtype, video.shape[:-2], layout) != (torch.uint8, (*indices.shape, 3), "TCHW"):
+        # A transform may have removed the indices.
+        leading = video.shape[:-3] if indices is None else indices.shape
+        has_frames = video.ndim in (4, 5) and video.shape[:-2] == (*leading, 3)
+        if not has_frames or (video.dtype, layout) != (torch.uint8, "TCHW"):
             remedy = "write them without `normalize` and `layout`, and give those here"
             raise ConfigError(f"only uint8 (T, 3, H, W) frames can be augmented; {remedy}")
         for name in _MOVE_WITH_PIXELS if self._augment.moves_pixels else ():
@@ -134,9 +140,16 @@ class StoredAugment:
             values.mask_audio(self._augment, clip, generator, value)
 
 
-def _view_names(sample: Sample) -> list[str]:
-    names = [name for name in sample if name.startswith("frame_indices")]
-    return [name.removeprefix("frame_indices").removeprefix("_") for name in names]
+def _view_names(sample: Sample, clip_settings: Mapping[str, Any]) -> list[str]:
+    """Name the views whose frames the sample has. Without `_job.json`, their indices show them."""
+    indexed = (name for name in sample if name.startswith("frame_indices_"))
+    names = ["", *(clip_settings.get("views") or ())]
+    names += [name.removeprefix("frame_indices_") for name in indexed]
+    return [
+        name
+        for name in dict.fromkeys(names)
+        if torch.is_tensor(sample.get(view_key("video", name)))
+    ]
 
 
 def _pixels(start: float, stop: float, length: int) -> tuple[int, int]:

@@ -80,6 +80,12 @@ def test_augmenting_follows_torchvision_and_changes_with_the_epoch(tmp_path, awk
     assert boxes[0][0] != boxes[0][1]
 
 
+def test_frames_are_augmented_where_a_transform_kept_nothing_else(tmp_path, awkward):
+    clip = ClipSpec(frames=2, size=16, transform=lambda each: {"video": each["video"]})
+    (stored,) = write_shards(tmp_path, awkward, [{}], clip)
+    assert torch.equal(ShardDataset(tmp_path, {"flip": 1})[0]["video"], stored["video"].flip(-1))
+
+
 def test_views_are_augmented_alike(tmp_path, awkward):
     views = {"a": {"frames": 2, "size": 64}, "b": {"frames": 3, "size": 64}}
     (stored,) = write_shards(tmp_path, awkward, [{}], ClipSpec(views=views, audio=None))
