@@ -1,11 +1,12 @@
 """Filter a table, decode its clips, embed them, and find a clip's nearest neighbours in SQL.
 
-    python jobs/embed_and_search.py MANIFEST OUT [--query KEY] [--skip-label LABEL]
+    python embed_and_search.py MANIFEST OUT [--query KEY] [--skip-label LABEL]
 
 It needs `pip install transformers duckdb`, and downloads two small models from Hugging Face.
 """
 
 import argparse
+import os
 
 import duckdb
 import numpy as np
@@ -72,17 +73,19 @@ class Embed:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("manifest")
-    parser.add_argument("out", help="a folder for the Parquet files; it is overwritten")
+    parser.add_argument("out", help="a new or empty folder for the Parquet files")
     parser.add_argument("--query", metavar="KEY", help="(default: the first key)")
     parser.add_argument("--skip-label", metavar="LABEL", help="leave these rows out")
     options = parser.parse_args()
+    if os.path.isdir(options.out) and os.listdir(options.out):
+        parser.error(f"{options.out} is not empty")
 
     raypipe.connect()
     import ray.data
 
     table = ray.data.from_items(raypipe.read_manifest(options.manifest))
     if skipped := options.skip_label:
-        table = table.filter(lambda row: row.get("label") != skipped)
+        table = table.filter(lambda row: str(row.get("label")) != skipped)
     clips = raypipe.read_clips(table, SPEC, errors="drop")
     has_gpu = torch.cuda.is_available()
     embeddings = clips.map_batches(
@@ -93,10 +96,12 @@ def main() -> None:
         num_cpus=0,
         compute=ray.data.ActorPoolStrategy(size=1),
     )
-    embeddings.write_parquet(options.out, mode=ray.data.SaveMode.OVERWRITE)
+    embeddings.write_parquet(options.out)
 
     parameters = {"files": f"{options.out}/*.parquet", "key": options.query}
-    for key, looks, sounds in duckdb.execute(NEIGHBOURS, parameters).fetchall():
+    if not (neighbours := duckdb.execute(NEIGHBOURS, parameters).fetchall()):
+        raise SystemExit(f"{options.out} lacks the query's clip, or holds no other")
+    for key, looks, sounds in neighbours:
         print(f"=> {key}: looks {looks:.3f}, sounds {sounds:.3f}")
 
 
