@@ -32,15 +32,35 @@ def read_dataset(
     size: int | tuple[int, int] | None = None,
     seed: int = 0,
 ) -> "ray.data.Dataset":
-    """Return a Dataset with a row for each sample of `read_shards(out, arrays="numpy")`.
+    """Read the samples that `run` has stored as a Ray Dataset.
 
-    If this process is not connected to Ray, it connects and stays so until it exits.
+    If this process is not connected to Ray, it connects and stays so until it exits. The tasks that
+    read the shards reserve no core. To train on shuffled samples, use `ShardDataset`.
 
     Args:
         out: A job's folder, a folder of shards or a single shard, or a list of those.
-        augment: Applied to the stored frames and audio, with new draws in each pass.
-        size: What the augment's random crop is scaled to. The default is the stored size.
+        augment: An `Augment` or its settings. It is applied to the stored frames and audio, with
+            new draws in each pass. The frames must be stored as uint8 (T, 3, H, W).
+        size: What the augment's random crop is scaled to: one side, or height and width. The
+            default is the stored size.
         seed: Selects the augment's draws.
+
+    Returns:
+        A lazy Dataset with a row for each sample. Arrays are numpy arrays: by default `video` is
+        uint8 (T, 3, H, W) and `audio` is float32 (bins, frames).
+
+    Raises:
+        ConfigError: `out` holds no shards or is a pack, or `size` does not suit the augment.
+        JobError: A shard is missing, has the wrong size, or has failed `raypipe verify`.
+
+    Example:
+        ```python
+        from raypipe import read_dataset
+
+        dataset = read_dataset("shards").select_columns(["video", "audio"])
+        for batch in dataset.iter_torch_batches(batch_size=2):
+            print(batch["video"].shape)
+        ```
     """
     stored_augment = None
     if augment or size:

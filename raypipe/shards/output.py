@@ -27,7 +27,34 @@ PARALLEL_READS = 16
 
 @dataclass(frozen=True)
 class Report:
-    """A job's totals over all its runs. `rows` is `ok + failed + dropped + pending`."""
+    """A job's totals over all its runs, as `run` returns them and `raypipe status` shows them.
+
+    Attributes:
+        output: The output folder.
+        rows: All rows, which is `ok + failed + dropped + pending`. Each chunk of a long video that
+            was split is a row.
+        ok: The rows that are stored as samples.
+        failed: The rows that are listed in `_failures.jsonl`.
+        pending: The rows whose shards are not finished.
+        shards: The number of shards in the whole job.
+        finished_shards: The number of shards that are finished and whole.
+        size_bytes: The size of the finished shards.
+        failures_by_kind: The number of failed rows of each kind, such as `missing`.
+        clips_by_decoder: The number of samples from `cpu` and from `nvdec`.
+        fallbacks: The number of clips that NVDEC left to the CPU, by reason.
+        shards_by_actor: The number of shards that each actor wrote.
+        seconds: The time in each stage, such as `decode` or `write`, summed over the actors.
+        damaged: What is wrong with each damaged shard, by its name. Its rows count as pending.
+        dropped: The rows for which your transform returned None.
+
+    Example:
+        ```python
+        from raypipe import Job, run
+
+        report = run(Job(manifest="videos", output="default-samples"))
+        print(f"{report.ok} of {report.rows} rows", report.failures_by_kind)
+        ```
+    """
 
     output: str
     rows: int
@@ -40,22 +67,33 @@ class Report:
     failures_by_kind: dict[str, int]
     clips_by_decoder: dict[str, int]
     fallbacks: dict[str, int]
-    """Clips that NVDEC left to the CPU, by reason."""
     shards_by_actor: dict[str, int]
     seconds: dict[str, float]
-    """Summed over the actors: read, decode, audio and write."""
     damaged: dict[str, str]
-    """What is wrong with each damaged shard. Their rows count as pending."""
     dropped: int = field(default=0, kw_only=True)
-    """The rows for which the user's transform returned None."""
 
 
 @dataclass(frozen=True)
 class PackReport(Report):
+    """The `Report` that `pack` returns, which also says how much the pack saves and loses.
+
+    Attributes:
+        source_bytes: The size of what was packed: whole files, and the packets within spans.
+        psnr_db: The mean PSNR of the clips, each measured on a few frames at the pack's own size.
+            It is None if no frames were measured.
+        min_psnr_db: The PSNR of the worst clip, or None.
+
+    Example:
+        ```python
+        from raypipe import Job, pack
+
+        report = pack(Job(manifest="videos", output="packed"))
+        print(report.size_bytes / report.source_bytes, report.min_psnr_db)
+        ```
+    """
+
     source_bytes: int
-    """The size of what was packed: whole files, and the packets within spans."""
     psnr_db: float | None
-    """The mean over the clips, each measured on a few frames at the pack's own size."""
     min_psnr_db: float | None
 
 

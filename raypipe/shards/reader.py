@@ -41,17 +41,30 @@ def read_records(folder: Folder, name: str) -> Iterator[Record]:
 
 
 def read_shards(out: Outputs, arrays: Literal["torch", "numpy"] = "torch") -> Iterator[Sample]:
-    """Yield the samples as `ClipLoader` gave them, on the CPU, in the manifest's order.
+    """Read the samples that `run` has stored, in the manifest's order. It needs no Ray.
 
-    An unfinished job gives what it has, with a warning.
+    Appended rows follow the earlier ones. An unfinished job gives what it has, with a warning.
 
     Args:
         out: A job's folder, a folder of shards copied from one, or a single shard. A list of
             those is read one after another.
         arrays: Whether arrays come as torch tensors or as numpy arrays.
 
+    Yields:
+        Each sample as `ClipLoader` gave it, on the CPU. By default `video` is uint8 (T, 3, H, W)
+        and `audio` is float32 (bins, frames).
+
     Raises:
-        JobError: A shard is damaged or missing.
+        ConfigError: `out` holds no shards, is a pack, or was written by a newer raypipe.
+        JobError: A shard is missing, has the wrong size, or has failed `raypipe verify`.
+
+    Example:
+        ```python
+        from raypipe import read_shards
+
+        for sample in read_shards("shards"):
+            print(sample["key"], sample["video"].shape)
+        ```
     """
     if arrays not in ("torch", "numpy"):
         raise ConfigError(f"arrays should be 'torch' or 'numpy', not {arrays!r}")

@@ -19,18 +19,37 @@ from raypipe.transforms.stored import StoredAugment
 
 
 class ShardDataset(Dataset[Sample]):
-    """The samples of `read_shards` by index, for a DataLoader. Batch them with `collate`.
+    """The samples that `run` has stored, by index, for a DataLoader. Batch them with `collate`.
 
-    Arrays are tensors on the CPU. Reading a sample reads only its own row group or tar members.
+    `dataset[index]` gives a sample as `read_shards` does, with tensors on the CPU: by default
+    `video` is uint8 (T, 3, H, W) and `audio` is float32 (bins, frames). It reads only that sample's
+    own row group or tar members. Build the dataset again after a job has changed the folder.
 
     Args:
         out: A job's folder, a folder of shards or a single shard, or a list of those.
-        augment: Applied to the stored frames and audio, with new draws in each epoch.
-        size: What the augment's random crop is scaled to. The default is the stored size.
+        augment: An `Augment` or its settings. It is applied to the stored frames and audio, with
+            new draws in each epoch. The frames must be stored as uint8 (T, 3, H, W).
+        size: What the augment's random crop is scaled to: one side, or height and width. The
+            default is the stored size.
         seed: Selects the augment's draws, together with the epoch and the sample's key.
 
     Raises:
-        JobError: A shard is damaged or missing.
+        ConfigError: `out` holds no shards or is a pack, or `size` does not suit the augment.
+            Reading a sample raises it if the augment cannot be applied to what is stored.
+        JobError: A shard is missing, has the wrong size, or has failed `raypipe verify`.
+
+    Example:
+        ```python
+        from torch.utils.data import DataLoader
+        from raypipe import ShardDataset, collate
+
+        dataset = ShardDataset("shards", {"random_resized_crop": True}, size=160)
+        loader = DataLoader(dataset, batch_size=2, shuffle=True, collate_fn=collate)
+        for epoch in range(2):
+            dataset.set_epoch(epoch)
+            for batch in loader:
+                print(batch["video"].shape)
+        ```
     """
 
     def __init__(
@@ -67,7 +86,14 @@ class ShardDataset(Dataset[Sample]):
         return int(self._epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch's random draws. Call it before iterating; it reaches running workers."""
+        """Choose the augment's random draws, in a DataLoader's persistent workers too.
+
+        Args:
+            epoch: A whole number from 0. Set it before you iterate over the loader.
+
+        Raises:
+            ConfigError: The epoch is not such a number.
+        """
         self._epoch.fill_(whole_number("the epoch", epoch))
 
     def __getitem__(self, index: int) -> Sample:

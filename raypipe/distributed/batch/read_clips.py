@@ -51,11 +51,9 @@ def read_clips(
     epoch: int = 0,
     **settings: Any,
 ) -> "ray.data.Dataset":
-    """Return a lazy Ray Dataset with a row for each clip. See docs/ray-data.md.
+    """Decode clips as a step of a Ray Data pipeline.
 
-    A row holds a sample, `ok` and `error`. Arrays are tensor columns on the CPU: by default `video`
-    is uint8 (T, 3, H, W) and `audio` is float32 (bins, frames). If this process is not connected to
-    Ray, it connects and stays so until it exits.
+    If this process is not connected to Ray, it connects and stays so until it exits.
 
     Args:
         source: Any manifest, a `Job`, or a Dataset with a column of paths or of videos' bytes.
@@ -63,11 +61,27 @@ def read_clips(
         errors: A clip that fails gets zeros and is not `ok` ("flag"), is left out ("drop"), or
             raises `DecodeError` when the Dataset runs ("raise").
         epoch: Selects the random frames and crops.
-        **settings: Those of a `Job` that concern reading, such as `root`, `read`, `decoder`,
-            `max_failed` and `max_actors`.
+        **settings: The settings of a `Job` that concern reading: `root`, `read`, `split_seconds`,
+            `max_failed`, `timeout_seconds`, `decoder`, `device`, `engines_per_gpu`,
+            `decoders_per_actor`, `hybrid`, `max_actors`, `address` and `progress`.
+
+    Returns:
+        A lazy Dataset with a row for each clip, which holds the sample, `ok` and `error`. Arrays
+        are tensor columns on the CPU: by default `video` is uint8 (T, 3, H, W) and `audio` is
+        float32 (bins, frames).
 
     Raises:
         ConfigError: A setting or the manifest cannot be used.
+        FailureBudgetError: When the Dataset runs, more than `max_failed` of the clips have failed.
+
+    Example:
+        ```python
+        from raypipe import ClipSpec, read_clips
+
+        clips = read_clips("videos", ClipSpec(frames=4, audio=None), errors="drop")
+        for batch in clips.select_columns(["video"]).iter_torch_batches(batch_size=8):
+            print(batch["video"].shape)
+        ```
     """
     if errors not in ("flag", "drop", "raise"):
         raise ConfigError(f"errors should be 'flag', 'drop' or 'raise', not {errors!r}")
