@@ -29,9 +29,11 @@ def write_card(output: Output) -> None:
     if output.layout.settings["format"] == "parquet":
         # An append may add columns, so the last shard has them all.
         schema = parquet.stored_schema(output.folder, names[-1])
-        features = _features_of(field for field in schema if field.name != EXTRAS_COLUMN)
         if EXTRAS_COLUMN in schema.names:
-            config["columns"] = [feature["name"] for feature in features]
+            # Only naming the other columns leaves this one out, and every shard must have those.
+            schema = parquet.stored_schema(output.folder, names[0])
+            config["columns"] = [name for name in schema.names if name != EXTRAS_COLUMN]
+        features = _features_of(field for field in schema if field.name != EXTRAS_COLUMN)
     else:
         features = _tar_features(output, names[0])
     card = {"configs": [config], "dataset_info": {"features": features}}

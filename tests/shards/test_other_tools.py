@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from raypipe import ClipSpec, JobError, ShardDataset, read_shards
+from raypipe.shards.dataset_card import write_card
+from raypipe.shards.output import Output
 from tests.support.shards import assert_same, write_shards
 
 SMALL = {"frames": 2, "size": 16, "audio": None}
@@ -132,3 +134,13 @@ def test_hugging_face_loads_the_folder(settings, tmp_path, awkward):
     else:
         assert "_extras" not in row
         assert np.array_equal(np.load(io.BytesIO(row["video"])), last["video"])
+
+
+def test_hugging_face_loads_shards_that_lack_an_appended_column(tmp_path, awkward):
+    clip = ClipSpec(**SMALL, transform=add_vector)
+    write_shards(out := tmp_path / "out", awkward, [{"label": "a"}, {"label": "b", "n": 1}], clip)
+    output, first = Output.open(out), out / "shard-00000.parquet"
+    pq.write_table(pq.read_table(first).drop_columns("n"), first)
+    write_card(output)
+    table = datasets.load_dataset(str(out), split="train", cache_dir=str(tmp_path / "cache"))
+    assert list(table["label"]) == ["a", "b"]
