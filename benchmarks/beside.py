@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.common import CORES, heading, row
 from benchmarks.gpu import ask_nvidia_smi, is_standin
-from raypipe import ClipDataset, ClipSpec, DecodingLoader, collate
+from raypipe import ClipDataset, ClipLoader, ClipSpec, DecodingLoader, collate
 from raypipe.decode.nvdec import driver, session
 
-_ROWS, _CLASSES = 20_000, 400
+_ROWS, _CLASSES = 100_000, 400
+# A rank's share of a large node. With a worker for every core, the warm-up alone would overrun.
+_MAX_WORKERS = 16
 
 
 class Setup(NamedTuple):
@@ -39,6 +41,25 @@ class Result(NamedTuple):
     engine_percent: float
     megabytes: float
     decoders: set[str]
+
+
+class LoadedAsInAnActor(Dataset):
+    """Loads a batch with `ClipLoader.map`, which demuxes other clips while NVDEC decodes one.
+
+    A `ClipDataset` takes one clip at a time, and would leave its engine idle in between.
+    """
+
+    def __init__(self, dataset: ClipDataset) -> None:
+        self._dataset, self._loader = dataset, ClipLoader(dataset.spec, "nvdec")
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitems__(self, numbers: list[int]) -> list[dict[str, Any]]:
+        samples = list(self._loader.map(map(self._dataset.row, numbers)))
+        for error in (each for each in samples if isinstance(each, Exception)):
+            raise error
+        return [sample | {"row": number} for sample, number in zip(samples, numbers, strict=True)]
 
 
 class Trainer:
@@ -110,8 +131,11 @@ def measure(
 def compare(paths: list[str], setup: Setup, engines: int) -> Iterator[tuple[str, Result]]:
     """Yield the step alone, and then each way to feed it."""
     rows = [{"key": str(at), "path": paths[at % len(paths)]} for at in range(_ROWS)]
-    on_cpu, on_nvdec = (ClipDataset(rows, setup.spec, name) for name in ("cpu", "nvdec"))
-    trainer, size, cores = Trainer(setup), setup.batch_size, max(1, CORES - 1)
+    # A failed clip costs next to nothing, so flagging it would flatter the rates.
+    on_cpu = ClipDataset(rows, setup.spec, errors="raise")
+    on_nvdec = LoadedAsInAnActor(on_cpu)
+    trainer, size = Trainer(setup), setup.batch_size
+    cores = min(max(1, CORES - 1), _MAX_WORKERS)
     batch = collate([on_cpu[0]] * size)
     batch |= {name: batch[name].to(setup.device) for name in ("video", "audio", "row")}
     yield "The step alone", measure(itertools.repeat(batch), trainer, setup, 1)
@@ -142,7 +166,8 @@ def report(paths: list[str], scratch: Path) -> None:
         print("Left out: torch has no CUDA.")
     else:
         print(f"{torch.cuda.get_device_name()}, {machine.engines} engines")
-        heading("Batches of 16", "Clips/s", "Step, ms", "Slowdown", "Engine use, %", "More GPU MB")
+        columns = ("Clips/s", "Step, ms", "Slowdown", "Engine use, %", "More GPU MB", "Decoders")
+        heading("Batches of 16", *columns)
         alone = None
         for name, result in compare(paths, Setup("cuda", 16, 12, ClipSpec(), 12), machine.engines):
             alone = alone or result
@@ -156,4 +181,5 @@ def report(paths: list[str], scratch: Path) -> None:
                 *(["", ""] if name.endswith("no step") else step),
                 f"{result.engine_percent:.0f}",
                 f"{result.megabytes - alone.megabytes:.0f}",
+                "" if result is alone else " and ".join(sorted(result.decoders)),
             )

@@ -68,12 +68,14 @@ class Batcher:
         return self._to_model_input(collated._replace(batch=map_arrays(deliver, collated.batch)))
 
     def _prepare(self, slots: list[Slot], device: torch.device) -> Any:
+        """Do the first part of a batch's work, on one of this batcher's threads."""
         collated = self._collate(slots, device)
         if device.type == "cpu":  # Normalising takes a while there, so the trainer is spared it.
             return Collated(self._to_model_input(collated), {})
         return collated
 
     def _complete(self, prepared: Any, device: torch.device) -> Collated:
+        """Do what `_prepare` has left for the trainer's thread."""
         assert isinstance(prepared, Collated)
         return prepared
 

@@ -1,4 +1,4 @@
-"""Executes plans on the trainer's own GPU. docs/nvdec.md says which stream owns each buffer."""
+"""Executes plans on the trainer's own GPU. docs/contributing.md says who owns each buffer."""
 
 import functools
 import math
@@ -44,17 +44,22 @@ class DecodingBatcher(Batcher):
     """
 
     def __init__(self, spec: ClipSpec, source: RowSource, gpu: TrainerGpu) -> None:
-        self._gpu, self._timeout_seconds = gpu.forwarder.trainer_gpu, gpu.timeout_seconds
+        self._gpu = gpu.forwarder.trainer_gpu
+        self._timeout_seconds = gpu.timeout_seconds
         self._engines = engine_threads(self._gpu, gpu.engines)
         super().__init__(spec, source, threads=self.max_started(batch_size=1))
         self._stream, self._is_warm = SideStream(self._gpu), False
         raw = spec.with_raw_frames()
         self._finisher = Finisher(raw, str(self._stream.device), tensors=False)
         self._uses_torch = self._finisher.prepare() is not None
+        # A sampler of the user's own has already run, in the process that made the plan.
         self._has_user_code = any(not name.endswith("sampler") for name in spec.user_code)
 
     def max_started(self, batch_size: int) -> int:
-        """One batch is being taken, one is complete, and the rest hold a clip for each engine."""
+        """Return how many batches may be on the GPU at once.
+
+        One is being taken, one is complete, and the rest hold a clip for each engine.
+        """
         return 2 + math.ceil(self._engines.count / batch_size)
 
     @cuda_errors_as_gpu_errors()
@@ -76,15 +81,22 @@ class DecodingBatcher(Batcher):
             return Collated(batch, collated.raw_shapes, self._stream.record_event())
 
     def _complete(self, prepared: Collated | list[Slot], device: torch.device) -> Collated:
-        return prepared if isinstance(prepared, Collated) else self._finish_batch(prepared, [])
+        if isinstance(prepared, Collated):
+            return prepared
+        # This is the loop's own thread. Its autocast would change what the user's code computes.
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            return self._finish_batch(prepared, [])
 
     def _allocate_videos(self, slots: list[Slot]) -> list[torch.Tensor]:
         """Return uint8 (N, frames, 3, H, W) for each view, or none if the clips need padding."""
         clips = [slot.outcome for slot in slots if isinstance(slot.outcome, Clip)]
         shapes = {tuple(map(_shape_of, clip.video.outputs)) for clip in clips if clip.video}
-        of_views = shapes.pop() if len(shapes) == 1 else ()
-        device = self._stream.device
-        return [torch.empty((len(slots), *e), dtype=torch.uint8, device=device) for e in of_views]
+        if len(shapes) != 1:
+            return []
+        return [
+            torch.empty((len(slots), *shape), dtype=torch.uint8, device=self._stream.device)
+            for shape in shapes.pop()
+        ]
 
     def _decode(
         self, slots: list[Slot], videos: Sequence[torch.Tensor] = (), alone: bool = False

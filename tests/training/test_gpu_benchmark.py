@@ -1,8 +1,21 @@
-"""The benchmark that `make gpu-check` runs beside a training step, over the stand-in driver."""
+"""What `make gpu-check` runs, as far as that can be tried without a GPU."""
 
 import pytest
 
-from tests.support.jobs import raypipe
+from benchmarks.gpu_check import GPU_TESTS
+from tests.support.jobs import REPOSITORY, raypipe
+
+WITHOUT_RAY_AND_PYARROW = (
+    "import sys, pytest; sys.modules.update(ray=None, pyarrow=None); sys.exit(pytest.main())"
+)
+
+
+def test_the_gpu_tests_are_collected_without_ray_and_pyarrow():
+    """One module that needs either would stop all the tests on the GPU machine."""
+    arguments = ("--collect-only", "-q", "--assert=plain", "-m", "gpu", *GPU_TESTS)
+    program = ("-c", WITHOUT_RAY_AND_PYARROW)
+    printed = raypipe(*arguments, program=program, cwd=REPOSITORY).stdout
+    assert "test_both_modes_give_a_datasets_batches" in printed
 
 
 @pytest.mark.slow

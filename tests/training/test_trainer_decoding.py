@@ -16,7 +16,6 @@ from raypipe.training import trainer_gpu
 from raypipe.training.order import PADDING, Draw
 from tests.support.jobs import raypipe
 from tests.support.media import Clip, Video, numbers_in
-from tests.support.packs import make_pack
 from tests.support.ranks import local_rank
 
 # A tensor over Ray's read-only memory would be a warning, and a write to it would spoil the store.
@@ -110,6 +109,9 @@ def test_every_awkward_file_shows_the_frames_that_it_names(nvdec, awkward, truth
 
 
 def test_a_pack_is_decoded_in_the_trainer(nvdec, awkward, tmp_path):
+    pytest.importorskip("pyarrow")  # `make gpu-check` runs without it.
+    from tests.support.packs import make_pack
+
     make_pack([awkward / "plain.mp4", awkward / "vfr.mp4"], tmp_path / "pack")
     paths = [row["path"] for row in read_manifest(tmp_path / "pack")]
     (batch,), _ = local_rank(paths, NUMBERED, "trainer", nvdec, batch_size=2)
@@ -138,6 +140,18 @@ def test_the_users_code_leaves_the_trainers_own_draws_alone(nvdec, awkward):
     drawn = [time.sleep(0.005) or torch.rand(1) for _ in batches for _ in range(10)]
     torch.manual_seed(0)
     assert drawn == [torch.rand(1) for _ in range(40)]
+
+
+def test_the_loops_autocast_does_not_reach_the_users_code(nvdec, awkward):
+    def project(sample):
+        pixels = sample["video"][0, 0].float()
+        return sample | {"product": pixels @ pixels}
+
+    spec = ClipSpec(frames=1, size=16, audio=None, transform=project)
+    batches, _ = local_rank([awkward / "one_frame.mp4"], spec, "trainer", nvdec, batch_size=1)
+    with torch.autocast("cuda" if torch.cuda.is_available() else "cpu"):
+        (batch,) = batches
+    assert batch["product"].dtype == torch.float32
 
 
 def test_each_engine_has_its_decoder_by_the_first_batch(standin, awkward):
