@@ -56,20 +56,41 @@ class _Plans(Dataset[Slot]):
 
 
 class DecodingLoader:
-    """Takes a DataLoader's place, and decodes on NVDEC in this process. See docs/training.md.
+    """A replacement for a DataLoader that decodes on NVDEC in the training process.
 
-    The workers read the files and compute audio, and never use CUDA, so they may be forked. The
-    batches are those that `collate` would give, with every tensor on `device`. With no NVDEC, this
-    says so once, and the workers load the dataset as usual.
+    The workers read the files and compute audio. They never use CUDA, so they may be forked. The
+    batches are those that `collate` would give, with every tensor on `device`. By default `video`
+    is uint8 (N, T, 3, H, W). With no NVDEC, this warns once, and the workers load the dataset as
+    usual. It has been tested over a stand-in driver, and not on a real GPU.
 
     Args:
         dataset: The clips. Its own `decoder` and `device` apply only where there is no NVDEC.
-        batch_size: As a DataLoader takes it.
+        batch_size: The number of clips in a batch. Leave it out if you give a `batch_sampler`.
         device: The GPU to decode on. "auto" is the current one, or the CPU if torch has no CUDA.
-        decoder: With "nvdec", no NVDEC raises `GpuError`.
-        engines_per_gpu: The decoding threads. The default is the driver's count of engines.
-        timeout_seconds: A decoder that makes no progress for this long raises `GpuError`.
-        **options: For the DataLoader, such as `num_workers`, `shuffle` or `batch_sampler`.
+        decoder: "auto" uses NVDEC where it works, "nvdec" requires it, and "cpu" never uses it.
+        engines_per_gpu: The number of decoding threads. The default is the GPU's NVDEC engines.
+        timeout_seconds: How long NVDEC may go without progress.
+        **options: Arguments for the DataLoader, such as `num_workers`, `shuffle` or
+            `batch_sampler`, but not `collate_fn`.
+
+    Attributes:
+        dataset: The dataset that was given.
+        device: The device of the batches.
+        loader: The DataLoader within. Do not iterate over it yourself.
+
+    Raises:
+        ConfigError: An argument is invalid, or the dataset's class overrides `__getitem__`.
+        GpuError: `decoder` is "nvdec" and there is no NVDEC. Iterating raises it too, if the GPU
+            fails or a decoder hangs.
+
+    Example:
+        ```python
+        from raypipe import ClipDataset, DecodingLoader
+
+        loader = DecodingLoader(ClipDataset("videos"), 2, shuffle=True, num_workers=1)
+        for batch in loader:
+            video = batch["video"][batch["ok"]]
+        ```
     """
 
     def __init__(
@@ -88,6 +109,10 @@ class DecodingLoader:
             raise ConfigError(
                 f"a DecodingLoader takes a ClipDataset, not a {type(dataset).__name__}"
             )
+        for method in ("__getitem__", "__getitems__"):
+            if getattr(type(dataset), method, None) is not getattr(ClipDataset, method, None):
+                cause = f"a DecodingLoader would skip {type(dataset).__name__}.{method}"
+                raise ConfigError(f"{cause}; move that code into the spec's `transform`")
         if "collate_fn" in options:
             raise ConfigError("a DecodingLoader takes no collate_fn; use the spec's `transform`")
         if engines_per_gpu is not None:
@@ -98,10 +123,10 @@ class DecodingLoader:
         self.dataset = dataset
         self.device = torch.device(current_device() if device == "auto" else device)
         self._failures = FailureLog()
-        self._reader = ThreadPoolExecutor(1)
+        # Packets come through a pipe, which takes too long for the trainer's own thread.
+        self._reader = ThreadPoolExecutor(1, "raypipe-read")
         self._batcher: DecodingBatcher | None = None
         self.loader: DataLoader[Any]
-        """The DataLoader within, for its `sampler` or `batch_sampler`."""
         settings = TrainerOptions(decoder, engines_per_gpu, timeout_seconds)
         if gpu := find_trainer_gpu(dataset.spec, settings, str(self.device), "workers"):
             plans = _Plans(dataset, gpu.forwarder)
@@ -111,10 +136,22 @@ class DecodingLoader:
         else:
             self.loader = DataLoader(dataset, collate_fn=collate, **options)
 
+    @property
+    def sampler(self) -> Any:
+        """The DataLoader's `sampler`, such as a `DistributedSampler` that needs `set_epoch`."""
+        return self.loader.sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The DataLoader's `batch_sampler`."""
+        return self.loader.batch_sampler
+
     def __len__(self) -> int:
+        """Return the number of batches in a pass."""
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Batch]:
+        """Yield one pass of batches, each ready for the CUDA stream that is current by then."""
         if self._batcher:
             return self._decoded_batches(self._batcher)
         is_upload = self.device.type == "cuda"
@@ -125,14 +162,13 @@ class DecodingLoader:
 
     def _decoded_batches(self, batcher: DecodingBatcher) -> Iterator[Batch]:
         # A pass that was left early may still be reading from workers that this one will use.
-        self._reader.shutdown(cancel_futures=True)
-        # Packets come through a pipe, which takes too long for the trainer's own thread.
-        reader = self._reader = ThreadPoolExecutor(1, "raypipe-read")
+        self._reader.submit(lambda: None).result()
         plans, started = iter(self.loader), deque[Future[Any]]()
         batch_size = sys.maxsize  # A batch sampler shows it only with its first batch.
         while True:
             while len(started) < batcher.max_started(batch_size):
-                started.append(batcher.start(reader.submit(_next_slots, plans).result, self.device))
+                slots = self._reader.submit(_next_slots, plans)
+                started.append(batcher.start(slots.result, self.device))
             try:
                 batch = batcher.take(started.popleft(), self.device)
             except _EndOfPassError:

@@ -37,6 +37,7 @@ def test_forked_workers_plan_and_the_batches_are_a_data_loaders(nvdec, paths):
     sampler = ClipSampler(dataset, 4)
     options = FORKED | {"persistent_workers": True, "worker_init_fn": forbid_the_driver}
     loader = DecodingLoader(dataset, batch_sampler=sampler, engines_per_gpu=2, **options)
+    assert loader.batch_sampler is sampler
     left_early = iter(loader)
     next(left_early)
     for epoch in (1, 2):
@@ -48,6 +49,21 @@ def test_forked_workers_plan_and_the_batches_are_a_data_loaders(nvdec, paths):
     sampler.load_state_dict(sampler.state_dict(1))
     for pair in zip(loader, expected[1:], strict=True):
         assert_same_batch(*pair)
+
+
+def test_a_look_at_another_pass_leaves_this_one_whole(nvdec, paths):
+    loader = DecodingLoader(ClipDataset(paths, NUMBERED), engines_per_gpu=1)
+    rows = [(batch["row"].item(), next(iter(loader))["row"].item()) for batch in loader]
+    assert rows == [(row, 0) for row in range(len(paths))]
+
+
+def test_a_subclass_whose_own_loading_would_be_skipped_is_refused(paths):
+    class Relabelled(ClipDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"label": 1}
+
+    with pytest.raises(ConfigError, match=r"would skip Relabelled\.__getitem__"):
+        DecodingLoader(Relabelled(paths))
 
 
 def test_what_nvdec_gives_up_on_is_decoded_on_the_cpu(standin, paths, monkeypatch):
