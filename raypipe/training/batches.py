@@ -73,8 +73,27 @@ def collate(samples: Sequence[Sample], *, pin_memory: bool = False) -> Batch:
     the real frames, `frame_size` gives their real height and width, and `audio_lengths` gives the
     real length of each `audio`'s last axis.
 
-    With `pin_memory`, the tensors on the host are made in pinned memory, ready for an upload.
-    That needs CUDA, so it is not for a DataLoader's workers.
+    Args:
+        samples: The samples, such as those of a `ClipDataset` or a `ShardDataset`.
+        pin_memory: Whether tensors on the host are made in pinned memory, ready for an upload.
+            That needs CUDA, so it is not for a DataLoader's workers.
+
+    Returns:
+        A dict with the samples' keys. By default `video` is uint8 (N, T, 3, H, W), `audio` is
+        float32 (N, bins, frames), and `audio_lengths` is int64 (N,) on the CPU. The arrays of a
+        sample that is not `ok` are zeros.
+
+    Raises:
+        ValueError: The arrays of one key have different numbers of axes.
+
+    Example:
+        ```python
+        from raypipe import ClipLoader, collate
+
+        loader = ClipLoader()
+        batch = collate([loader("a.mp4"), loader("b.mp4")])
+        assert batch["video"].shape == (2, 16, 3, 224, 224)
+        ```
     """
     is_ok = [sample.get("ok", True) for sample in samples]
     batch: Batch = {}

@@ -24,20 +24,38 @@ from raypipe.worker.shared_disk import find_videos
 
 
 class ClipDataset(Dataset[Sample]):
-    """Samples as `ClipLoader` gives them, with `row`, `ok` and `error`. Batch them with `collate`.
+    """A map-style torch Dataset that decodes one clip for each row of a manifest.
+
+    A sample is the dict that `ClipLoader` gives, with `row`, `ok` and `error` added. By default
+    `video` is uint8 (T, 3, H, W) and `audio` is float32 (bins, frames), both on `device`. Batch the
+    samples with `collate`.
 
     Args:
-        manifest: Anything that `read_manifest` takes.
-        spec: What a sample holds.
-        decoder: "cpu", "nvdec" or "auto". NVDEC needs workers that are spawned, not forked.
+        manifest: Anything that `read_manifest` takes, such as a folder, a CSV file or a list.
+        spec: What a sample holds. The default is 16 frames at 224x224, and AST's audio features.
+        decoder: "cpu", "nvdec" or "auto". NVDEC needs workers that are spawned, not forked. A
+            `DecodingLoader` has no such limit.
         device: Where the frames and the audio go.
         root: The folder or the archives in which relative paths start.
         options: How to read the manifest.
-        errors: With "flag", a clip that fails has zeros for its arrays and is not `ok`. With
-            "raise", it raises `DecodeError`. The first few flagged clips are also warned of.
+        errors: With "flag", a clip that fails has zeros for its arrays and is not `ok`, and each
+            process warns of its first ten. With "raise", it raises `DecodeError`.
 
     Raises:
-        JobError: With "flag" and four rows or more, none of a sample of the videos is there.
+        ConfigError: An argument or the manifest is invalid.
+        JobError: With "flag" and four rows or more, a spot check finds none of the videos.
+
+    Example:
+        ```python
+        from torch.utils.data import DataLoader
+        from raypipe import ClipDataset, ClipSpec, collate
+
+        dataset = ClipDataset("videos", ClipSpec(sampler="segments", frames=8))
+        for epoch in range(2):
+            dataset.set_epoch(epoch)
+            for batch in DataLoader(dataset, 2, collate_fn=collate):
+                video = batch["video"][batch["ok"]]
+        ```
     """
 
     def __init__(
@@ -68,12 +86,14 @@ class ClipDataset(Dataset[Sample]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._epoch.share_memory_()  # a plain copy has a tensor of its own
+        self._epoch.share_memory_()  # A plain copy has a tensor of its own.
 
     def __len__(self) -> int:
+        """Return the number of rows."""
         return len(self._edges) - 1
 
     def __iter__(self) -> Iterator[Sample]:
+        """Yield the samples in the manifest's order."""
         # Without this method, Python would take any IndexError for the end of the dataset.
         for index in range(len(self)):
             yield self[index]
@@ -84,11 +104,25 @@ class ClipDataset(Dataset[Sample]):
         return int(self._epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch's random draws. Call it before iterating; it reaches running workers."""
+        """Choose the epoch's random draws. Call it before iterating; it reaches running workers.
+
+        Args:
+            epoch: A number from 0. With the seed and a row's key, it decides frames and crops.
+        """
         self._epoch.fill_(epoch)
 
     def row(self, index: int) -> Row:
-        """Return the manifest's row, without loading its clip."""
+        """Return the manifest's row, without loading its clip.
+
+        Args:
+            index: The row's number. A negative one counts from the end.
+
+        Returns:
+            A new dict with the row's `key`, `path` and other columns.
+
+        Raises:
+            IndexError: There is no such row.
+        """
         index = range(len(self))[index]
         row: Row = pickle.loads(self._rows[self._edges[index] : self._edges[index + 1]])
         return row
@@ -104,13 +138,35 @@ class ClipDataset(Dataset[Sample]):
         return self._errors == "raise"
 
     def draw_for(self, index: int | Draw) -> Draw:
-        """Return the row and the epoch that a sampler's index stands for."""
+        """Return the row and the epoch that a sampler's index stands for.
+
+        Args:
+            index: A row's number, or an entry of a `ClipSampler`'s batch.
+
+        Returns:
+            A named tuple of `row`, which is -1 for padding, and the `epoch` of its random draws.
+
+        Raises:
+            IndexError: There is no row with this number.
+        """
         if isinstance(index, Draw):
             return index
         return Draw(range(len(self))[operator.index(index)], self.epoch)
 
     def __getitem__(self, index: int | Draw) -> Sample:
-        """Load a row by its number, or what a `ClipSampler` has drawn."""
+        """Load one clip.
+
+        Args:
+            index: A row's number, or an entry of a `ClipSampler`'s batch.
+
+        Returns:
+            The sample, as the class describes it.
+
+        Raises:
+            IndexError: There is no such row.
+            DecodeError: The clip failed, and `errors` is "raise".
+            GpuError: The GPU failed, or NVDEC is required and cannot be used.
+        """
         index = self.draw_for(index)
         if index.row == PADDING:
             return flag_padding(self._new_blank(self.row(0)))

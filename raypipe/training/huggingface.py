@@ -38,6 +38,21 @@ def for_transformers(
         `videos`, a list of uint8 (T, 3, H, W) on the device that they were on, without padding
         and with an entry for each window and crop; their `video_metadata`; and
         `do_sample_frames=False`, without which a processor would sample from the frames again.
+
+    Raises:
+        ConfigError: The samples lack that view or the metadata, or their frames are not uint8 in
+            the layout TCHW.
+        ImportError: `transformers` is not installed.
+
+    Example:
+        ```python
+        from transformers import Qwen3VLVideoProcessor
+        from raypipe import ClipLoader, Job, for_transformers
+
+        sample = ClipLoader(Job.from_yaml("qwen_vl").clip)("match.mp4")
+        processor = Qwen3VLVideoProcessor(cap_pixels_per_frame=False)
+        inputs = processor(**for_transformers(sample), do_resize=False, return_tensors="pt")
+        ```
     """
     from transformers.video_utils import VideoMetadata
 

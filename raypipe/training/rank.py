@@ -88,7 +88,24 @@ def _load_now(pool: Pool, requests: list[ClipRequest]) -> list[Any]:
 
 
 class RankBatches:
-    """One rank's batches. Each pass is one epoch, and the next is decoding by the time it ends."""
+    """One rank's batches of a stream. Each pass over them is one epoch.
+
+    You get this object from `ray.train.get_dataset_shard` or `ClipStream.iterator`, and do not
+    construct it. The next epoch is already being loaded when a pass ends.
+
+    Attributes:
+        wait_seconds: How long the loop has waited for batches in this epoch, or the latest one.
+
+    Example:
+        ```python
+        from raypipe import Job, stream
+
+        batches = stream(Job(manifest="videos"), batch_size=2).iterator()
+        for batch in batches.iter_torch_batches():
+            state = batches.state_dict()  # Save this with the model.
+        batches.close()
+        ```
+    """
 
     def __init__(self, config: StreamConfig, order: Order, pool: Pool) -> None:
         self._config, self._order, self._pool = config, order, pool
@@ -99,11 +116,10 @@ class RankBatches:
         self._forwarder: Forwarder | None = None
         self._seen, self._failures, self._warn_once = 0, FailureLog(), WarnOnce()
         self.wait_seconds = 0.0
-        """How long the loop has waited for batches in this epoch, or the latest one."""
         self._epoch_seconds = 0.0
 
     def __len__(self) -> int:
-        """The batches of this whole epoch, the same on every rank."""
+        """Return the number of batches in this whole epoch, which is the same on every rank."""
         return self._order.count_steps(Position(self.epoch))
 
     @property
@@ -121,15 +137,30 @@ class RankBatches:
         return self._order.state_at(self._position, self._config.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Begin the next pass at a saved position, even with other ranks or another batch size."""
+        """Begin the next pass at a saved position, even with other ranks or another batch size.
+
+        Args:
+            state: What `state_dict` returned, with either setting of `decode_in`.
+
+        Raises:
+            ConfigError: The state is malformed, or belongs to another manifest, seed or order.
+        """
         self._move_to(self._order.position_of(state, self._config.identity))
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. If it would be that one anyway, nothing changes."""
+        """Make the next pass this epoch. If it would be that one anyway, nothing changes.
+
+        Args:
+            epoch: A number from 0. It decides the order, and the random frames and crops.
+
+        Raises:
+            ConfigError: The epoch is not a whole number from 0.
+        """
         if (epoch := whole_number("the epoch", epoch)) != self.epoch or self._is_in_epoch:
             self._move_to(Position(epoch))
 
     def __iter__(self) -> Iterator["Batch"]:
+        """Do as `iter_torch_batches` does. With `decode_in="actors"`, batches stay on the CPU."""
         return self.iter_torch_batches(device="auto" if self._config.trainer else "cpu")
 
     def iter_torch_batches(
@@ -137,8 +168,22 @@ class RankBatches:
     ) -> Iterator["Batch"]:
         """Yield the rest of the epoch, or the whole next one after a pass that was left early.
 
-        The tensors are on `device`. "auto" is the worker's device in Ray Train, or else the CPU.
-        With `decode_in="trainer"` it is otherwise the current GPU.
+        Args:
+            batch_size: Replaces the stream's batch size, for this pass and the later ones.
+            device: Where the tensors go. In Ray Train, "auto" is the worker's device. Elsewhere it
+                is the CPU, or with `decode_in="trainer"` the current GPU if there is one.
+
+        Yields:
+            Batches as `collate` makes them, with `ok`, `error`, `row` and `epoch` added. By default
+            `video` is uint8 (N, T, 3, H, W) and `audio` is float32 (N, bins, frames). Failed clips
+            and padding are zeros, and are not `ok`.
+
+        Raises:
+            ConfigError: With `drop_last`, the clips do not fill one step.
+            FailureBudgetError: Of 200 clips or more, a larger share than `max_failed` has failed.
+            GpuError: The GPU failed, a decoder hangs in this process, or NVDEC is required and
+                cannot be used.
+            JobError: An actor cannot start, is lost for good, or cannot see the videos.
         """
         if self._is_in_epoch:
             self._move_to(Position(self.epoch + 1))
@@ -192,7 +237,8 @@ class RankBatches:
         batch_size = self._order.batch_size
         calls_at_once = self._pool.start(min(batch_size, _ROWS_PER_CALL), self._forwarder)
         self._upcoming = self._upcoming or self._order.batches(self._position)
-        # Enough is prefetched to keep every actor busy and no more, which bounds the memory.
+        # Enough is prefetched to keep every actor busy and no more, which bounds the memory. With
+        # 7 actors of 2 calls and 4 calls to a batch, 4 batches are with the actors and 2 are here.
         max_started = batcher.max_started(batch_size)
         with_actors = math.ceil(calls_at_once / math.ceil(batch_size / _ROWS_PER_CALL))
         while len(self._prefetched) < (max_started or 2) + with_actors:

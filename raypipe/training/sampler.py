@@ -29,6 +29,21 @@ class ClipSampler(Sampler[list[Draw]]):
         weights: A column's name, or "balanced" to draw each label equally often.
         rank: The default is this process's in `torch.distributed`, or else 0.
         world_size: The default is that of `torch.distributed`, or else 1.
+
+    Raises:
+        ConfigError: An argument or a row's weight is invalid, or `weights` comes without `shuffle`.
+
+    Example:
+        ```python
+        from torch.utils.data import DataLoader
+        from raypipe import ClipDataset, ClipSampler, collate
+
+        dataset = ClipDataset("videos/list.csv")
+        sampler = ClipSampler(dataset, batch_size=2, weights="balanced")
+        loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)
+        for done, batch in enumerate(loader, 1):
+            state = sampler.state_dict(done)
+        ```
     """
 
     def __init__(
@@ -71,10 +86,11 @@ class ClipSampler(Sampler[list[Draw]]):
         return position if position and position.epoch == self.epoch else Position(self.epoch)
 
     def __len__(self) -> int:
-        """The batches of the next pass, the same on every rank."""
+        """Return the number of batches in the next pass, which is the same on every rank."""
         return self._order.count_steps(self._in_this_epoch(self._loaded))
 
     def __iter__(self) -> Iterator[list[Draw]]:
+        """Yield this rank's batches for the epoch, each a list of indices for the dataset."""
         # This is a generator, as a DataLoader also makes an iterator that it never reads.
         self._latest_start, self._loaded = self._in_this_epoch(self._loaded), None
         for batch in self._order.rest_of_epoch(self._latest_start):
@@ -86,13 +102,28 @@ class ClipSampler(Sampler[list[Draw]]):
         return self._dataset.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order and the random draws. The epoch of a loaded state keeps its position."""
+        """Choose the order and the random draws. The epoch of a loaded state keeps its position.
+
+        Args:
+            epoch: A number from 0. It is set on the dataset too.
+
+        Raises:
+            ConfigError: The epoch is not a whole number from 0.
+        """
         self._dataset.set_epoch(whole_number("the epoch", epoch))
 
     def state_dict(self, batches: int) -> dict[str, Any]:
         """Return the position after so many batches of this pass, as JSON values.
 
-        The loop has to count them, as a DataLoader takes batches from its sampler ahead of time.
+        Args:
+            batches: How many batches the loop has had in this pass. The loop has to count them,
+                because a DataLoader takes batches from its sampler ahead of time.
+
+        Returns:
+            The state for `load_state_dict`. It is the same on all ranks.
+
+        Raises:
+            ConfigError: The pass does not have that many batches.
         """
         position = self._in_this_epoch(self._loaded or self._latest_start)
         count = whole_number("batches", batches, at_most=self._order.count_steps(position))
@@ -101,6 +132,13 @@ class ClipSampler(Sampler[list[Draw]]):
         return self._order.state_at(position, self._identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Begin the next pass at a saved position, even with other ranks or another batch size."""
+        """Begin the next pass at a saved position, even with other ranks or another batch size.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            ConfigError: The state is malformed, or belongs to another manifest, seed or order.
+        """
         self._loaded = self._order.position_of(state, self._identity)
         self.set_epoch(self._loaded.epoch)

@@ -1,1 +1,1 @@
-"""NVDEC, through PyNvVideoCodec's low-level API. docs/nvdec.md lists that library's traps."""
+"""NVDEC, through PyNvVideoCodec's low-level API. docs/contributing.md lists its traps."""

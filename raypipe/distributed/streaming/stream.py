@@ -39,23 +39,51 @@ def stream(
     weights: str | None = None,
     decode_in: Literal["actors", "trainer"] = "actors",
 ) -> "ClipStream":
-    """Stream a job's clips, for the `datasets` of a Ray Train trainer. See docs/training.md.
+    """Stream a job's clips as training batches, with nothing written to disk.
 
     If this process is not connected to Ray, it connects and stays so until it exits.
 
     Args:
         job: The manifest, and what each sample holds. Its `output` is not used.
-        batch_size: The clips in each rank's batch.
+        batch_size: The number of clips in each rank's batch.
         shuffle: Whether each epoch has an order of its own.
         drop_last: Whether to drop an epoch's last, incomplete step instead of padding it.
-        actors_per_rank: The default is one for each engine of the rank's GPU, or for each core of
-            its share of the node.
+        actors_per_rank: How many actors load for each rank. The default is one for each NVDEC
+            engine of the rank's GPU. If the actors do not use NVDEC, it is one for each core of the
+            rank's share of its node. With `resources`, it is as many as fit.
         resources: What each actor asks Ray for, anywhere in the cluster, such as {"CPU": 1} or
-            {"nvdec": 1}. By default a rank decodes on its own node, and reserves nothing.
-        scaling: The trainer's `ScalingConfig`, to learn at once if the whole can never fit.
-        weights: A column's name, or "balanced" to draw each label equally often.
-        decode_in: With "trainer", the actors only read files and compute audio, one for each core.
-            The rank decodes on its own GPU's NVDEC, so the frames never leave that GPU.
+            {"nvdec": 1}. By default a rank's actors run on its own node, and reserve nothing.
+        scaling: The trainer's `ScalingConfig`, to learn at once if the workers and the actors can
+            never fit into the cluster.
+        weights: The name of a column of weights, or "balanced" to draw each label equally often.
+        decode_in: With "actors", the actors decode and send frames. With "trainer", they only read
+            files and compute audio, and each rank decodes on its own GPU's NVDEC, so that the
+            frames never leave that GPU. Neither has run on a real GPU yet.
+
+    Returns:
+        A stream for the `datasets` of a Ray Train trainer. Its `iterator()` serves a loop in one
+        process.
+
+    Raises:
+        ConfigError: An argument or the manifest is invalid, or the workers and actors cannot fit.
+        JobError: The videos are not where the manifest says.
+
+    Example:
+        ```python
+        import ray.train
+        from ray.train.torch import TorchTrainer
+        from raypipe import Job, stream
+
+
+        def loop():
+            for batch in ray.train.get_dataset_shard("train").iter_torch_batches():
+                video = batch["video"][batch["ok"]]
+
+
+        scaling = ray.train.ScalingConfig(num_workers=1)
+        data = stream(Job(manifest="videos"), batch_size=2, scaling=scaling)
+        TorchTrainer(loop, scaling_config=scaling, datasets={"train": data}).fit()
+        ```
     """
     if decode_in not in ("actors", "trainer"):
         raise ConfigError(f"decode_in should be 'actors' or 'trainer', not {decode_in!r}")
@@ -140,7 +168,18 @@ def _count_actors(
 
 
 class ClipStream(TrainDataset):
-    """What `stream` returns. Ray Train takes it for a Dataset, and gives each rank its batches."""
+    """What `stream` returns. Ray Train takes it for a Dataset, and gives each rank its batches.
+
+    It has none of a Ray Dataset's operators. You do not construct it yourself.
+
+    Example:
+        ```python
+        from raypipe import Job, stream
+
+        data = stream(Job(manifest="videos"), batch_size=2)
+        print(data.count(), "clips in", len(data.iterator()), "batches")
+        ```
+    """
 
     def __init__(self, config: StreamConfig, order: Order, pool_options: "PoolOptions") -> None:
         super().__init__()
@@ -153,7 +192,17 @@ class ClipStream(TrainDataset):
     def streaming_split(
         self, n: int, *, equal: bool = True, locality_hints: Sequence[str] | None = None
     ) -> list[RankBatches]:
-        """Return the batches of each of `n` ranks. `locality_hints` are the ranks' nodes."""
+        """Divide the stream among ranks. Ray Train calls this for you.
+
+        Args:
+            n: The number of ranks.
+            equal: Ignored, as every rank always gets the same number of batches.
+            locality_hints: The node of each rank. Ranks on one node share its cores and GPUs. By
+                default all count as being on one node.
+
+        Returns:
+            Each rank's batches. They can be sent to another process until they are first iterated.
+        """
         from raypipe.distributed.streaming.pool import DecoderPool
 
         nodes, ranks = list(locality_hints or [""] * n), []

@@ -1,4 +1,4 @@
-"""The wheel's traps, as listed in docs/nvdec.md, and what the stand-in driver can count."""
+"""PyNvVideoCodec's traps, as listed in docs/contributing.md, and what the stand-in can count."""
 
 import ctypes
 import itertools
