@@ -6,11 +6,13 @@ NVDEC is the stand-in driver, set to do no work. No figure here says anything ab
 import itertools
 import json
 import os
+import re
 import statistics
 import sys
 import time
 from collections.abc import Iterator
 from concurrent import futures
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -94,14 +96,27 @@ def stored_bytes(*paths: str) -> list[list[int]]:
     return found
 
 
-def stalled(path: str) -> list[float]:
-    """The prefetch depth, and how much all the processes have grown at each of three stalls."""
+def _resident_megabytes(field: str) -> float:
+    """Sum a field of smaps_rollup over this process and its descendants."""
+    kilobytes = 0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with suppress(OSError):  # It has just ended.
+            text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            kilobytes += sum(map(int, re.findall(rf"^{field}: +(\d+)", text, re.M)))
+    return kilobytes * 1024 / 1e6
 
-    def megabytes_at_rest() -> float:
+
+def stalled(path: str) -> tuple[int, list[list[float]]]:
+    """The prefetch depth, and the growth of private and of shared memory at each of three stalls.
+
+    Shared memory is Ray's object store, whose pages stay resident after their objects are freed.
+    It therefore shows the most that was ever in transit, and not what the stall holds.
+    """
+
+    def megabytes_at_rest() -> list[float]:
         futures.wait([each.batch for each in rank._prefetched])
         time.sleep(3)
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        return sum(each.memory_full_info().pss for each in family) / 1e6
+        return [_resident_megabytes(field) for field in ("Pss_Anon", "Pss_Shmem")]
 
     # Batches of one clip start every process, and hold next to nothing.
     rank = _endless(path, ClipSpec(), 1, {"decoder": "cpu"}, actors_per_rank=2)
@@ -113,8 +128,9 @@ def stalled(path: str) -> list[float]:
         for _ in range(4):
             batch = next(batches)
         batch_megabytes = (batch["video"].nbytes + batch["audio"].nbytes) / 1e6
-        grown.append((megabytes_at_rest() - at_first) / batch_megabytes)
-    return [len(rank._prefetched) + 1, *grown]
+        pairs = zip(megabytes_at_rest(), at_first, strict=True)
+        grown.append([(now - first) / batch_megabytes for now, first in pairs])
+    return len(rank._prefetched) + 1, grown
 
 
 def fed_share(path: str) -> list[float]:
@@ -169,9 +185,10 @@ def report(paths: list[str], scratch: Path) -> None:
         row(f"`{Path(path).stem[:13]}`", *(f"{each:.1f}" for each in times), *sizes)
 
     write_clip(small := scratch / "small.mp4", seconds=2, height=144, width=256)
-    depth, *grown = _measure("stalled", small)
+    depth, grown = _measure("stalled", small)
     heading("A stalled trainer, in batches", "Prefetch", "First stall", "Second", "Third")
-    row("Growth of all processes", depth, *(f"{each:.1f}" for each in grown))
+    row("Growth of all processes' own memory", depth, *(f"{own:.1f}" for own, _ in grown))
+    row("Object store pages ever used", "", *(f"{shared:.1f}" for _, shared in grown))
 
     waiting = environment_for(scratch, IDLE=1, PICTURE_MICROSECONDS=_PICTURE_MICROSECONDS)
     heading("Seven decoder threads that only wait", "In an actor", "In the trainer")
