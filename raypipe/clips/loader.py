@@ -153,10 +153,12 @@ class ClipLoader:
             For each row, its `Sample`, or the `DecodeError` that a call would have raised.
 
         Raises:
-            ConfigError: As for a call.
+            ConfigError: `threads` is below 1, or as for a call.
             GpuError: As for a call.
             StorageError: As for a call.
         """
+        if threads < 1:
+            raise ConfigError(f"threads should be at least 1, not {threads}")
         if isinstance(rows, Sized):  # Only all the rows together show which keys clash.
             rows = ManifestReader(None, ManifestOptions(), self.spec.frames == 0).read_rows(rows)
         requests = (self._request(row, epoch) for row in rows)

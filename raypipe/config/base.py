@@ -29,7 +29,7 @@ def means_none(value: Any) -> bool:
     return str(value).strip().lower() in ("none", "false", "no", "off")
 
 
-class SettingError(ValidationError, ConfigError):  # type: ignore[misc]
+class SettingError(ValidationError, ConfigError):
     """A bad setting, told in one line. Programs catch it as either of its two bases."""
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
 """Manifests as people have them, read into rows. Reading one opens no video."""
 
 import os
+from typing import Any
 
 from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
@@ -15,7 +16,7 @@ __all__ = ["Manifest", "ManifestLike", "ManifestReader", "list_classes", "read_m
 def read_manifest(
     path: ManifestLike,
     root: str | os.PathLike[str] | None = None,
-    options: ManifestOptions | None = None,
+    options: ManifestOptions | dict[str, Any] | None = None,
     *,
     audio_files: bool = False,
 ) -> list[Row]:
@@ -26,7 +27,7 @@ def read_manifest(
             remote. It may also be a list of paths or dicts, a DataFrame or an Arrow table.
         root: The folder, archive or glob of archives in which relative paths start. The default
             is the manifest's folder, or the working folder for a list or a table in Python.
-        options: How to read the manifest, where its contents do not say.
+        options: How to read the manifest, where its contents do not say. A dict will do.
         audio_files: Whether audio files count too, in a folder or an archive and for a list of ids.
 
     Returns:
@@ -47,14 +48,16 @@ def read_manifest(
         print(cats[0]["key"], cats[0]["path"])
         ```
     """
-    options = options or ManifestOptions()
+    options = ManifestOptions(**dict(options or {}))
     return ManifestReader(root, options, audio_files, may_list_root=False).read(path).rows()
 
 
 def list_classes(
     path: ManifestLike,
     root: str | os.PathLike[str] | None = None,
-    options: ManifestOptions | None = None,
+    options: ManifestOptions | dict[str, Any] | None = None,
+    *,
+    audio_files: bool = False,
 ) -> list[str]:
     """Return a manifest's distinct labels in sorted order, to give as `read.classes`.
 
@@ -65,6 +68,7 @@ def list_classes(
         path: The manifest, as for `read_manifest`.
         root: Where relative paths start, as for `read_manifest`.
         options: How to read the manifest. Its `classes` is ignored.
+        audio_files: Whether audio files count too, as for `read_manifest`.
 
     Returns:
         The names of the classes. If all of them are whole numbers, they are sorted as numbers.
@@ -83,8 +87,8 @@ def list_classes(
             assert classes[row["label"]] == row["label_name"]
         ```
     """
-    options = options and options.model_copy(update={"classes": None})
-    labels = [row["label"] for row in read_manifest(path, root, options) if "label" in row]
+    rows = read_manifest(path, root, dict(options or {}, classes=None), audio_files=audio_files)
+    labels = [row["label"] for row in rows if "label" in row]
     if not labels:
         raise ConfigError("the manifest has no labels; name their column in read.columns.label")
     names = {name for label in labels for name in names_in(label)}

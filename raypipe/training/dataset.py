@@ -17,10 +17,11 @@ from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, DecodeError, DroppedError
 from raypipe.manifest import ManifestLike, ManifestReader
 from raypipe.sample import Row, Sample
+from raypipe.storage import blame
 from raypipe.training.batches import blank_candidates, flag_failed, flag_loaded, flag_padding
 from raypipe.training.failures import FailureLog
 from raypipe.training.order import PADDING, Draw
-from raypipe.worker.shared_disk import find_videos
+from raypipe.worker.shared_disk import find_videos, witnesses_of
 
 
 class ClipDataset(Dataset[Sample]):
@@ -66,17 +67,19 @@ class ClipDataset(Dataset[Sample]):
         device: str | torch.device = "cpu",
         *,
         root: str | os.PathLike[str] | None = None,
-        options: ManifestOptions | None = None,
+        options: ManifestOptions | dict[str, Any] | None = None,
         errors: Literal["flag", "raise"] = "flag",
     ) -> None:
         if errors not in ("flag", "raise"):
             raise ConfigError(f"errors should be 'flag' or 'raise', not {errors!r}")
         self._loader, self._errors = ClipLoader(spec, decoder, device), errors
         spec = self._loader.spec
+        options = ManifestOptions(**dict(options or {})) if options is not None else None
         reader = ManifestReader(root, options or ManifestOptions(), audio_files=spec.frames == 0)
         rows = reader.read_rows(manifest)
         if errors == "flag" and rows:  # A wrong root would otherwise give nothing but zeros.
             find_videos([row["path"] for row in rows], max_failed=0, root_setting="root")
+        self._witnesses = witnesses_of([row["path"] for row in rows])
         # The rows share one buffer, as forked workers would copy every Python object they touch.
         packed = [pickle.dumps(row) for row in rows]
         self._failures = FailureLog()
@@ -86,6 +89,7 @@ class ClipDataset(Dataset[Sample]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        blame.add_witnesses(self._witnesses)  # A spawned worker inherits none.
         self._epoch.share_memory_()  # A plain copy has a tensor of its own.
 
     def __len__(self) -> int:

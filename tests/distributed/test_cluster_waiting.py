@@ -123,13 +123,13 @@ def test_a_job_whose_last_node_is_lost_for_good_stops(cluster, manifest, tmp_pat
     if not cluster.command.family("nvdec,3"):
         with job(cluster, manifest, tmp_path / "first", "--decoder=cpu") as first:
             first.finish()
-    with job(cluster, manifest, tmp_path / "out", *flags, wait_seconds=8) as command:
+    with job(cluster, manifest, tmp_path / "out", *flags, wait_seconds=20) as command:
         wait_at_gate(cluster, command)
         cluster.refuse.touch()
         lose_nodes(cluster)
         assert command.finish(100).status == 1
     assert "Traceback" not in command.stderr
-    assert f"came within 8 s (RAYPIPE_NODE_WAIT_SECONDS): {REASON}" in command.stderr
+    assert f"came within 20 s (RAYPIPE_NODE_WAIT_SECONDS): {REASON}" in command.stderr
 
 
 @pytest.mark.ray
@@ -203,6 +203,20 @@ def test_a_pending_pod_does_not_renew_the_deadline(autoscaler, caplog):
     autoscaler.seconds += 1
     with pytest.raises(JobError, match=r"within 1200 s .*pod-7.*kubectl describe pod"):
         wait.check(has_node=False)
+
+
+def test_a_stream_whose_actors_get_no_node_stops(autoscaler, monkeypatch):
+    from raypipe.distributed.streaming import pool
+
+    def wait_in_vain(tasks, timeout):
+        autoscaler.seconds += 500
+        return [], tasks
+
+    monkeypatch.setattr(pool, "ray", SimpleNamespace(wait=wait_in_vain, available_resources=dict))
+    monkeypatch.setattr(pool.capacity.Capacity, "read", lambda: SimpleNamespace(autoscales=True))
+    actors = SimpleNamespace(_started=[], close=lambda: None)
+    with pytest.raises(JobError, match="came within 1200 s"):
+        pool._RunningActors.wait_for_room(actors, {"nvdec": 1})
 
 
 def test_a_job_that_has_a_node_hears_of_failed_launches_and_goes_on(autoscaler, caplog):

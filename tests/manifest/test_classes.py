@@ -74,6 +74,18 @@ def test_what_does_not_fit_is_refused(label, classes, message):
         labels([{"key": "a", "path": "a.mp4", "label": label}], classes)
 
 
+def test_options_may_be_a_dict_and_classes_may_be_folders_of_audio(tmp_path):
+    for name in ("dog/1.wav", "cat/2.wav"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    options = {"label_from_folder": True}
+    assert list_classes(tmp_path, options=options, audio_files=True) == ["cat", "dog"]
+    rows = read_manifest(tmp_path, options=options | {"classes": ["dog", "cat"]}, audio_files=True)
+    assert [row["label"] for row in rows] == [1, 0]
+    with pytest.raises(ConfigError, match="did you mean 'classes'"):
+        ClipDataset(tmp_path, options={"clases": ["dog"]})
+
+
 def test_list_classes_sorts_numbers_as_numbers():
     for given, expected in [([10, "9", 10], ["9", "10"]), (["b,aa", "c, d"], ["aa", "b", "c, d"])]:
         assert list_classes([{"path": "a.mp4", "label": each} for each in given]) == expected

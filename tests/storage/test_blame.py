@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import pickle
 import shutil
 import tempfile
 
@@ -60,6 +61,15 @@ def flags(urls):
 def test_a_url_that_always_fails_costs_its_row_even_if_it_comes_first(answer, web):
     web.refusals["bad"] = answer
     assert flags(web.urls) == [False, True, True, True]
+
+
+def test_a_spawned_worker_gets_its_datasets_witnesses(web, monkeypatch):
+    web.refusals["bad"] = ERROR
+    sent = pickle.dumps(ClipDataset(web.urls, SPEC, errors="raise"))
+    monkeypatch.setattr(blame, "_listed", {})
+    monkeypatch.setattr(blame, "_served", {})
+    with pytest.raises(DecodeError, match="while other files are served"):
+        pickle.loads(sent)[0]
 
 
 def test_a_loader_with_no_manifest_judges_by_what_it_has_read(web):

@@ -21,6 +21,7 @@ from raypipe.decode.nvdec.driver import visible_gpus
 from raypipe.distributed import capacity
 from raypipe.distributed.actor import Worker, WorkerConfig
 from raypipe.distributed.placement import Hardware, Placement, place_actors, share_of_rank
+from raypipe.distributed.waiting import NodeWait
 from raypipe.errors import JobError
 from raypipe.manifest import Manifest
 from raypipe.sample import ClipRequest
@@ -173,10 +174,16 @@ class _RunningActors:
 
     def wait_for_room(self, request: Mapping[str, float]) -> None:
         """Wait until one actor has started. The others join in as they find room."""
-        full_since = time.monotonic()
+        full_since, wait = time.monotonic(), NodeWait(dict(request))
         while not ray.wait(self._started, timeout=1)[0]:
             free, may_grow = ray.available_resources(), capacity.Capacity.read().autoscales
-            if may_grow or all(free.get(name, 0) >= request[name] for name in request):
+            fits = all(free.get(name, 0) >= request[name] for name in request)
+            try:
+                wait.check(has_node=fits or not may_grow)
+            except JobError:
+                self.close()
+                raise
+            if may_grow or fits:
                 full_since = time.monotonic()
             elif time.monotonic() - full_since > _NO_ROOM_SECONDS:
                 self.close()

@@ -167,7 +167,8 @@ def test_overwrite_removes_only_our_files(copy, awkward):
     ]
     raypipe("run", awkward / "plain.mp4", out, *SMALL, *options, "--overwrite")
     assert sorted(str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()) == [
-        *("_failures.jsonl", "_job.json", "_receipts/mine.json", "_receipts/shard-00000.json"),
+        *(".huggingface.yaml", "_failures.jsonl", "_job.json"),
+        *("_receipts/mine.json", "_receipts/shard-00000.json"),
         *("notes.txt", "shard-00000.tar", "shard-notes.parquet"),
     ]
     (sample,) = read_shards(out)
