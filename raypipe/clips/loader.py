@@ -119,7 +119,7 @@ class ClipLoader:
             epoch: Selects the random draws. Each epoch has its own frames and crops.
 
         Returns:
-            A `Sample`. By default its `video` is uint8 (16, 3, 224, 224) and its `audio` is
+            The sample, as a dict. By default its `video` is uint8 (16, 3, 224, 224) and its `audio` is
             float32 (128, 1024), both on the loader's device.
 
         Raises:
@@ -150,7 +150,7 @@ class ClipLoader:
             threads: How many clips decode at once, each on a decoder of its own. At least 1.
 
         Yields:
-            For each row, its `Sample`, or the `DecodeError` that a call would have raised.
+            For each row, its sample, or the `DecodeError` that a call would have raised.
 
         Raises:
             ConfigError: `threads` is below 1, or as for a call.

@@ -74,8 +74,8 @@ class ClipDataset(Dataset[Sample]):
             raise ConfigError(f"errors should be 'flag' or 'raise', not {errors!r}")
         self._loader, self._errors = ClipLoader(spec, decoder, device), errors
         spec = self._loader.spec
-        options = ManifestOptions(**dict(options or {})) if options is not None else None
-        reader = ManifestReader(root, options or ManifestOptions(), audio_files=spec.frames == 0)
+        options = ManifestOptions(**dict(options or {}))
+        reader = ManifestReader(root, options, audio_files=spec.frames == 0)
         rows = reader.read_rows(manifest)
         if errors == "flag" and rows:  # A wrong root would otherwise give nothing but zeros.
             find_videos([row["path"] for row in rows], max_failed=0, root_setting="root")

@@ -23,6 +23,11 @@ from tests.support.media import Clip, Video, numbers_in
 SMALL = {"frames": 2, "size": 32, "audio": None}
 
 
+def test_map_refuses_no_threads():
+    with pytest.raises(ConfigError, match="threads should be at least 1"):
+        ClipLoader().map(["a.mp4"], threads=0)
+
+
 def test_ordered_map_keeps_the_order_and_its_bound():
     started, third_is_done = [], threading.Event()
 
