@@ -119,8 +119,8 @@ class ClipLoader:
             epoch: Selects the random draws. Each epoch has its own frames and crops.
 
         Returns:
-            The sample, as a dict. By default its `video` is uint8 (16, 3, 224, 224) and its `audio` is
-            float32 (128, 1024), both on the loader's device.
+            The sample, as a dict. By default its `video` is uint8 (16, 3, 224, 224) and its
+            `audio` is float32 (128, 1024), both on the loader's device.
 
         Raises:
             DecodeError: The file cannot give this sample. Its `kind` says why.

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from raypipe import ClipDataset, ClipLoader, ClipSpec, collate
+from raypipe import ClipDataset, ClipLoader, ClipSpec, ConfigError, collate
 from raypipe.arrays import as_numpy
 from raypipe.clips.ordered_map import ordered_map
 from raypipe.clips.sampling import select_frames

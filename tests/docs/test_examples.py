@@ -8,7 +8,7 @@ import yaml
 
 from raypipe import Job
 from raypipe.synthetic import write_clip
-from tests.support.jobs import REPOSITORY, helper, raypipe
+from tests.support.jobs import REPOSITORY, helper, started
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 PAGES.remove(REPOSITORY / "docs" / "tutorial.md")  # test_tutorial.py follows it.
@@ -31,8 +31,9 @@ def test_python_examples_run(tmp_path):
     examples = dict(blocks("python"))
     for name, text in examples.items():
         (tmp_path / name).write_text(text)
-    printed = raypipe(*examples, program=helper("run_examples"), cwd=tmp_path).stdout
-    assert re.findall(r"^ran (.*)", printed, re.M) == list(examples)
+    with started(*examples, program=helper("run_examples"), cwd=tmp_path) as command:
+        assert command.finish(timeout_seconds=900).status == 0, command.stderr
+    assert re.findall(r"^ran (.*)", command.stdout, re.M) == list(examples)
     assert len(examples) > 10
 
 

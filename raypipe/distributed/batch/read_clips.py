@@ -127,7 +127,10 @@ def _build(
     preparing = ray.data.TaskPoolStrategy(size=_PREPARING_TASKS)
     if isinstance(source, Manifest):
         block_rows = min(block_rows, math.ceil(rows / (_TASKS_PER_ACTOR * size.actors)))
-        requests = ray.data.from_blocks(request_blocks.of_manifest(source, shared))
+        blocks = request_blocks.of_manifest(source, shared)
+        requests = ray.data.from_blocks(blocks)
+        if len(blocks) == 1:  # Ray warns of a pool that has more tasks than blocks.
+            preparing = ray.data.TaskPoolStrategy(size=1)
     else:
         requests = source.map_batches(
             request_blocks.add_requests,
