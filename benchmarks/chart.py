@@ -8,12 +8,10 @@ _EXACT_COLOUR, _LOSSY_COLOUR = "#2a6fb0", "#d9822b"
 
 
 def draw(headlines: Sequence[Headline], file: str) -> None:
-    from matplotlib import rcParams
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    # Text stays text, and the same figures give the same file.
-    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "raypipe", "font.size": 10})
     headlines = sorted(headlines, key=lambda each: each.times_as_fast)
     figure = Figure(figsize=(9, 1.1 + 0.55 * len(headlines)), layout="constrained")
     axes = figure.subplots()
@@ -34,4 +32,6 @@ def draw(headlines: Sequence[Headline], file: str) -> None:
     }
     patches = [Patch(color=colour, label=label) for label, colour in kinds.items()]
     axes.legend(handles=patches, loc="lower right", frameon=False)
-    figure.savefig(file, metadata={"Date": None} if file.endswith(".svg") else None)
+    # Text stays text, and the same figures give the same file.
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "raypipe"}):
+        figure.savefig(file, metadata={"Date": None} if file.endswith(".svg") else None)

@@ -101,6 +101,7 @@ def main() -> None:
     parameters = {"files": f"{options.out}/*.parquet", "key": options.query}
     if not (neighbours := duckdb.execute(NEIGHBOURS, parameters).fetchall()):
         raise SystemExit(f"{options.out} lacks the query's clip, or holds no other")
+    print(f"The clips that look most like {options.query or 'the one with the first key'}:")
     for key, looks, sounds in neighbours:
         print(f"=> {key}: looks {looks:.3f}, sounds {sounds:.3f}")
 

@@ -101,7 +101,11 @@ def _call_of(name: str, value: Any) -> str:
         link = f"settings.md#{value.__name__.lower()}"
         return f"`{full_name}(**settings)` takes [these settings]({link})."
     if inspect.isclass(value) and issubclass(value, Exception):
-        bases = [each for each in value.__mro__[1:-3] if not each.__name__.startswith("_")]
+        bases = [
+            each
+            for each in value.__mro__[1:]
+            if each not in Exception.__mro__ and not each.__name__.startswith("_")
+        ]
         kinds = ", ".join(f"`{each.__name__}`" for each in bases or [Exception])
         return f"`{full_name}` inherits from {kinds}."
     if value.__name__ in RETURNED_TYPES:

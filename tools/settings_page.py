@@ -63,7 +63,7 @@ def _as_yaml(value: Any) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(_as_yaml, value))}]"
     if isinstance(value, float):
-        return f"{value:.4g}"
+        return f"{value:g}"
     return value if isinstance(value, str) else json.dumps(value)
 
 

@@ -2,8 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -20,7 +20,7 @@ MAX_COUNT = 10**9
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest known one, or all of them."""
     names = list(known)
-    close = difflib.get_close_matches(word.lower(), names, n=1)
+    close = difflib.get_close_matches(word.lower().removeprefix("num_"), names, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
 
 
@@ -53,21 +53,34 @@ class Settings(BaseModel):
     # run their validators twice.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Copy as pydantic does, but refuse a misspelt name, which would change nothing."""
+        self._check_names(update or ())
+        return super().model_copy(update=update, deep=deep)
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
-            if key not in cls.model_fields:
-                # The right name at the wrong level is the commonest slip.
-                nested = (
-                    f"did you mean '{name}.{key}'?"
-                    for name, field in cls.model_fields.items()
-                    if isinstance(field.default, Settings)
-                    and key in type(field.default).model_fields
-                )
-                hint = next(nested, suggestion(str(key), cls.model_fields))
-                raise ValueError(f"unknown setting {key!r}; {hint}")
+        cls._check_names(values if isinstance(values, dict) else ())
         return values
+
+    @classmethod
+    def _check_names(cls, names: Iterable[Any]) -> None:
+        for name in names:
+            if name not in cls.model_fields:
+                # The right name at the wrong level is the commonest slip.
+                nested = (f"did you mean {path!r}?" for path in cls._paths_to(name))
+                hint = next(nested, suggestion(str(name), cls.model_fields))
+                raise ConfigError(f"unknown setting {name!r}; {hint}")
+
+    @classmethod
+    def _paths_to(cls, setting: Any) -> Iterator[str]:
+        """Yield each place of a setting, such as `clip.augment.flip`."""
+        if setting in cls.model_fields:
+            yield setting
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Settings):
+                yield from (f"{name}.{path}" for path in field.default._paths_to(setting))
 
 
 def one_line(error: ValidationError) -> str:

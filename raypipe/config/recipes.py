@@ -31,6 +31,11 @@ def find_job_file(path_or_name: str) -> Path:
     # A folder that has a recipe's name is usually that dataset's own.
     if os.path.exists(path) and not path.is_dir():
         return path
+    if path_or_name in list_recipes(".py"):
+        command = f"raypipe recipes {path_or_name} > {path_or_name}.py"
+        raise ConfigError(
+            f"{path_or_name} is a script, and not a job file; save it with `{command}`"
+        )
     if re.fullmatch(r"[\w-]{1,100}", path_or_name):
         return find_recipe(path_or_name, ".yaml")
     if path.suffix == ".yaml" and path.stem in list_recipes(".yaml"):

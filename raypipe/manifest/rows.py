@@ -202,6 +202,11 @@ def _warn_of_unused_times(
 ) -> None:
     named_by = set(pattern.columns.values()) if pattern else set()
     is_cut_already = find_column(table.columns, names.START_NAMES) in named_by
+    # Such are the rows that `read_manifest` makes of VGGSound's list, given back as a table.
+    if {"key", "path"} <= table.columns.keys() and find_column(
+        table.columns, names.YOUTUBE_ID_NAMES
+    ):
+        is_cut_already = True
     if not is_cut_already and not options.columns.keys() & set(spans.TIME_ROLES):
         spans.warn_of_unused_times(table, roles)
 

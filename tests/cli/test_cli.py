@@ -42,6 +42,7 @@ def fails(capsys, monkeypatch):
     ("clip", "place", "message"),
     [
         ({"frame": 3}, (), ": unknown setting 'frame'; did you mean 'frames'?"),
+        ({"num_frames": 3}, (), ": unknown setting 'num_frames'; did you mean 'frames'?"),
         ({"fit": "x"}, ("fit",), ".fit: should be 'crop' or 'stretch', not 'x'"),
         (
             {"views": {"a": {"augment": {"flip": 3}}}},
@@ -57,6 +58,14 @@ def test_a_bad_setting_is_one_line_in_python_and_still_pydantics_error(clip, pla
         assert isinstance(error, ConfigError)
         assert str(error) == f"clip{message}"
         assert error.errors()[0]["loc"] == ("clip", *place)
+
+
+def test_a_setting_is_found_at_any_depth_and_a_copy_takes_no_misspelt_one():
+    with pytest.raises(ConfigError, match=r"did you mean 'clip\.augment\.flip'"):
+        Job(manifest="m", flip=0.5)
+    with pytest.raises(ConfigError, match="did you mean 'frames'"):
+        ClipSpec().model_copy(update={"frmes": 3})
+    assert ClipSpec().model_copy(update={"frames": 3}) == ClipSpec(frames=3)
 
 
 def test_defaults():

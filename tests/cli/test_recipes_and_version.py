@@ -50,7 +50,7 @@ def test_a_file_comes_before_a_recipe_and_a_folder_does_not(tmp_path, monkeypatc
     ("name", "message"),
     [
         ("VGGSound", "did you mean 'vggsound'"),
-        ("train_av", "no recipe 'train_av'"),
+        ("train_av", "train_av is a script"),
         ("jobs/qwen_vl.yaml", "give just 'qwen_vl'"),
         ("mine.yaml", "mine.yaml: No such file"),
         ("x" * 5000 + ".yaml", "File name too long"),

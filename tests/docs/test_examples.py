@@ -27,7 +27,7 @@ def test_python_examples_run(tmp_path):
     for name in ("a.mp4", "b.mp4"):
         shutil.copy(match, tmp_path / name)
         shutil.copy(match, videos / name)
-    (videos / "list.csv").write_text("path,label\na.mp4,cat\nb.mp4,dog\n")
+    (videos / "list.csv").write_text("path,label,split\na.mp4,cat,train\nb.mp4,dog,train\n")
     examples = dict(blocks("python"))
     for name, text in examples.items():
         (tmp_path / name).write_text(text)

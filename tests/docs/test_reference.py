@@ -57,6 +57,7 @@ def test_every_setting_is_on_the_page_with_all_its_choices():
         for name, field in model.model_fields.items():
             description = settings_page.description_of(model, name)
             for part in within(field.annotation):
+                # The roles that `columns` takes have a table of their own in manifests.md.
                 if get_origin(part) is Literal and name != "columns":
                     assert all(f"`{each}`" in description for each in get_args(part)), name
                 if inspect.isclass(part) and issubclass(part, Settings):

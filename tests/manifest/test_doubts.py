@@ -51,6 +51,15 @@ def test_half_a_span_is_warned_of_until_it_is_confirmed(edge, other, read, caplo
     assert f"read.columns: {{{edge}: {edge}, {other}: null}}" in warning
 
 
+def test_vggsounds_rows_given_back_as_a_table_raise_no_alarm(tmp_path, caplog):
+    (tmp_path / "abcdefghijk_000030.mp4").touch()
+    (tmp_path / "vggsound.csv").write_text("abcdefghijk,30,dog barking,train\n")
+    rows = read_manifest(tmp_path / "vggsound.csv")
+    assert read_manifest(pytest.importorskip("pandas").DataFrame(rows)) == rows
+    assert rows[0].keys() == {"key", "path", "label", "youtube_id", "start_seconds", "split"}
+    assert not caplog.messages
+
+
 def test_columns_that_are_no_span_raise_no_alarm(read, caplog):
     read("path,duration,from,bus_stop\na.mp4,10,Paris,yes\n")
     assert not caplog.messages

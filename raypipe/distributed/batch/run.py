@@ -130,10 +130,14 @@ def _run(job: Job, is_pack: bool) -> Report:
 
     report = output.report()
     if _is_over_budget(job, report.failed, report.rows):
+        if 2 * report.failures_by_kind.get("missing", 0) > report.failed:
+            advice = "most are missing, so if you have only part of the videos, pass --max-failed 1"
+            advice += ", and otherwise check the root and pass --retry-failed"
+        else:
+            advice = "run again with --retry-failed or a higher --max-failed"
         raise FailureBudgetError(
             f"{report.failed:,} of {report.rows:,} rows failed, over the limit of "
-            f"{100 * job.max_failed:g}%; see {folder}/{FAILURES_FILE}, then run again with "
-            "--retry-failed or a higher --max-failed",
+            f"{100 * job.max_failed:g}%; see {folder}/{FAILURES_FILE}; {advice}",
             report,
         )
     if report.pending:
