@@ -25,6 +25,7 @@ from tests.support.media import numbers_in
 pytestmark = pytest.mark.ray
 
 
+@pytest.mark.slow
 def test_the_vggsound_job_through_ray_job_submit(awkward, tmp_path):
     lines = [f'video{at}abcde,{30 * at},"dog, barking",train' for at in range(5)]
     (manifest := tmp_path / "vggsound.csv").write_text("\n".join(lines) + "\n")
@@ -60,6 +61,7 @@ def test_the_vggsound_job_through_ray_job_submit(awkward, tmp_path):
     ] * 4
 
 
+@pytest.mark.slow
 def test_from_no_worker_to_two_gpu_nodes_and_back_while_losing_one(standin, awkward, tmp_path):
     (gate := tmp_path / "gate").mkdir()
     rows = [{"key": f"k{at}", "path": awkward / "b_frames.mp4"} for at in range(24)]

@@ -21,14 +21,17 @@ def blocks(language):
 
 
 @pytest.mark.ray
-def test_python_examples_run(tmp_path):
+@pytest.mark.parametrize("of_the_api", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_python_examples_run(of_the_api, tmp_path):
     write_clip(match := tmp_path / "match.mp4", seconds=5, height=144, width=256)
     (videos := tmp_path / "videos").mkdir()
     for name in ("a.mp4", "b.mp4"):
         shutil.copy(match, tmp_path / name)
         shutil.copy(match, videos / name)
     (videos / "list.csv").write_text("path,label,split\na.mp4,cat,train\nb.mp4,dog,train\n")
-    examples = dict(blocks("python"))
+    examples = {
+        name: text for name, text in blocks("python") if name.startswith("api-") == of_the_api
+    }
     for name, text in examples.items():
         (tmp_path / name).write_text(text)
     with started(*examples, program=helper("run_examples"), cwd=tmp_path) as command:

@@ -18,6 +18,7 @@ def add(folder, awkward, names):
         shutil.copy(awkward / "plain.mp4", folder / name)
 
 
+@pytest.mark.slow
 def test_a_killed_append_ends_as_an_undisturbed_one(awkward, tmp_path):
     videos, out = tmp_path / "videos", tmp_path / "out"
     add(videos, awkward, ["b.mp4", "drop.mp4", "m.mp4"])

@@ -73,6 +73,7 @@ def test_sources_failures_and_other_operators(awkward, tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_trainers_that_hold_every_core_get_whole_epochs(awkward, tmp_path):
     ranks = run(awkward, tmp_path, "training")["training"]
     keys = [f"k{at:03}" for at in range(12)]

@@ -178,6 +178,7 @@ def test_full_disk_fails_the_job_and_blames_no_clip(manifest, tmp_path):
     assert (failures_in(out), list(out.glob("shard-*"))) == ([], [])
 
 
+@pytest.mark.slow
 def test_everything_in_s3_through_an_outage(s3, awkward):
     for at in range(40):
         s3.bucket.upload_file(awkward / "plain.mp4", f"data/clip {at}.mp4")

@@ -13,6 +13,7 @@ from tests.support.media.pan import write_pan
 pytestmark = pytest.mark.ray
 
 
+@pytest.mark.slow
 def test_two_ranks_through_a_bad_clip_a_restart_and_a_killed_actor(awkward, tmp_path):
     names = ["empty.mp4", *["plain.mp4", "b_frames.mp4", "hevc.mp4"] * 4]
     rows = {f"k{at}": {"key": f"k{at}", "path": awkward / name} for at, name in enumerate(names)}
@@ -98,6 +99,7 @@ def test_the_example_learns_from_a_pack():
     assert int(re.search(r"Accuracy on 30 held-out clips: (\d+)%", command.stdout)[1]) >= 90
 
 
+@pytest.mark.slow
 def test_motion_reaches_a_stream_and_a_ray_dataset(tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": write_pan(tmp_path / "a.mp4")}])
     printed = raypipe(manifest, tmp_path / "out", program=helper("motion")).stdout
