@@ -3,6 +3,7 @@
 import colorsys
 import io
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import av
@@ -71,6 +72,10 @@ def write_clip(
         assert isinstance(video, av.VideoStream)
         video.height, video.width, video.pix_fmt = height, width, pixel_format
         audio = container.add_stream("aac", _RATE_HZ, layout="mono")
+        # Under root, the AV1 encoder gives real-time priority to the thread that opens it. The
+        # caller, and every process that it starts, would then starve the rest of the machine.
+        with ThreadPoolExecutor(1) as own_thread:
+            own_thread.submit(container.start_encoding).result()
 
         rows, columns = np.ogrid[:height, :width]
         backdrop = np.dstack([(40 + 60 * rows // height + 0 * columns).astype(np.uint8)] * 3)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate
@@ -201,7 +202,9 @@ def write(clip: Clip, folder: Path) -> Path:
             sound = container.add_stream(audio.codec, rate=audio.rate, layout=audio.layout)
             assert isinstance(sound, av.AudioStream)
             sources.append(audio_packets(sound, audio))
-        container.start_encoding()
+        # Under root, the AV1 encoder gives real-time priority to the thread that opens it.
+        with ThreadPoolExecutor(1) as own_thread:
+            own_thread.submit(container.start_encoding).result()
         packets = [packet for source in sources for packet in source]
         container.mux(sorted(packets, key=lambda each: each.dts * each.time_base))
     return path
