@@ -116,6 +116,7 @@ def test_from_no_worker_to_two_gpu_nodes_and_back_while_losing_one(standin, awkw
     assert not failures_in(out)
 
 
+@pytest.mark.slow
 def test_a_folder_that_a_node_does_not_share_is_an_early_error(awkward, tmp_path):
     (tmp_path / "hidden").write_text("nothing")
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}])
@@ -132,6 +133,7 @@ def test_a_folder_that_a_node_does_not_share_is_an_early_error(awkward, tmp_path
     assert not list((tmp_path / "out").glob("shard-*"))
 
 
+@pytest.mark.slow
 def test_hybrid_uses_the_engine_and_a_spare_core(standin, awkward, tmp_path):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("there is no spare core")

@@ -82,6 +82,7 @@ def test_a_cloud_that_refuses_every_launch(first_need, cluster, manifest, awkwar
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_node_without_a_driver_is_told_at_the_first_clip(cluster, manifest, tmp_path):
     flags = ("--set=clip.sampler=gate:gated_after_one", "--shard-size=9", "--set=progress=no")
     with job(cluster, manifest, tmp_path / "out", *flags) as command:
@@ -117,6 +118,7 @@ def test_sigterm_to_a_job_that_has_joined_a_cluster(cluster, manifest, tmp_path)
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_job_whose_last_node_is_lost_for_good_stops(cluster, manifest, tmp_path):
     flags = ("--set=clip.sampler=gate:gated", "--decoder=cpu")
     # The short wait is for the lost node's successor, so another job brings up the first.
@@ -133,6 +135,7 @@ def test_a_job_whose_last_node_is_lost_for_good_stops(cluster, manifest, tmp_pat
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_job_warns_when_most_files_fall_back(standin, awkward, tmp_path):
     names = ["odd_size.webm", "odd_size.webm", "plain.mp4", "odd_size.webm"]
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / name} for name in names])

@@ -12,6 +12,7 @@ from tests.support.jobs import REPOSITORY, helper, started
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 PAGES.remove(REPOSITORY / "docs" / "tutorial.md")  # test_tutorial.py follows it.
+USES_RAY = re.compile(r"\bray\b|\b(connect|run|pack|stream|read_clips)\(")
 
 
 def blocks(language):
@@ -21,8 +22,8 @@ def blocks(language):
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("of_the_api", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_python_examples_run(of_the_api, tmp_path):
+@pytest.mark.parametrize("need_ray", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_python_examples_run(need_ray, tmp_path):
     write_clip(match := tmp_path / "match.mp4", seconds=5, height=144, width=256)
     (videos := tmp_path / "videos").mkdir()
     for name in ("a.mp4", "b.mp4"):
@@ -30,7 +31,7 @@ def test_python_examples_run(of_the_api, tmp_path):
         shutil.copy(match, videos / name)
     (videos / "list.csv").write_text("path,label,split\na.mp4,cat,train\nb.mp4,dog,train\n")
     examples = {
-        name: text for name, text in blocks("python") if name.startswith("api-") == of_the_api
+        name: text for name, text in blocks("python") if bool(USES_RAY.search(text)) == need_ray
     }
     for name, text in examples.items():
         (tmp_path / name).write_text(text)

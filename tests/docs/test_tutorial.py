@@ -19,6 +19,7 @@ def blocks(language):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_the_tutorial_ends_with_a_classifier(tmp_path):
     def shell(commands, **environment):
         environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -220,6 +220,7 @@ def test_wrong_credentials_stop_a_job_before_it_starts(s3):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_job_loses_three_rows_to_three_bad_objects_and_gets_them_later(
     s3, web, awkward, tmp_path
 ):

@@ -68,6 +68,7 @@ def test_a_folder_despite_faults(gcs, monkeypatch):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_job_from_and_to_cloud_storage(gcs, clip, awkward, tmp_path):
     with tarfile.open(tmp_path / "v.tar", "w") as tar:
         tar.add(awkward / "plain.mp4", "member.mp4")

@@ -75,6 +75,7 @@ def test_a_survey_is_a_manifest(files, truth, tmp_path):
     assert "6 rows, of which 1 failed" in page.read_text()
 
 
+@pytest.mark.slow
 def test_a_job_and_a_stream_over_parquet_and_tables(files, tmp_path):
     parquet, archive = (pack(tmp_path / f"a.{kind}", files) for kind in ("parquet", "tar.gz"))
     printed = raypipe(parquet, archive, tmp_path / "out", program=helper("shipped")).answers

@@ -244,6 +244,7 @@ def test_nvdec_job_on_an_embedded_ray(standin, awkward, tmp_path):
         assert (sample["video"].float() - on_cpu["video"]).abs().mean() < 3
 
 
+@pytest.mark.slow
 def test_two_gpus_of_three_engines_get_three_actors_each(standin, awkward, tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 24)
     (meeting := tmp_path / "meeting").mkdir()
@@ -301,6 +302,7 @@ def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert command.stdout.count("(16, 3, 224, 224)") == 4
 
 
+@pytest.mark.slow
 def test_a_long_video_spreads_over_the_actors_and_resumes(make_clip, tmp_path):
     from tests.clips.test_long_videos import CLIPS
 

@@ -18,6 +18,7 @@ def everything_in(out):
     return results_in(out) | indexes
 
 
+@pytest.mark.slow
 def test_a_killed_or_retried_pack_has_the_same_bytes_and_is_a_manifest(awkward, tmp_path):
     archive = pack(tmp_path / "a.tar", {name: (awkward / name).read_bytes() for name in NAMES})
     late = shutil.copy(awkward / "hevc.mp4", tmp_path / "late.mp4")

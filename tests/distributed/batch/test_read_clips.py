@@ -89,6 +89,7 @@ def test_trainers_that_hold_every_core_get_whole_epochs(awkward, tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_one_actor_for_each_engine(standin, awkward, tmp_path):
     rows = run(awkward, tmp_path, "engines", environment=standin.environment(ENGINES=2))["engines"]
     assert [(row["decoder"], numbers_in(row["video"])) for row in rows] == [("nvdec", [0, 7])] * 120
@@ -97,6 +98,7 @@ def test_one_actor_for_each_engine(standin, awkward, tmp_path):
 
 @pytest.mark.ray
 @pytest.mark.skipif(not (models.CACHE / "complete").exists(), reason="the models cannot be had")
+@pytest.mark.slow
 def test_the_example_finds_a_clips_twin(tmp_path):
     clips = {
         "a": (0.0, 220),

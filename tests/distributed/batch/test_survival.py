@@ -135,6 +135,7 @@ def test_kill_child_actor_and_driver(
         assert not list(place.out.glob("_scratch/*"))
 
 
+@pytest.mark.slow
 def test_second_run_is_refused_and_ctrl_c_leaves_no_process(manifest, undisturbed, tmp_path):
     place = Place(tmp_path / "out")
     with started(*job(manifest, place.out)) as command:

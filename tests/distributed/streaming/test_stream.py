@@ -106,6 +106,7 @@ def test_motion_reaches_a_stream_and_a_ray_dataset(tmp_path):
     assert "same motion_vectors motion_valid flow flow_confidence [True, False]" in printed
 
 
+@pytest.mark.slow
 def test_closing_with_calls_in_flight_raises_no_false_alarm(awkward, tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 9)
     command = raypipe(manifest, program=helper("close_early"))
@@ -113,6 +114,7 @@ def test_closing_with_calls_in_flight_raises_no_false_alarm(awkward, tmp_path):
     assert "ClipActor.load failed" not in command.stdout + command.stderr
 
 
+@pytest.mark.slow
 def test_nvdec_beside_a_slow_trainer_that_holds_the_whole_node(standin, awkward, tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 99)
     options = {"program": helper("beside_a_trainer"), "environment": standin.environment(ENGINES=2)}
@@ -121,6 +123,7 @@ def test_nvdec_beside_a_slow_trainer_that_holds_the_whole_node(standin, awkward,
     assert "['nvdec', 'nvdec', 'nvdec'] 12 1\n" in printed
 
 
+@pytest.mark.slow
 def test_a_dropped_iterator_ends_its_actors(awkward, tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 9)
     assert raypipe(manifest, program=("-m", "tests.programs.drop_a_stream")).answers == ["1", "0"]
