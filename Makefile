@@ -5,6 +5,7 @@ REPORT ?= gpu-report.md
 GPU_PYTHON ?= python3
 GPU_PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install
 
 .PHONY: demo test test-all lint docs site bench gpu-wheels gpu-check
 
@@ -54,9 +55,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.has-run: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
+	$(INSTALL) -e .
 	touch $@
 
 .venv/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[$*]'
+	$(INSTALL) -e '.[$*]'
 	touch $@ .venv/.has-run

@@ -253,6 +253,7 @@ def test_a_whole_output_and_its_logs_hold_no_secret_and_renewed_links_resume(
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_released_job_with_secrets_resumes(released, server, awkward, tmp_path):  # noqa: F811
     shutil.copy(awkward / "plain.mp4", tmp_path / "served" / "take #2.mp4")
     rows = [*links(SECRET, server.host)[:4], {"path": "take #2.mp4"}, {"path": "b.mp4"}]

@@ -57,6 +57,7 @@ def test_a_killed_job_over_archives_on_s3_resumes_to_the_same_bytes(files, awkwa
     assert len(samples) == 15
 
 
+@pytest.mark.slow
 def test_a_survey_is_a_manifest(files, truth, tmp_path):
     archive, census = pack(tmp_path / "a.tar.gz", files), tmp_path / "census.parquet"
     counts = json.loads(raypipe("probe", archive, "--write", census, "--json").stdout)

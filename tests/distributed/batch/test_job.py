@@ -198,6 +198,7 @@ def test_failure_budget_and_retry_failed(shard_format, awkward, tmp_path):
     assert [each["key"] for each in failures_in(tmp_path / "out")] == ["3"]
 
 
+@pytest.mark.slow
 def test_job_far_past_its_budget_stops_and_keeps_its_shards(awkward, tmp_path):
     rows = [{"path": awkward / name} for name in ["plain.mp4", "empty.mp4"] * 2000]
     job = ["run", write_manifest(tmp_path / "m.jsonl", rows), tmp_path / "out", *SMALL]
@@ -207,9 +208,8 @@ def test_job_far_past_its_budget_stops_and_keeps_its_shards(awkward, tmp_path):
     assert status["failed"] == len(failures_in(tmp_path / "out"))
 
 
-@pytest.mark.parametrize(
-    "shard_format", [pytest.param("parquet", marks=pytest.mark.slow), "webdataset"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
 def test_real_clips_are_readable_without_raypipe(shard_format, shared, tmp_path):
     raypipe("run", shared / "media" / "real", tmp_path, "--format", shard_format, "--decoder=cpu")
     if shard_format == "parquet":
@@ -340,6 +340,7 @@ def test_preview_of_shards(copy):
     assert pq.read_table(copy[1]).num_rows == 85
 
 
+@pytest.mark.slow
 def test_a_transform_in_the_working_folder_and_a_warning_from_the_actors(make_clip, tmp_path):
     shutil.copy(PROGRAMS / "my_transform.py", tmp_path)
     clip = make_clip(Clip("long_sound.mp4", audio=Audio(rate=16_000, end=15)))

@@ -154,6 +154,7 @@ def test_second_run_is_refused_and_ctrl_c_leaves_no_process(manifest, undisturbe
     assert place.results() == undisturbed("parquet")
 
 
+@pytest.mark.slow
 def test_crashing_and_hanging_clips_each_cost_one_row(standin, make_clip, tmp_path):
     widths = [320, 336, 320, 352, 320]
     rows = [
