@@ -19,10 +19,10 @@ from .errors import GpuError as GpuError
 from .errors import JobError as JobError
 from .errors import OutOfRangeError as OutOfRangeError
 from .errors import StorageError as StorageError
+from .job.report import PackReport as PackReport
+from .job.report import Report as Report
 from .manifest import list_classes as list_classes
 from .manifest import read_manifest as read_manifest
-from .shards.output import PackReport as PackReport
-from .shards.output import Report as Report
 from .shards.reader import read_shards as read_shards
 from .training.batches import collate as collate
 from .training.dataset import ClipDataset as ClipDataset

@@ -19,7 +19,7 @@ audio and motion are on the loader's device, and the other arrays are on the CPU
 such as `video_slow`. With `frames=0`, there are no arrays but the audio's.
 
 Attributes:
-    key: The row's name, from which its random draws are seeded.
+    key: The row's name, which also decides its random draws.
     path: Where the video is, without any password or signature.
     video: RGB frames as uint8 (T, 3, H, W). The spec's `normalize` and `layout` change this.
     timestamps: The time at which each frame appears, in seconds, as float64 (T,).
@@ -76,13 +76,22 @@ METADATA_COLUMNS: dict[str, type] = {
 EXTRAS_COLUMN = "_extras"
 """In a stored sample, this holds what a user's transform added or changed."""
 COMPUTED_COLUMNS = (*ARRAY_COLUMNS, *VALUE_COLUMNS, EXTRAS_COLUMN)
+PADDING = -1
+"""The row number of what fills up a batch for which too few clips are left."""
 
 
 class ClipRequest(NamedTuple):
-    """Names one sample. Together with a spec, these two decide everything in it."""
+    """Names one sample. Together with a spec, this decides everything in it."""
 
     row: Row
     epoch: int = 0
+    safe_key: str = ""
+    """The key that a job would give the row. It is needed only if the row holds another."""
+
+    @property
+    def seed_key(self) -> str:
+        """The key from which the sample's random draws are seeded."""
+        return self.safe_key or self.row["key"]
 
 
 def view_key(array: str, view: str) -> str:

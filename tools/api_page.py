@@ -50,8 +50,8 @@ RETURNED_TYPES = {"Frame", "ClipStream", "RankBatches"}
 """Users get these from other calls, and never build them."""
 # raypipe's own modules and Ray call these members, and users do not.
 _INTERNAL = {
-    "ClipLoader": {"load_each", "plan_each", "prepare", "prepare_audio", "blank"},
-    "ClipDataset": {"draw_for", "raises"},
+    "ClipLoader": {"load", "load_each", "plan_each", "prepare", "prepare_audio", "blank"},
+    "ClipDataset": {"draw_for", "raises", "request", "store_health", "failure_counter"},
     "ClipStream": {"streaming_split"},
 }
 _SPECIAL_METHODS = ("__call__", "__getitem__", "__iter__", "__len__")

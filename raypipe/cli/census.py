@@ -10,14 +10,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.clips.survey import SURVEY_COLUMNS, Facts
+from raypipe.config import Job
 from raypipe.decode.nvdec.support import TYPICAL_GPUS
+from raypipe.distributed.batch.executor import RayExecutor
+from raypipe.distributed.cluster import cluster_address
 from raypipe.errors import ConfigError, DecodeError, naming_full_disk, printable
+from raypipe.job.inputs import JobInput
+from raypipe.job.report import describe_bytes
+from raypipe.job.survey import SMALL_SURVEY_FILES, survey_files
 from raypipe.manifest import Manifest
 from raypipe.manifest.arrow import ARROW_TYPES, field_for, to_array
 from raypipe.sample import rename_reserved
-from raypipe.shards.summary import describe_bytes
 from raypipe.storage import locations
 from raypipe.storage.folder import Folder, LocalFolder, open_folder
+from raypipe.worker.executor import Executor, LocalExecutor
+from raypipe.worker.shared_disk import find_videos
 
 Outcomes = Mapping[str, Facts | DecodeError]
 _DURATION_EDGES_SECONDS = (1, 5, 15, 60, 600, 3600)
@@ -26,6 +33,28 @@ _DURATION_NAMES = (
     *("1 to 10 min", "10 to 60 min", "an hour or more"),
 )
 _MAX_VALUES_SHOWN, _MAX_EXAMPLES = 6, 5
+
+
+def survey(job: Job) -> tuple[Manifest, Outcomes]:
+    """Return a job's manifest, and by path what each of its files holds or why it is broken."""
+    on_cpu = {"decoder": "cpu", "hybrid": False, "device": "cpu"}
+    job = job.without_classes().model_copy(update=on_cpu)
+    executor: Executor = RayExecutor(job)
+    inputs = JobInput.load(job, executor.index_builder())
+    paths = dict.fromkeys(inputs.manifest.columns["path"])
+    if len(paths) <= SMALL_SURVEY_FILES and cluster_address(job.address) is None:
+        executor = LocalExecutor(job.max_actors)
+    executor.check()
+    setup = inputs.worker_setup(find_videos(list(paths), job.max_failed))
+    found = survey_files(
+        inputs.manifest,
+        job.clip,
+        setup,
+        contents_of=paths,
+        executor=executor,
+        progress=job.progress,
+    )
+    return inputs.manifest, found.contents
 
 
 def count(manifest: Manifest, outcomes: Outcomes) -> dict[str, Any]:

@@ -15,10 +15,10 @@ from raypipe.config import Job
 from raypipe.config.recipes import find_recipe, list_recipes, summary_of
 from raypipe.config.yaml_file import parse_yaml, read_yaml
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, naming_full_disk, printable
+from raypipe.job.report import report_of, summarise
 from raypipe.manifest.loading import is_manifest
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import Output
-from raypipe.shards.summary import summarise
 from raypipe.storage import locations
 from raypipe.storage.folder import open_folder
 
@@ -133,7 +133,7 @@ def recipes(options: Namespace) -> int:
 
 
 def status(options: Namespace) -> int:
-    report = Output.open(options.output).report()
+    report = report_of(Output.open(options.output))
     print(json.dumps(asdict(report), indent=1) if options.json else summarise(report))
     return 0
 
@@ -142,7 +142,7 @@ def verify(options: Namespace) -> int:
     output = Output.open(options.output, checksums="all")
     output.mark_damaged()
     output.clear_marks(list(output.finished))
-    report = output.report()
+    report = report_of(output)
     if options.json:
         print(json.dumps(asdict(report), indent=1))
     else:
@@ -193,11 +193,10 @@ def probe(options: Namespace) -> int:
 
 def _survey(options: Namespace) -> int:
     from raypipe.cli import census
-    from raypipe.distributed.batch.survey import survey
 
     options.manifest = options.videos[0] if options.videos else None
     destination = census.destination(options.write) if options.write else None
-    manifest, outcomes = survey(job_from(options))
+    manifest, outcomes = census.survey(job_from(options))
     counts = census.count(manifest, outcomes)
     print(json.dumps(counts) if options.json else census.describe(counts), flush=True)
     if destination:

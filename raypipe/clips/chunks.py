@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from fractions import Fraction
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
 from raypipe.audio import features_for
 from raypipe.clips.opening import open_packed
@@ -14,7 +14,7 @@ from raypipe.config import ClipSpec
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.seeking import has_table, stated_seconds
 from raypipe.decode.demux.source import Source
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, OutOfRangeError
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.keys import make_unique
 from raypipe.sample import Row, rename_reserved
@@ -31,7 +31,8 @@ def chunk_seconds(
     clip: ClipSpec, setting: Literal["auto"] | float | None, rows: int
 ) -> float | None:
     """Return the length of a chunk under a job's `split_seconds`, or None if nothing is split."""
-    seconds, views = setting, clip.all_views.values()
+    seconds = setting
+    views = clip.all_views.values()
     rates = [view.fps for view in views if view.sampler == "fps" and view.fps]
     if seconds == "auto":
         # A view that covers the whole clip, or lists its frames, would mean something else.
@@ -61,22 +62,57 @@ def _common_rate(first: float, second: float) -> float:
     return math.gcd(a.numerator, b.numerator) / math.lcm(a.denominator, b.denominator)
 
 
-def count_chunks(spec: ClipSpec, row: Row, seconds: float, is_auto: bool) -> int:
-    """Return how many chunks of this length a row needs. It is 1 for a row that stays whole."""
-    above_seconds = max(seconds, _AUTO_ABOVE_SECONDS) if is_auto else seconds
-    source = Source(row["path"])
+class Length(NamedTuple):
+    """How long a file's timeline is."""
+
+    seconds: float
+    slack_seconds: float
+    """The error that its timestamps may have. A remainder this short makes no chunk."""
+
+
+class Chunking(NamedTuple):
+    """How a job cuts its long videos."""
+
+    seconds: float
+    """The length of a chunk."""
+    above_seconds: float
+    """A row that is no longer than this stays whole."""
+
+    @classmethod
+    def of(cls, clip: ClipSpec, setting: Literal["auto"] | float | None, rows: int) -> Self | None:
+        """Apply a job's `split_seconds` to a manifest of so many rows. None cuts nothing."""
+        seconds = chunk_seconds(clip, setting, rows)
+        if seconds is None:
+            return None
+        if setting == "auto":
+            return cls(seconds, max(seconds, _AUTO_ABOVE_SECONDS))
+        return cls(seconds, seconds)
+
+    def chunks_in(self, row: Row, length: Length) -> int:
+        """Return how many chunks a row of a file needs. It is 1 for a row that stays whole."""
+        try:
+            start, end = row_span(row, length.seconds)
+        except OutOfRangeError:
+            return 1  # It fails when it is loaded, as one row.
+        span_seconds = end - length.slack_seconds - start
+        if span_seconds <= self.above_seconds:
+            return 1
+        return math.ceil(span_seconds / self.seconds)
+
+
+def measure_length(spec: ClipSpec, row: Row, source: Source, above_seconds: float) -> Length | None:
+    """Return a file's length, or None if its header says that it is not above `above_seconds`.
+
+    This takes over `source`, and reads as little of it as it can.
+    """
     media = open_packed(spec, row, source) or _open_end(spec, source, above_seconds)
     if media is None:
-        return 1
+        return None
     with closing(media):
         if spec.frames == 0 and media.has_audio:
-            length, slack = media.audio_seconds(), 1e-3
-        else:
-            timeline = media.require_video().index.timeline
-            length, slack = timeline.duration, 2 * timeline.slack_seconds
-    start, end = row_span(row, length)
-    length = end - slack - start
-    return math.ceil(length / seconds) if length > above_seconds else 1
+            return Length(media.audio_seconds(), slack_seconds=1e-3)
+        timeline = media.require_video().index.timeline
+        return Length(timeline.duration, 2 * timeline.slack_seconds)
 
 
 def _open_end(spec: ClipSpec, source: Source, above_seconds: float) -> MediaFile | None:
@@ -109,8 +145,10 @@ def split_rows(manifest: Manifest, chunks: Chunks, seconds: float) -> Manifest:
     ]
     repeated = manifest.take([row for row, _ in parts])
     columns = rename_reserved(repeated.columns, ("video_key", "window_index"))
-    columns["video_key"], columns["window_index"] = list(columns["key"]), [at for _, at in parts]
-    starts, ends = (columns.setdefault(edge, [None] * len(parts)) for edge in ("start", "end"))
+    columns["video_key"] = list(columns["key"])
+    columns["window_index"] = [chunk for _, chunk in parts]
+    starts = columns.setdefault("start", [None] * len(parts))
+    ends = columns.setdefault("end", [None] * len(parts))
     for at, (row, chunk) in enumerate(parts):
         if chunk is not None:
             first = float(starts[at] or 0)

@@ -77,7 +77,7 @@ class Finisher:
         }
         sample = plain_row(request.row) | arrays | values | clip.facts
         if transforms and self._makes_tensors:
-            return transforms.finish(sample, request.epoch)
+            return transforms.finish(sample, request)
         return sample
 
 

@@ -13,7 +13,6 @@ from raypipe import heartbeat, limits
 from raypipe.arrays import as_numpy, map_arrays
 from raypipe.audio import features_for
 from raypipe.clips.audio import AudioPlan, audio_warnings, compute_audio, plan_audio, valid_lengths
-from raypipe.clips.blank import zeros_like
 from raypipe.clips.finishing import Clip, Finisher
 from raypipe.clips.opening import FileCache
 from raypipe.clips.ordered_map import ordered_map
@@ -29,15 +28,17 @@ from raypipe.decode.demux.source import Source
 from raypipe.decode.forwarder import Forwarder
 from raypipe.decode.packed.media import PackedMedia
 from raypipe.errors import ConfigError, DecodeError, WarnOnce, cuda_errors_as_gpu_errors
+from raypipe.failures import blank_like, first_sample
 from raypipe.manifest import ManifestReader
 from raypipe.manifest.keys import KeyWatch
 from raypipe.manifest.python_rows import (
     RowLike,
-    as_row,
     has_key,
+    request_for,
     unused_times_warning,
 )
 from raypipe.sample import ClipRequest, Row, Sample
+from raypipe.storage.health import StoreHealth
 from raypipe.synthetic import clip_bytes
 
 if TYPE_CHECKING:
@@ -102,12 +103,17 @@ class ClipLoader:
         if arrays not in ("torch", "numpy"):
             raise ConfigError(f"arrays should be 'torch' or 'numpy', not {arrays!r}")
         self.spec = ClipSpec() if spec is None else spec
-        self._choice, self._device, self._arrays = decoder, str(device), arrays
+        self._choice = decoder
+        self._device = str(device)
+        self._arrays = arrays
         self._files = FileCache(self.spec)
         self._raw_frames = raw_frames
         finished_as = self.spec.with_raw_frames() if raw_frames else self.spec
         self._finisher = Finisher(finished_as, self._device, tensors=arrays == "torch")
-        self.warnings, self._keys = WarnOnce(), KeyWatch()
+        self._keys = KeyWatch()
+        self.warnings = WarnOnce()
+        # A worker or a dataset replaces this with one that knows its manifest's videos.
+        self.store_health = StoreHealth()
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def __call__(self, row: RowLike, epoch: int = 0) -> Sample:
@@ -130,8 +136,18 @@ class ClipLoader:
             GpuError: NVDEC or a CUDA device was asked for and is absent, or the GPU has failed.
             StorageError: The server that holds the file still fails after retries.
         """
-        request = self._request(row, epoch)
-        clip = self._read_clip(request, self._choose_decoder(), Source(request.row["path"]))
+        return self.load(self._request(row, epoch))
+
+    def load(self, request: ClipRequest) -> Sample:
+        """Do what a call does, for a row that has come from a manifest.
+
+        Args:
+            request: A complete row, which has a `key` and a `path`, with its epoch.
+
+        Returns:
+            The `Sample`.
+        """
+        clip = self._read_clip(request, self._choose_decoder(), self._open(request))
         self._files.close()  # Only `map` knows that another span of the file may follow.
         return self._finish_sample(request, clip)
 
@@ -160,8 +176,12 @@ class ClipLoader:
         if threads < 1:
             raise ConfigError(f"threads should be at least 1, not {threads}")
         if isinstance(rows, Sized):  # Only all the rows together show which keys clash.
-            rows = ManifestReader(None, ManifestOptions(), self.spec.frames == 0).read_rows(rows)
-        requests = (self._request(row, epoch) for row in rows)
+            reader = ManifestReader(None, ManifestOptions(), audio_files=self.spec.frames == 0)
+            manifest = reader.read(rows, may_be_empty=True)
+            numbers = range(len(manifest))
+            requests = (manifest.request_as_given(number, epoch) for number in numbers)
+        else:
+            requests = (self._request(row, epoch) for row in rows)
         return (outcome for _, outcome in self.load_each(requests, threads))
 
     def load_each(
@@ -176,14 +196,16 @@ class ClipLoader:
         Yields:
             Each request, in order, with its `Sample` or its `DecodeError`.
         """
-        decoder = self._choose_decoder()._replace(slots=threading.Semaphore(threads))
+        decoder = self._choose_decoder()._replace(concurrency_limit=threading.Semaphore(threads))
         # One CPU decoder fills its core, so threads could only hide the wait for storage.
         only_fetch_ahead = decoder.gpu is None and threads == 1
 
         def work_ahead(request: ClipRequest) -> Source | Clip:
             """Return the opened file, or the decoded clip where threads speed up decoding too."""
-            source = Source(request.row["path"])
-            return source if only_fetch_ahead else self._read_clip(request, decoder, source)
+            source = self._open(request)
+            if only_fetch_ahead:
+                return source
+            return self._read_clip(request, decoder, source)
 
         max_in_flight = 2 if only_fetch_ahead else 2 * threads + 1
         for request, ahead in ordered_map(work_ahead, requests, max_in_flight=max_in_flight):
@@ -202,8 +224,7 @@ class ClipLoader:
             Each request, in order, with its `DecodeError`, or with a clip that holds its audio
             features and either its compressed packets or its frames.
         """
-        opened = ordered_map(lambda request: Source(request.row["path"]), requests, max_in_flight=2)
-        for request, source in opened:
+        for request, source in ordered_map(self._open, requests, max_in_flight=2):
             decoder = Decoder(None) if isinstance(request, CpuRequest) else forwarder
             try:
                 yield request, self._read_clip(request, decoder, source.result())
@@ -215,28 +236,36 @@ class ClipLoader:
     ) -> Sample | DecodeError:
         """Do the rest of a clip's work on the caller's thread, with its CUDA stream."""
         try:
-            if isinstance(clip := ahead.result(), Source):
+            clip = ahead.result()
+            if isinstance(clip, Source):
                 clip = self._read_clip(request, decoder, clip)
             return self._finish_sample(request, clip)
         except DecodeError as error:
             return error
 
     def _request(self, given: RowLike, epoch: int) -> ClipRequest:
-        row = as_row(given)
+        """Return the request for a row that comes by itself, with no manifest to check it."""
+        request = request_for(given, epoch)
         if has_key(given):  # as a manifest's rows have, which were checked when it was read
-            return ClipRequest(row, epoch)
-        if other := self._keys.other_path(row["key"], row["path"]):
-            cause = f"{other} and {row['path']} share the key {row['key']!r}, and so every draw"
+            return request
+        key = request.row["key"]
+        path = request.row["path"]
+        if other_path := self._keys.other_path(key, path):
+            cause = f"{other_path} and {path} share the key {key!r}, and so every draw"
             self.warnings({"shared key": f"{cause}; pass rows with a `key`, or a list to `map`"})
         if warning := unused_times_warning(given):
             self.warnings({"unused times": warning})
-        return ClipRequest(row, epoch)
+        return request
+
+    def _open(self, request: ClipRequest) -> Source:
+        return Source(request.row["path"], store_health=self.store_health)
 
     def _read_clip(
         self, request: ClipRequest, decoder: Decoder | Forwarder, source: Source
     ) -> Clip:
         """Open the file, select frames, plan, decode, and compute the audio features."""
-        spec, row = self.spec, request.row
+        spec = self.spec
+        row = request.row
         video_plan = video = audio_plan = None
         is_counted = True
         selections: dict[str, Selection] = {}
@@ -253,7 +282,7 @@ class ClipLoader:
                     audio_plan = plan_audio(spec, row, media, selections.get(spec.audio_view or ""))
                 _check_size(media.name, video_plan, audio_plan)
             if video_plan:
-                with decoder.slots, timing(self.seconds, "decode"):
+                with decoder.concurrency_limit, timing(self.seconds, "decode"):
                     video = decoder.decode(video_plan.decode)
             if audio_plan:
                 with timing(self.seconds, "audio"):
@@ -320,23 +349,32 @@ class ClipLoader:
         Returns:
             A `Sample` whose arrays are zeros, with the dtypes and devices of a real one.
         """
-        row, plain = as_row(example), self.spec.without_user_code()
-        if plain is not self.spec:
-            for outcome in self.map([row]) if real is None else real:
-                if not isinstance(outcome, DecodeError):
-                    return zeros_like(outcome)
+        if self.spec.user_code:
+            if real is None:
+                real = self.map([example])
+            if sample := first_sample(real):
+                return blank_like(sample)
+        return blank_like(self._sample_of_generated_clip(example))
+
+    def _sample_of_generated_clip(self, example: Row) -> Sample:
         # The generated clip has to satisfy the spec, whatever the example asked of its own file.
-        lenient = {"pad": "repeat"}
-        views = plain.views and {k: v.model_copy(update=lenient) for k, v in plain.views.items()}
-        streams = {"video_stream": None, "audio_stream": None}
-        spec = plain.model_copy(update={**lenient, **streams, "views": views})
-        row |= dict.fromkeys(row.keys() & {"start", "end"})
-        row |= {name: [0] for name in ("times", "indices") if spec.has_sampler(name)}
+        spec = self.spec.without_user_code()
+        changes: dict[str, object] = {"pad": "repeat", "video_stream": None, "audio_stream": None}
+        if spec.views:
+            changes["views"] = {
+                name: view.model_copy(update={"pad": "repeat"}) for name, view in spec.views.items()
+            }
+        spec = spec.model_copy(update=changes)
+        request = request_for(example)
+        for edge in request.row.keys() & {"start", "end"}:
+            request.row[edge] = None
+        for column in filter(spec.has_sampler, ("times", "indices")):
+            request.row[column] = [0]
+
         is_raw = self._raw_frames and self.spec.transform is None
         loader = ClipLoader(spec, "cpu", self._device, arrays=self._arrays, raw_frames=is_raw)
-        request = ClipRequest(row)
         clip = loader._read_clip(request, Decoder(None), Source(clip_bytes(0.4, 64, 64)))
-        return zeros_like(loader._finish_sample(request, clip))
+        return loader._finish_sample(request, clip)
 
     def _choose_decoder(self) -> Decoder:
         if self.spec.frames == 0:

@@ -1,7 +1,6 @@
 """Opens a row's file as its spec needs it, and keeps one that is costly to open again."""
 
 import math
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -17,6 +16,7 @@ from raypipe.decode.packed.media import PackedMedia
 from raypipe.decode.packed.table import ClipTable
 from raypipe.sample import Row
 from raypipe.storage.archives.members import PackedMember
+from raypipe.storage.lookup import PATH_IN_PACK
 from raypipe.storage.places import VideoPath
 from raypipe.transforms.sizes import largest_zoomed_side
 
@@ -53,7 +53,7 @@ def _is_in_pack(path: str) -> bool:
     """Whether a path is one that a pack's rows have, perhaps copied as plain text."""
     if isinstance(path, VideoPath):
         return isinstance(path.place, PackedMember)
-    return re.search(r"/shard-\d+\.tar(\?.*)?::", path) is not None
+    return PATH_IN_PACK.match(path) is not None
 
 
 class FileCache:

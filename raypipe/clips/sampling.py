@@ -128,7 +128,7 @@ def select_frames(
                 indices=shared.indices[kept], valid=shared.valid[kept]
             )
         else:
-            generator = generator_for(spec.seed, request.epoch, row["key"], view=name)
+            generator = generator_for(spec.seed, request.epoch, request.seed_key, view=name)
             selections[name] = _select(view, row, index, timeline, span, generator)
     frames = (selections[name].indices.size * view.crops for name, view in spec.all_views.items())
     limits.check_frames(row["path"], sum(frames))

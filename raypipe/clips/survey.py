@@ -4,6 +4,7 @@ from typing import Any
 
 from raypipe.config import ClipSpec
 from raypipe.decode.demux.media import MediaFile
+from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.nvdec.driver import RefusedError
 from raypipe.decode.nvdec.support import surface_format
@@ -21,10 +22,10 @@ SURVEY_COLUMNS = {
 Facts = dict[str, Any]
 
 
-def survey_file(spec: ClipSpec, path: str) -> Facts:
+def survey_file(spec: ClipSpec, source: Source) -> Facts:
     """Return those of `SURVEY_COLUMNS` that apply to a file, or raise `DecodeError`."""
     with MediaFile(
-        path,
+        source,
         audio=True,
         video_stream=spec.video_stream,
         audio_stream=spec.audio_stream,

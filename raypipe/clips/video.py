@@ -45,7 +45,7 @@ def plan_video(
         elif not view.augment.moves_pixels:
             draws[name] = [CropDraw(region=None, flipped=False)] * view.windows
         else:
-            generator = generator_for(spec.seed, request.epoch, request.row["key"], "framing", name)
+            generator = generator_for(spec.seed, request.epoch, request.seed_key, "framing", name)
             draws[name] = [draw_crop(view, track, generator) for _ in range(view.windows)]
         output, arrays[name] = _plan_view(view, track, selections[name], draws[name])
         outputs.append(output)

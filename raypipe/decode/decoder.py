@@ -46,7 +46,7 @@ class Decoder(NamedTuple):
     """The GPU whose NVDEC is used, or None for the CPU."""
     why_not_nvdec: str = ""
     """Why `auto` took the CPU."""
-    slots: AbstractContextManager[object] = nullcontext()
+    concurrency_limit: AbstractContextManager[object] = nullcontext()
     """Threads hold this while they decode. A semaphore here limits how many do so at once."""
 
     def decode(self, plan: DecodePlan, channels_last: bool = False) -> Frames:

@@ -20,7 +20,7 @@ class Forwarder(NamedTuple):
 
     trainer_gpu: int
     table: CapabilityTable
-    slots: AbstractContextManager[object] = nullcontext()
+    concurrency_limit: AbstractContextManager[object] = nullcontext()
 
     def decode(self, plan: DecodePlan) -> DecodePlan | Frames:
         """Return a plan that needs no open file and that only NVDEC can execute, or the frames."""

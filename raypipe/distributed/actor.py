@@ -1,11 +1,11 @@
-"""What the actors of `run` and of `stream` share: a GPU, a supervised child, checks and metrics."""
+"""What all of raypipe's Ray actors share: a `Worker` on a GPU, with Ray's metrics."""
 
 import fcntl
 import math
 import os
-import socket
 import tempfile
-from collections.abc import Sequence
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self
 
 import ray
@@ -17,97 +17,85 @@ from raypipe.config.base import DecoderChoice
 from raypipe.decode.nvdec.driver import describe_machine_from_outside, visible_gpus
 from raypipe.distributed.capacity import NVDEC, own_node_id, own_resources
 from raypipe.distributed.placement import Hardware, Placement, place_actors
-from raypipe.errors import DecodeError, DroppedError
+from raypipe.failures import is_failure
 from raypipe.sample import ClipRequest
-from raypipe.worker.messages import Answer
-from raypipe.worker.shared_disk import LocalVideos
-from raypipe.worker.supervisor import Supervisor
-from raypipe.worker.witnessed import with_witnesses
+from raypipe.worker.messages import Answer, portable
 from raypipe.worker.work import Work
-
-_FAILED_CHECK = "NVDEC failed its check"  # The reason that `quick_check` gives begins so.
-
-
-def fallback_topic(reason: str) -> str:
-    """Name the warnings about one reason to leave NVDEC, so that only the first is shown."""
-    return f"fallback: {reason}"
+from raypipe.worker.worker import Worker, WorkerSetup
 
 
-class WorkerConfig(NamedTuple):
+class ActorConfig(NamedTuple):
     """What every actor of a pool is told."""
 
     work: bytes
+    setup: WorkerSetup
     placement: Placement
     decoder: DecoderChoice
     """The decoder of the actors that get a GPU."""
     engines_per_gpu: int | None
-    timeout_seconds: float
-    videos: LocalVideos | None
 
     @classmethod
-    def of(cls, job: Job, work: Work, placement: Placement, videos: LocalVideos | None) -> Self:
-        pickled = ray.cloudpickle.dumps(with_witnesses(work, videos.witnesses if videos else {}))
-        return cls(
-            pickled, placement, job.decoder, job.engines_per_gpu, job.timeout_seconds, videos
-        )
+    def of(cls, job: Job, work: Work, setup: WorkerSetup, placement: Placement) -> Self:
+        pickled = ray.cloudpickle.dumps(work)
+        return cls(pickled, setup, placement, job.decoder, job.engines_per_gpu)
 
 
-class Worker:
-    """Loads clips for an actor. `gpu` overrides the config's placement."""
+class RayWorker(Worker):
+    """An actor's worker. `gpu` overrides the config's placement."""
 
-    def __init__(self, config: WorkerConfig, gpu: str | None = None) -> None:
+    def __init__(self, config: ActorConfig, gpu: str | None = None) -> None:
         gpu = gpu or _find_gpu(config)
-        self.name = f"{socket.gethostname()} process {os.getpid()}" + (f" gpu {gpu}" if gpu else "")
         decoder = config.decoder if gpu else "cpu"
-        self._supervisor = Supervisor(config.work, config.timeout_seconds, decoder, gpu)
-        self._videos, self._sees_videos = config.videos, False
-        self._doubts_driver = decoder == "auto"
-        self.warnings: dict[str, str] = {}
-        """The loader's warnings so far, by topic, for the driver or the rank to show."""
+        super().__init__(config.work, config.setup, decoder, gpu)
         self._clips = Counter("raypipe_clips", "Clips loaded, by decoder.", ("decoder",))
         self._failures = Counter("raypipe_failures", "Clips that failed, by kind.", ("kind",))
         self._seconds = Counter("raypipe_stage_seconds", "Actors' time, by stage.", ("stage",))
 
-    def load_first(self, requests: Sequence[ClipRequest]) -> Answer:
-        """Load the first clip, and start on the others. A bad machine raises its error."""
-        if self._videos and not self._sees_videos:
-            self._videos.check_node()
-            self._sees_videos = True
-        answer = self._supervisor.answer_first(requests)
-        if self._videos and isinstance(answer.outcome, DecodeError):
-            self._videos.check_failure(answer.outcome)
-        if self._doubts_driver and isinstance(answer.outcome, dict):
-            self._doubts_driver = False
-            self._check_driver(answer.outcome.get("fallback_reason", ""))
-        self.warnings.update(answer.warnings)
-        self.record(answer)
-        return answer._replace(warnings=dict(self.warnings))
-
-    def _check_driver(self, reason: str) -> None:
-        """Warn if the first clip fell back to the CPU for a reason that is not its file's."""
-        if reason and (reason.startswith(_FAILED_CHECK) or describe_machine_from_outside().problem):
-            cause = f"{socket.gethostname()} decodes on the CPU, and not on NVDEC: {reason}"
-            self.warnings[fallback_topic(reason)] = f"{cause}; --decoder nvdec makes this an error"
-
     def record(self, answer: Answer) -> None:
         """Add an answer's outcome, if it has one, and its times to Ray's metrics."""
-        if isinstance(answer.outcome, DecodeError):
-            if not isinstance(answer.outcome, DroppedError):
-                self._failures.inc(tags={"kind": answer.outcome.kind})
-        elif answer.outcome and "decoder" in answer.outcome:
+        if is_failure(answer.outcome):
+            self._failures.inc(tags={"kind": answer.outcome.kind})
+        elif isinstance(answer.outcome, dict):
             self._clips.inc(tags={"decoder": answer.outcome["decoder"]})
         for stage, seconds in answer.seconds.items():
             if seconds > 0:
                 self._seconds.inc(seconds, {"stage": stage})
 
 
-def _find_gpu(config: WorkerConfig) -> str | None:
+class ClipActor:
+    """Loads clips for `stream` and `read_clips`, which make several calls at once.
+
+    The calls share the worker's queue, so its decoders stay busy between them.
+    """
+
+    def __init__(self, config: ActorConfig, gpu: str | None) -> None:
+        self._worker = RayWorker(config, gpu)
+        self._lock = threading.Lock()
+        self._reader = ThreadPoolExecutor(1)
+
+    def ready(self) -> None:
+        """Return once the actor has been placed and started."""
+
+    def load(self, requests: list[ClipRequest]) -> list[Answer] | Exception:
+        """Return one answer for each request, or the error of a bad machine."""
+        try:
+            with self._lock:  # The answers have to be read in the order in which they were queued.
+                answers = self._worker.answers(requests)
+                read = self._reader.submit(lambda: list(answers))
+            return read.result()
+        except Exception as error:  # noqa: BLE001 - the caller raises it, without Ray's wrapping
+            return portable(error)
+
+
+def _find_gpu(config: ActorConfig) -> str | None:
     if config.placement == "cpu":
         return None
     if config.placement == "gpu":
         return str(ray.get_gpu_ids()[0])
     resources = own_resources()
-    count = int(resources.get("GPU", 0)) or (1 if NVDEC in resources else 0)
+    count = int(resources.get("GPU", 0))
+    if not count and NVDEC in resources:  # A node may declare its engines, and hide its one GPU.
+        count = 1
     if not count:
         return None
     engines = config.engines_per_gpu or math.ceil(resources.get(NVDEC, 0) / count)

@@ -7,16 +7,15 @@ from contextlib import suppress
 from raypipe.config import Job
 from raypipe.distributed.cluster import check_address, cluster_address, ray_session
 from raypipe.errors import ConfigError
-from raypipe.storage.archives.index import IndexFiles, default_index_dir
-from raypipe.storage.archives.indexer import Indexer
+from raypipe.storage.archives.index import IndexFiles
+from raypipe.storage.archives.indexer import BuildElsewhere
 
 
-def indexer_for(job: Job, default_dir: str | None = None) -> Indexer:
-    """Use the cluster if there is one, and if the indexes go where all its nodes can see them."""
-    index_dir = job.read.index_dir or default_dir
-    if index_dir is None or cluster_address(job.address) is None:
-        return Indexer(index_dir or default_index_dir(), job.progress)
-    return Indexer(index_dir, job.progress, functools.partial(_build_on_cluster, job))
+def index_builder_for(job: Job) -> BuildElsewhere | None:
+    """Return a way to index on the job's cluster, or None if it has none."""
+    if cluster_address(job.address) is None:
+        return None
+    return functools.partial(_build_on_cluster, job)
 
 
 def _build(files: IndexFiles) -> IndexFiles | None:

@@ -1,32 +1,118 @@
-"""`Manifest`: the rows of a job, in the compact form in which it keeps them."""
+"""`Manifest`: the rows that every entry point loads, stored by column."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from raypipe.sample import Row
+import numpy as np
+
+from raypipe.manifest.table import Table
+from raypipe.sample import ClipRequest, Row
+
+_BLOCK_BYTES = 8 << 10
+_MAX_BLOCK_ROWS = 64
+_MEASURED_ROWS = 16
 
 
 @dataclass(frozen=True)
 class Manifest:
     """Rows stored by column, as a dict for each of millions of rows would take gigabytes.
 
-    None stands where a row has no value. Every row has a `key` and a `path`.
+    None stands where a row has no value. Every row has a safe, unique `key` and a full `path`.
     """
 
     columns: dict[str, list[Any]]
     as_released: dict[str, list[Any]] = field(default_factory=dict, compare=False)
-    """The columns that raypipe 0.1.0 read otherwise, by which the jobs that it began are known."""
+    """The columns that an earlier release read otherwise. Its outputs and states hash these."""
+    as_given: dict[str, dict[int, Any]] = field(default_factory=dict, compare=False)
+    """By column and row: the cells of a Python list that reading has changed or left out.
+
+    They are keys that had to be made safe, relative paths, and None. `ClipLoader` and `ClipDataset`
+    put them back into their samples.
+    """
 
     def __len__(self) -> int:
         return len(self.columns["key"])
 
     def take(self, numbers: Sequence[int]) -> "Manifest":
         """Return a manifest of the rows with these numbers."""
-        return Manifest({name: [each[at] for at in numbers] for name, each in self.columns.items()})
+        columns = {}
+        for name, cells in self.columns.items():
+            columns[name] = [cells[number] for number in numbers]
+        as_given = {}
+        for name, given in self.as_given.items():
+            as_given[name] = {new: given[old] for new, old in enumerate(numbers) if old in given}
+        return Manifest(columns, as_given=as_given)
 
     def row(self, number: int) -> Row:
-        return {name: c[number] for name, c in self.columns.items() if c[number] is not None}
+        row = {}
+        for name, cells in self.columns.items():
+            if cells[number] is not None:
+                row[name] = cells[number]
+        return row
 
     def rows(self) -> list[Row]:
         return [self.row(number) for number in range(len(self))]
+
+    def request(self, number: int, epoch: int = 0) -> ClipRequest:
+        """Return the request for a row's sample, as a job stores it."""
+        return ClipRequest(self.row(number), epoch)
+
+    def request_as_given(self, number: int, epoch: int = 0) -> ClipRequest:
+        """Return a request with the same random draws, whose row has the caller's own cells."""
+        row = self.row(number)
+        safe_key = row["key"]
+        for name, given in self.as_given.items():
+            if number in given:
+                row[name] = given[number]
+        return ClipRequest(row, epoch, safe_key)
+
+
+class FrozenManifest:
+    """A manifest in one buffer, which forked processes can share.
+
+    A forked process copies every page on which it touches a Python object, so each of a
+    DataLoader's workers would end up with its own copy of a `Manifest`. Here the columns are
+    pickled in short blocks of rows, and only the block of the wanted row is unpickled.
+    """
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._row_count = len(manifest)
+        self._block_rows = _rows_per_block(manifest)
+        numbers = range(len(manifest))
+        blocks = []
+        for start in numbers[:: self._block_rows]:
+            block = manifest.take(numbers[start : start + self._block_rows])
+            blocks.append(pickle.dumps(block))
+        self._buffer = b"".join(blocks)
+        self._offsets = np.cumsum([0, *map(len, blocks)])
+        self._as_released = pickle.dumps(manifest.as_released)
+
+    def __len__(self) -> int:
+        return self._row_count
+
+    def request_as_given(self, number: int, epoch: int = 0) -> ClipRequest:
+        """Do as `Manifest.request_as_given` does. The row shares no object with another call's."""
+        block_number, number_in_block = divmod(number, self._block_rows)
+        return self._block(block_number).request_as_given(number_in_block, epoch)
+
+    def to_manifest(self) -> Manifest:
+        """Return all the columns again, without the cells as they were given."""
+        blocks = map(self._block, range(len(self._offsets) - 1))
+        joined = Table.joined(Table(block.columns, range(len(block))) for block in blocks)
+        columns = joined.columns or {"key": [], "path": []}
+        return Manifest(columns, pickle.loads(self._as_released))
+
+    def _block(self, number: int) -> Manifest:
+        start, stop = self._offsets[number : number + 2]
+        block: Manifest = pickle.loads(self._buffer[start:stop])
+        return block
+
+
+def _rows_per_block(manifest: Manifest) -> int:
+    """Keep blocks small even if the rows are large, as when they hold their videos' bytes."""
+    step = max(1, len(manifest) // _MEASURED_ROWS)
+    some_rows = manifest.take(range(0, len(manifest), step))
+    bytes_per_row = len(pickle.dumps(some_rows)) / max(1, len(some_rows))
+    return max(1, min(_MAX_BLOCK_ROWS, int(_BLOCK_BYTES / bytes_per_row)))

@@ -15,8 +15,9 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:8]
 
 
-def safe_key(text: str) -> str:
+def safe_key(given: object) -> str:
     """Keep to letters, digits, "_" and a "-" that is not first. WebDataset ends a key at a dot."""
+    text = str(given)
     key = _UNSAFE.sub("_", text)
     if key[:1] in ("", "-"):
         key = f"_{key}"

@@ -11,19 +11,16 @@ from typing import Any
 from raypipe import limits
 from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
-from raypipe.errors.redaction import without_secrets
 from raypipe.manifest import python_rows
 from raypipe.manifest.archives import read_archives
 from raypipe.manifest.classes import ClassList, parse_classes
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.embedded import locate_bytes
 from raypipe.manifest.formats import SPREADSHEET, read_table
-from raypipe.manifest.keys import make_unique, safe_key
 from raypipe.manifest.listing import MANIFEST_EXTENSIONS, Listing, keep_media, list_files
 from raypipe.manifest.roots import FolderRoot, Root, choose_root, open_root
-from raypipe.manifest.rows import folder_name, manifest_from_table
+from raypipe.manifest.rows import manifest_from_table
 from raypipe.manifest.table import LOCATED, ManifestProblem, Table, media_extensions
-from raypipe.sample import Row
 from raypipe.storage import locations, remote
 from raypipe.storage.archives.index import IndexFiles, default_index_dir
 from raypipe.storage.archives.indexer import Indexer
@@ -59,49 +56,42 @@ class ManifestReader:
         self._options, self._audio_files, self._may_list_root = options, audio_files, may_list_root
         self._indexer = indexer or Indexer(options.index_dir or default_index_dir())
 
-    def read(self, manifest: ManifestLike) -> Manifest:
-        """Return the rows, with full paths and with keys that are unique and safe in a shard."""
-        columns = (found := self._read_any(manifest)).columns
-        labels = self._class_columns(columns["key"], columns.get("label"), manifest)
-        return replace(found, columns=columns | labels)
+    def read(self, manifest: ManifestLike, *, may_be_empty: bool = False) -> Manifest:
+        """Return the rows, with full paths and with keys that are unique and safe in a shard.
 
-    def _class_columns(
-        self, keys: list[Any], labels: list[Any] | None, manifest: ManifestLike
-    ) -> dict[str, list[Any]]:
-        """Return the columns that `read.classes` sets, if it is given."""
-        if (given := self._options.classes) is None:
-            return {}
-        with _naming(f"read.classes {given}" if isinstance(given, str) else "read.classes"):
-            if isinstance(given, str):
-                given = tuple(parse_classes(_read_whole(locations.absolute(given))))
-            classes = ClassList(given)
-        with _naming(
-            os.fspath(manifest) if isinstance(manifest, str | os.PathLike) else _IN_PYTHON
-        ):
-            return classes.columns(keys, labels or [None] * len(keys))
+        This is the only way from an input to rows, so all entry points agree on them.
 
-    def _read_any(self, manifest: ManifestLike) -> Manifest:
+        Args:
+            manifest: Anything that `read_manifest` takes.
+            may_be_empty: Whether an empty list is a manifest with no rows, and not an error.
+        """
         if isinstance(manifest, str | os.PathLike):
-            with _naming(os.fspath(manifest)):
-                return self._read_location(locations.absolute(os.fspath(manifest)))
-        rows = self._read_python(manifest, root=self._root or os.getcwd())
-        if not rows:
+            name = os.fspath(manifest)
+            with _naming(name):
+                rows = self._read_location(locations.absolute(name))
+        else:
+            name = _IN_PYTHON
+            with _naming(name):
+                rows = self._read_python(manifest)
+        if not rows and not may_be_empty:
             raise ConfigError("the manifest has no rows")
-        columns = Table.from_records(enumerate(rows)).columns
-        keys = columns["key"] = [safe_key(str(key)) for key in columns["key"]]
-        make_unique(keys, lambda at: f"{rows[at]['key']} {without_secrets(rows[at]['path'])}")
-        return Manifest({"key": keys, **columns})
+        classes = self._read_classes()
+        if classes is None:
+            return rows
+        labels = rows.columns.get("label") or [None] * len(rows)
+        with _naming(name):
+            numbered = classes.columns(rows.columns["key"], labels)
+        return replace(rows, columns=rows.columns | numbered)
 
-    def read_rows(self, manifest: ManifestLike) -> list[Row]:
-        """Do as `read` does, but leave the keys and paths of Python's own rows as they are."""
-        if isinstance(manifest, str | os.PathLike):
-            return self.read(manifest).rows()
-        rows = self._read_python(manifest, self._root)
-        keys, labels = ([row.get(name) for row in rows] for name in ("key", "label"))
-        for name, cells in self._class_columns(keys, labels, manifest).items():
-            for row, cell in zip(rows, cells, strict=True):
-                row[name] = cell
-        return rows
+    def _read_classes(self) -> ClassList | None:
+        given = self._options.classes
+        if given is None:
+            return None
+        if isinstance(given, str):
+            with _naming(f"read.classes {given}"):
+                return ClassList(parse_classes(_read_whole(locations.absolute(given))))
+        with _naming("read.classes"):
+            return ClassList(given)
 
     def _open_root(self, default: str, may_hold_archives: bool = False) -> Root:
         if self._root is None:
@@ -113,26 +103,27 @@ class ManifestReader:
             table = locate_bytes(table, root, self._options, self._audio_files)
         return manifest_from_table(table, root, self._options, self._audio_files)
 
-    def _read_python(self, given: Any, root: str | None) -> list[Row]:
-        with _naming(_IN_PYTHON):
-            found = python_rows.table_or_items(given, self._options)
-            if isinstance(found, Table):
-                return self._finish(found, self._open_root(os.getcwd())).rows()
-            files = [os.fspath(each) for each in found if isinstance(each, str | os.PathLike)]
-            if found and len(files) == len(found) and all(map(_is_named_like_a_dataset, files)):
-                paths = locations.join_all(root or os.getcwd(), files)
-                return self._read_datasets(paths, os.getcwd()).rows()
-            rows = python_rows.as_rows(found)
-            paths = [row["path"] for row in rows]
-            if root:
-                some = paths[:: max(1, len(paths) // _PROBED_ROWS)]
-                opened, prefer = self._open_root(root), self._options.prefer
-                paths = choose_root(opened, prefer, lambda _: some).locate(paths)
-            for row, path in zip(rows, paths, strict=True):
-                row["path"] = path
-                if self._options.label_from_folder:
-                    row["label"] = folder_name(path)
-            return rows
+    def _read_python(self, given: Any) -> Manifest:
+        found = python_rows.table_or_items(given, self._options)
+        if isinstance(found, Table):
+            return python_rows.as_if_listed(self._finish(found, self._open_root(os.getcwd())))
+        if found and all(map(_is_named_like_a_dataset, found)):
+            names = [os.fspath(each) for each in found if isinstance(each, str | os.PathLike)]
+            files = locations.join_all(self._root or os.getcwd(), names)
+            return python_rows.as_if_listed(self._read_datasets(files, os.getcwd()))
+        return python_rows.manifest_from_list(
+            found,
+            self._locate,
+            label_from_folder=self._options.label_from_folder,
+            has_root=self._root is not None,
+        )
+
+    def _locate(self, paths: list[str]) -> list[str]:
+        """Return the full paths of a Python list's videos."""
+        some_paths = paths[:: max(1, len(paths) // _PROBED_ROWS)]
+        root = self._open_root(os.getcwd())
+        root = choose_root(root, self._options.prefer, lambda _: some_paths)
+        return root.locate(paths)
 
     def _read_location(self, location: str) -> Manifest:
         base, extension = locations.parent(location), locations.extension_of(location)
@@ -237,7 +228,11 @@ def _job_of_pack(listing: Listing) -> dict[str, Any] | None:
     return None
 
 
-def _is_named_like_a_dataset(path: str) -> bool:
+def _is_named_like_a_dataset(item: object) -> bool:
+    """Whether an item of a Python list is the path of an archive or of a Parquet file."""
+    if not isinstance(item, str | os.PathLike):
+        return False
+    path = os.fspath(item)
     is_named = bool(kind_by_name(path)) or locations.extension_of(path) == "parquet"
     return is_named and locations.INSIDE not in path
 

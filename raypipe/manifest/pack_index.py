@@ -17,13 +17,14 @@ from raypipe.sample import Row
 from raypipe.storage import locations
 from raypipe.storage.archives.entries import Entry
 from raypipe.storage.archives.members import Archive, PackedMember
+from raypipe.storage.lookup import PACK_INDEX_FOLDER
 from raypipe.storage.places import VideoPath
 from raypipe.storage.random_access import RandomAccessFile
 
 PACK_FORMAT_VERSION = 2
 NEWEST_FORMAT_VERSION = 3
 """That of any output which has been appended to, or which has typed columns."""
-INDEX_FOLDER = "_pack_index"
+INDEX_FOLDER = PACK_INDEX_FOLDER
 FACTS_COLUMN = "_pack"
 """Holds all that the pack itself records of a row. The other columns are the manifest's."""
 FACT_TYPES = {

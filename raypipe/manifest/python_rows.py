@@ -1,7 +1,8 @@
 """Rows that are passed in Python: paths, bytes, dicts, a pandas DataFrame or an Arrow table."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from raypipe.config import ManifestOptions
 from raypipe.errors import warn
 from raypipe.errors.redaction import without_secrets
 from raypipe.manifest import spans
+from raypipe.manifest.columns import Manifest
 from raypipe.manifest.embedded import bytes_in
-from raypipe.manifest.keys import default_key, tell_apart
+from raypipe.manifest.keys import default_key, make_unique, safe_key, tell_apart
+from raypipe.manifest.rows import folder_name
 from raypipe.manifest.table import YOUTUBE_ID_NAMES, Table, find_column
-from raypipe.sample import COMPUTED_COLUMNS, Row, rename_reserved
+from raypipe.sample import COMPUTED_COLUMNS, ClipRequest, Row, rename_reserved
 from raypipe.storage.lookup import split_inside
 from raypipe.storage.places import VideoPath, path_of_bytes
 
@@ -25,95 +28,206 @@ def has_key(given: RowLike) -> bool:
     return isinstance(given, Mapping) and given.get("key") is not None
 
 
-def as_row(given: RowLike) -> Row:
+def request_for(given: RowLike, epoch: int = 0) -> ClipRequest:
+    """Return the request for one row, with the random draws that it has in a list of its own."""
+    row = _as_row(given)
+    return ClipRequest(row, epoch, safe_key(row["key"]))
+
+
+def manifest_from_list(
+    items: list[RowLike],
+    locate: Callable[[list[str]], list[str]],
+    *,
+    label_from_folder: bool,
+    has_root: bool,
+) -> Manifest:
+    """Read paths and dicts whose columns already have the names that raypipe uses.
+
+    Args:
+        items: The rows.
+        locate: Turns the rows' paths into full ones.
+        label_from_folder: As in `ManifestOptions`.
+        has_root: Whether the caller has named a root. If not, a path also works as it was given.
+    """
+    if not items:
+        return Manifest({"key": [], "path": []})
+    as_given: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+
+    def complete(number: int, item: RowLike) -> tuple[int, Row]:
+        row = _as_row(item)
+        if label_from_folder:
+            row["label"] = ""  # This holds the column's place until the full paths are known.
+        for name, cell in row.items():
+            if cell is None:
+                as_given[name][number] = None
+        return number, row
+
+    columns = Table.from_records(map(complete, range(len(items)), items)).columns
+    listed_paths = columns["path"]
+    listed_keys = _with_namesakes_told_apart(columns["key"], listed_paths, items)
+    paths = locate(listed_paths)
+    keys = _safe_unique_keys(listed_keys, paths)
+    del columns["key"]  # It comes first, wherever the dicts have it.
+    columns = {"key": keys, **columns, "path": paths}
+    if label_from_folder:
+        columns["label"] = list(map(folder_name, paths))
+
+    for number, item in enumerate(items):
+        if has_key(item) and listed_keys[number] != keys[number]:
+            as_given["key"][number] = listed_keys[number]
+        if not has_root and listed_paths[number] != paths[number]:
+            as_given["path"][number] = listed_paths[number]
+    # In raypipe 0.2.0, the state of a `ClipSampler` held a hash of the keys as they were listed.
+    as_released = {}
+    if listed_keys != keys:
+        as_released["key"] = list(map(str, listed_keys))
+    return Manifest(columns, as_released, dict(as_given))
+
+
+def as_if_listed(manifest: Manifest) -> Manifest:
+    """Return a Python table's rows as they are read from a list of dicts.
+
+    The columns come in the order in which the rows first fill them. Shards store that order, so it
+    has to stay the same for a job to resume.
+    """
+
+    def first_filled_row(name: str) -> int:
+        cells = manifest.columns[name]
+        return next(number for number, cell in enumerate(cells) if cell is not None)
+
+    names = sorted(manifest.columns, key=first_filled_row)
+    columns = {name: manifest.columns[name] for name in names}
+    columns["key"] = _safe_unique_keys(columns["key"], columns["path"])
+    return Manifest(columns)
+
+
+def _safe_unique_keys(listed_keys: list[Any], paths: list[str]) -> list[str]:
+    keys = list(map(safe_key, listed_keys))
+    make_unique(keys, lambda at: f"{listed_keys[at]} {without_secrets(paths[at])}")
+    return keys
+
+
+def _with_namesakes_told_apart(
+    keys: list[Any], paths: list[str], items: list[RowLike]
+) -> list[Any]:
+    """Add a hash to the keys that different files have got from one file name."""
+    unnamed = [number for number, item in enumerate(items) if not has_key(item)]
+    default_keys = [keys[number] for number in unnamed]
+    told_apart = tell_apart(default_keys, lambda at: without_secrets(paths[unnamed[at]]))
+    keys = list(keys)
+    for number, key in zip(unnamed, told_apart, strict=True):
+        keys[number] = key
+    return keys
+
+
+def _as_row(given: RowLike) -> Row:
     """Complete one path or dict. Without a key of its own, it is named after its file and span."""
-    given = _with_path_for_bytes(given if isinstance(given, Mapping) else {"path": given})
+    if not isinstance(given, Mapping):
+        given = {"path": given}
+    given = _with_path_for_bytes(given)
     if not isinstance(given.get("path"), str | os.PathLike):
         raise TypeError("expected a path, a URL, a video's bytes, or a row with a `path`")
-    row = rename_reserved(given, COMPUTED_COLUMNS) | {"path": os.fspath(given["path"])}
+    row = rename_reserved(given, COMPUTED_COLUMNS)
+    row["path"] = os.fspath(given["path"])
     for edge in ("start", "end"):
         if row.get(edge) != row.get(edge):  # NaN, which is how pandas writes a missing value
             del row[edge]
     if not has_key(given):
-        path = row["path"]
-        name = path.name if isinstance(path, VideoPath) else (split_inside(path) or [path])[-1]
-        name = os.path.basename(without_secrets(name))
-        row["key"] = default_key(name, row.get("start"), row.get("end"))
+        row["key"] = default_key(_file_name(row["path"]), row.get("start"), row.get("end"))
     elif isinstance(row["key"], str):
         row["key"] = without_secrets(row["key"])
     return row
 
 
+def _file_name(path: str) -> str:
+    """Return the video's own name, which for a member of an archive is not the archive's."""
+    name = path
+    if isinstance(path, VideoPath):
+        name = path.name
+    elif inside := split_inside(path):
+        _, name = inside
+    return os.path.basename(without_secrets(name))
+
+
 def _with_path_for_bytes(given: Mapping[str, Any]) -> Mapping[str, Any]:
     """Move a video's bytes into the row's `path`, so that they are not copied into the sample."""
     for key in _BYTES_KEYS:
-        if (data := bytes_in(cell := given.get(key))) is not None:
-            name = (cell if isinstance(cell, dict) else given).get("path")
-            path = path_of_bytes(data, name if isinstance(name, str) else None)
-            return {each: value for each, value in given.items() if each != key} | {"path": path}
+        cell = given.get(key)
+        data = bytes_in(cell)
+        if data is None:
+            continue
+        # Hugging Face keeps a video as a dict of its `bytes` and its `path`.
+        holder = cell if isinstance(cell, dict) else given
+        name = holder.get("path")
+        if not isinstance(name, str):
+            name = None
+        row = dict(given)
+        del row[key]
+        row["path"] = path_of_bytes(data, name)
+        return row
     return given
-
-
-def as_rows(given: Iterable[RowLike]) -> list[Row]:
-    """Complete several. Different files of one name get different keys, and so different draws."""
-    items = list(given)
-    rows = [as_row(item) for item in items]
-    unnamed = [row for row, item in zip(rows, items, strict=True) if not has_key(item)]
-    keys = tell_apart(
-        [row["key"] for row in unnamed], lambda at: without_secrets(unnamed[at]["path"])
-    )
-    for row, key in zip(unnamed, keys, strict=True):
-        row["key"] = key
-    return rows
 
 
 def unused_times_warning(given: RowLike) -> str | None:
     """Return a warning if a dict has times that are not called `start` and `end`."""
     if not isinstance(given, Mapping):
         return None
-    table = Table({str(name): [cell] for name, cell in given.items()}, [0])
+    table = _one_row_table(given)
     if find_column(table.columns, YOUTUBE_ID_NAMES):  # Its file is cut from the upload already.
         return None
     roles = {edge: edge for edge in ("start", "end") if edge in given}
-    if not (names := " and ".join(map(repr, spans.unused_times(table, roles).values()))):
+    unused = spans.unused_times(table, roles)
+    if not unused:
         return None
+    names = " and ".join(map(repr, unused.values()))
     return f"the times in {names} are not used; a row's span is its `start` and `end`, in seconds"
+
+
+def _one_row_table(given: Mapping[str, Any]) -> Table:
+    return Table({str(name): [cell] for name, cell in given.items()}, [0])
 
 
 def _needs_roles(items: list[Any], options: ManifestOptions) -> bool:
     """Whether these are dicts whose columns have to be renamed, as a manifest file's would be."""
     if not items or not all(isinstance(item, Mapping) for item in items):
         return False
-    names = list(map(str, items[0]))
-    edges = spans.plain_edges(names, find_column(names, YOUTUBE_ID_NAMES) is not None)
+    first = items[0]
+    if options.columns or options.pattern or "path" not in _with_path_for_bytes(first):
+        return True
+    if has_key(first):  # Such are the rows that `read_manifest` gives, whose spans are settled.
+        return False
+    table = _one_row_table(first)
+    has_youtube_ids = find_column(table.columns, YOUTUBE_ID_NAMES) is not None
+    edges = spans.plain_edges(list(table.columns), has_youtube_ids)
     has_other_pair = all(edges.values()) and list(edges) != list(edges.values())
-    is_unclear = "path" not in _with_path_for_bytes(items[0])
-    has_spans = spans.spans_column(
-        Table.from_records([(0, dict(zip(names, items[0].values(), strict=True)))])
-    )
-    is_unclear |= bool(has_other_pair or has_spans) and not has_key(items[0])
-    return bool(options.columns or options.pattern or is_unclear)
+    return has_other_pair or spans.spans_column(table) is not None
 
 
 def table_or_items(given: Any, options: ManifestOptions) -> Table | list[RowLike]:
-    """Return a table whose columns still need their roles, or else rows that `as_rows` takes."""
-    if hasattr(given, "to_pydict"):
-        columns = given.to_pydict()
-    elif hasattr(given, "notna") and hasattr(given, "columns"):
-        columns = given.astype(object).where(given.notna(), None).to_dict("list")
-    elif isinstance(given, Mapping):
+    """Return a table whose columns still need their roles, or else a list that needs none."""
+    if hasattr(given, "to_pydict"):  # an Arrow table
+        return _table_of(given.to_pydict(), len(given))
+    if hasattr(given, "notna") and hasattr(given, "columns"):  # a DataFrame
+        with_none_for_nan = given.astype(object).where(given.notna(), None)
+        return _table_of(with_none_for_nan.to_dict("list"), len(given))
+    if isinstance(given, Mapping):
         raise TypeError("expected a manifest, a table, or a list of rows or paths, not a dict")
-    elif _needs_roles(given := list(given), options):
-        columns = Table.from_records(enumerate(given)).columns
-    else:
-        if given and (warning := unused_times_warning(given[0])):
-            warn(warning)
-        return list(given)
-    cells = {str(name): list(map(_plain, column)) for name, column in columns.items()}
-    return Table(cells, range(len(given)), "row")
+    items = list(given)
+    if _needs_roles(items, options):
+        return _table_of(Table.from_records(enumerate(items)).columns, len(items))
+    if items and (warning := unused_times_warning(items[0])):
+        warn(warning)
+    return items
+
+
+def _table_of(columns: Mapping[Any, list[Any]], row_count: int) -> Table:
+    plain = {str(name): list(map(_plain, cells)) for name, cells in columns.items()}
+    return Table(plain, range(row_count), "row")
 
 
 def _plain(cell: Any) -> Any:
     if isinstance(cell, np.ndarray) and cell.dtype == object:  # a list that came through pandas
         return [each.tolist() if isinstance(each, np.ndarray) else each for each in cell]
-    return os.fspath(cell) if isinstance(cell, os.PathLike) else cell
+    if isinstance(cell, os.PathLike):
+        return os.fspath(cell)
+    return cell

@@ -136,7 +136,7 @@ def _keys(
             name = without_secrets(path.name) if isinstance(path, VideoPath) else relative(at)
             keys.append(default_key(name, starts[at], ends[at]))
         else:
-            keys.append(safe_key(str(key)))
+            keys.append(safe_key(key))
     make_unique(keys, lambda at: f"{chosen[at]} {relative(at)} {starts[at]} {ends[at]}")
     return keys
 

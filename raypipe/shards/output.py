@@ -3,11 +3,9 @@
 import json
 import os
 import re
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from raypipe.errors import ConfigError
 from raypipe.manifest import pack_index
@@ -24,79 +22,6 @@ SHARD_NAME = re.compile(rf"shard-(\d{{5,}})\.({'|'.join(BY_EXTENSION)})")
 _RECEIPT_NAME = re.compile(r"shard-\d{5,}\.(json|suspect)")
 PARALLEL_READS = 16
 
-
-@dataclass(frozen=True)
-class Report:
-    """A job's totals over all its runs, as `run` returns them and `raypipe status` shows them.
-
-    Attributes:
-        output: The output folder.
-        rows: All rows, which is `ok + failed + dropped + pending`. Each chunk of a long video that
-            was split is a row.
-        ok: The rows that are stored as samples.
-        failed: The rows that are listed in `_failures.jsonl`.
-        pending: The rows whose shards are not finished.
-        shards: The number of shards in the whole job.
-        finished_shards: The number of shards that are finished and whole.
-        size_bytes: The size of the finished shards.
-        failures_by_kind: The number of failed rows of each kind, such as `missing`.
-        clips_by_decoder: The number of samples from `cpu` and from `nvdec`.
-        fallbacks: The number of clips that NVDEC left to the CPU, by reason.
-        shards_by_actor: The number of shards that each actor wrote.
-        seconds: The time in each stage, such as `decode` or `write`, summed over the actors.
-        damaged: What is wrong with each damaged shard, by its name. Its rows count as pending.
-        dropped: The rows for which your transform returned None.
-
-    Example:
-        ```python
-        from raypipe import Job, run
-
-        report = run(Job(manifest="videos", output="default-samples"))
-        print(f"{report.ok} of {report.rows} rows", report.failures_by_kind)
-        ```
-    """
-
-    output: str
-    rows: int
-    ok: int
-    failed: int
-    pending: int
-    shards: int
-    finished_shards: int
-    size_bytes: int
-    failures_by_kind: dict[str, int]
-    clips_by_decoder: dict[str, int]
-    fallbacks: dict[str, int]
-    shards_by_actor: dict[str, int]
-    seconds: dict[str, float]
-    damaged: dict[str, str]
-    dropped: int = field(default=0, kw_only=True)
-
-
-@dataclass(frozen=True)
-class PackReport(Report):
-    """The `Report` that `pack` returns, which also says how much the pack saves and loses.
-
-    Attributes:
-        source_bytes: The size of what was packed: whole files, and the packets within spans.
-        psnr_db: The mean PSNR of the clips, each measured on a few frames at the pack's own size.
-            It is None if no frames were measured.
-        min_psnr_db: The PSNR of the worst clip, or None.
-
-    Example:
-        ```python
-        from raypipe import Job, pack
-
-        report = pack(Job(manifest="videos", output="packed"))
-        print(report.size_bytes / report.source_bytes, report.min_psnr_db)
-        ```
-    """
-
-    source_bytes: int
-    psnr_db: float | None
-    min_psnr_db: float | None
-
-
 Checksums = Literal["none", "suspect", "all"]
 
 
@@ -108,7 +33,9 @@ class Output:
     """
 
     def __init__(self, folder: Folder, layout: ShardLayout, checksums: Checksums = "none") -> None:
-        self.folder, self.layout, self._checksums = folder, layout, checksums
+        self.folder = folder
+        self.layout = layout
+        self._checksums = checksums
         self.finished: dict[int, Receipt] = {}
         self.damaged: dict[int, str] = {}
         # Receipts first: a running job publishes each after its shard.
@@ -162,6 +89,10 @@ class Output:
         return [shard for shard in range(self.layout.shard_count) if shard not in self.finished]
 
     @property
+    def pending_rows(self) -> int:
+        return self.layout.total_rows - sum(receipt.rows for receipt in self.finished.values())
+
+    @property
     def failures(self) -> list[dict[str, str]]:
         return [each for shard in sorted(self.finished) for each in self.finished[shard].failures]
 
@@ -188,47 +119,6 @@ class Output:
         if FAILURES_FILE not in self._files or self.folder.read(FAILURES_FILE) != data:
             self.folder.write(FAILURES_FILE, data)
             self._files[FAILURES_FILE] = FileFacts(len(data), 0)
-
-    def report(self) -> Report:
-        receipts = self.finished.values()
-
-        def total(name: str) -> dict[str, Any]:
-            sums: Counter[str] = Counter()
-            for receipt in receipts:
-                sums.update(getattr(receipt, name))
-            return dict(sums.most_common())
-
-        kinds = Counter(failure["kind"] for failure in self.failures)
-        report = Report(
-            output=str(self.folder),
-            rows=self.layout.total_rows,
-            ok=sum(receipt.ok for receipt in receipts),
-            failed=kinds.total(),
-            dropped=sum(len(receipt.dropped or ()) for receipt in receipts),
-            pending=self.layout.total_rows - sum(receipt.rows for receipt in receipts),
-            shards=self.layout.shard_count,
-            finished_shards=len(receipts),
-            size_bytes=sum(receipt.size_bytes for receipt in receipts),
-            failures_by_kind=dict(kinds.most_common()),
-            clips_by_decoder=total("decoders"),
-            fallbacks=total("fallbacks"),
-            shards_by_actor=dict(Counter(receipt.actor for receipt in receipts)),
-            seconds={name: round(seconds, 3) for name, seconds in total("seconds").items()},
-            damaged={self.layout.shard_name(at): cause for at, cause in self.damaged.items()},
-        )
-        packs = [receipt.pack for receipt in receipts if receipt.pack]
-        return _pack_report(report, packs) if self.layout.is_pack else report
-
-
-def _pack_report(report: Report, totals: list[dict[str, Any]]) -> PackReport:
-    measured = [each for each in totals if each["measured"]]
-    clips = sum(each["measured"] for each in measured)
-    return PackReport(
-        **vars(report),
-        source_bytes=sum(each["source_bytes"] for each in totals),
-        psnr_db=round(sum(each["psnr_sum_db"] for each in measured) / clips, 2) if clips else None,
-        min_psnr_db=min((each["psnr_min_db"] for each in measured), default=None),
-    )
 
 
 def _index_files(folder: Folder) -> set[str]:

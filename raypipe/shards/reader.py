@@ -97,11 +97,11 @@ def _shards_in(out: str | os.PathLike[str]) -> list[Shard]:
         remedy = "give it as the manifest to `ClipDataset`, `stream` or `run`"
         raise ConfigError(f"{folder} is a pack, which holds videos and not samples; {remedy}")
     output = Output(folder, layout)
-    report = output.report()
-    for name, cause in report.damaged.items():
+    for shard, cause in output.damaged.items():
+        name = layout.shard_name(shard)
         raise JobError(f"{folder}/{name}: {cause}; run the job again to rebuild it")
-    if report.pending:
-        warn(f"{folder} lacks {report.pending} of its {report.rows} rows")
+    if output.pending_rows:
+        warn(f"{folder} lacks {output.pending_rows} of its {layout.total_rows} rows")
     clip = layout.settings.get("clip", {})
     return [Shard(folder, layout.shard_name(shard), clip) for shard in sorted(output.finished)]
 

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from raypipe import heartbeat, limits
 from raypipe.errors import DecodeError, StorageError
-from raypipe.storage.random_access import RandomAccessFile, open_shared
+from raypipe.storage.random_access import RandomAccessFile, open_listed
 
 _BATCH_BYTES = 16 << 20
 _READ_BYTES = 1 << 20
@@ -28,7 +28,7 @@ class Cell(NamedTuple):
     def open(self, path: str) -> IO[bytes]:
         import pyarrow
 
-        if open_shared(self.file, self.version).version != self.version:
+        if open_listed(self.file, self.version).version != self.version:
             raise StorageError(f"{self.file} has changed since its rows were read; start again")
         try:
             with _lock:

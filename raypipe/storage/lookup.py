@@ -2,10 +2,12 @@
 
 import functools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from raypipe.storage import locations
+from raypipe.errors import StorageError
+from raypipe.storage import locations, remote
 from raypipe.storage.archives.entries import member_name
 from raypipe.storage.archives.index import ArchiveIndex, IndexFiles
 from raypipe.storage.archives.indexer import Indexer
@@ -13,6 +15,10 @@ from raypipe.storage.archives.kinds import kind_by_name
 from raypipe.storage.cells import Cell
 from raypipe.storage.places import Place, Unavailable, VideoPath
 from raypipe.storage.random_access import RandomAccessFile
+
+PACK_INDEX_FOLDER = "_pack_index"
+PATH_IN_PACK = re.compile(r"(?P<shard>.*/(?P<stem>shard-\d+)\.tar(\?.*)?)::")
+"""Matches the paths that a pack's rows have."""
 
 
 def split_inside(path: str) -> tuple[str, str] | None:
@@ -70,6 +76,19 @@ def place_of(path: str) -> Place | None:
     if (indexed := _indexed(file, version, Indexer().index_dir)) is None:
         return _cell(file, version, name)
     return indexed[1].get(name) or absent_from([indexed[0]])
+
+
+def check_pack_has_shard(path: str) -> None:
+    """Raise `StorageError` if a path leads into a shard that its pack has lost.
+
+    This is for a pack's rows that were copied as plain text, as into a survey or a DataFrame.
+    """
+    found = PATH_IN_PACK.match(path)
+    if not found or remote.exists(found["shard"]):
+        return
+    pack = locations.parent(locations.absolute(found["shard"]))
+    if remote.exists(locations.join(pack, f"{PACK_INDEX_FOLDER}/{found['stem']}.parquet")):
+        raise StorageError(f"{found['shard']} is gone; run `raypipe pack` again to rebuild it")
 
 
 def absent_from(indexes: Sequence[ArchiveIndex]) -> Unavailable:

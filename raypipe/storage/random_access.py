@@ -7,6 +7,7 @@ import os
 import stat
 from typing import Any
 
+from raypipe.errors import StorageError
 from raypipe.storage import locations, remote
 from raypipe.storage.retry import read_exactly, with_retries
 
@@ -73,6 +74,21 @@ def open_shared(location: str, version: str) -> RandomAccessFile:
     if locations.local_path(location) is not None:
         return RandomAccessFile(location)
     return _open_url(location, version, os.getpid())
+
+
+def open_listed(location: str, version: str) -> RandomAccessFile:
+    """Do as `open_shared` does, for an archive or a Parquet file whose videos were listed earlier.
+
+    Raises:
+        StorageError: The file can no longer be opened. That is no fault of any video in it.
+    """
+    try:
+        return open_shared(location, version)
+    except (FileNotFoundError, NotADirectoryError):
+        problem = "is gone"
+    except PermissionError:
+        problem = "cannot be read, as permission is denied"
+    raise StorageError(f"{location} {problem}, although it was read when its videos were listed")
 
 
 @functools.lru_cache(4096)

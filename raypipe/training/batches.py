@@ -1,66 +1,17 @@
-"""Samples to a batch, with the clips that failed flagged in their places."""
+"""`collate`: samples to a batch."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from raypipe.arrays import Array, as_tensor, is_array
-from raypipe.errors import DecodeError
-from raypipe.sample import ClipRequest, Row, Sample, plain_row, rename_reserved
-from raypipe.training.order import PADDING
+from raypipe.sample import Sample
 
 Batch = dict[str, Any]
-_OWN_KEYS = ("row", "ok", "error", "epoch", "audio_lengths")
-_MAX_BLANK_CANDIDATES = 1000
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One place in a batch, and what has been made of its row so far. The default is padding."""
-
-    number: int = PADDING
-    request: ClipRequest | None = None
-    outcome: Any = None
-    """A sample, a `Clip` that a trainer has yet to finish, or a `DecodeError`."""
-
-    def flagged(self, blank: Callable[[], Sample]) -> Sample:
-        """Return the sample with its flags. `blank` is only called if the slot has none."""
-        if self.request is None:
-            return flag_padding(blank())
-        if isinstance(self.outcome, DecodeError):
-            return flag_failed(self.outcome, self.number, self.request.row, blank())
-        return flag_loaded(self.outcome, self.number)
-
-
-def flag_loaded(sample: Sample, number: int) -> Sample:
-    """Add `row`, `ok` and `error` to the sample of the row with this number."""
-    return rename_reserved(sample, _OWN_KEYS) | {"row": number, "ok": True, "error": ""}
-
-
-def flag_failed(error: DecodeError, number: int, row: Row, blank: Sample) -> Sample:
-    """Return what stands in for a failed clip: its row's columns, and the blank's zeros."""
-    # Where a user's transform changes a column's type, the blank shows what it becomes.
-    kept = {
-        name: value
-        for name, value in plain_row(row).items()
-        if blank.get(name) is None or isinstance(value, type(blank[name]))
-    }
-    return flag_loaded(blank | kept, number) | {"ok": False, "error": f"{error.kind}: {error}"}
-
-
-def flag_padding(blank: Sample) -> Sample:
-    """Return what fills up a batch for which too few clips are left."""
-    return flag_loaded(blank, PADDING) | {"ok": False}
-
-
-def blank_candidates(rows: int) -> range:
-    """Return the rows among which to look for a good clip that shows the shapes of a blank."""
-    return range(0, rows, max(1, rows // _MAX_BLANK_CANDIDATES))
 
 
 def collate(samples: Sequence[Sample], *, pin_memory: bool = False) -> Batch:
@@ -131,13 +82,13 @@ def _stack(arrays: Sequence["Array | None"], known: Sequence[Array], pinned: boo
         dtype = torch.promote_types(dtype, torch.float32)  # An integer could overflow float16.
     pinned = pinned and tensors[0].is_cpu
     out = tensors[0].new_empty((len(arrays), *shape), dtype=dtype, pin_memory=pinned)
-    for slot, array in zip(out, arrays, strict=True):
+    for place, array in zip(out, arrays, strict=True):
         if array is None or array.shape != shape:
-            slot.zero_()
+            place.zero_()
         if isinstance(array, np.ndarray):  # which may be read-only, as torch's cannot
-            slot.numpy()[(*map(slice, array.shape), ...)] = array
+            place.numpy()[(*map(slice, array.shape), ...)] = array
         elif array is not None:
-            slot[(*map(slice, array.shape), ...)] = array
+            place[(*map(slice, array.shape), ...)] = array
     return out
 
 

@@ -8,59 +8,64 @@ from numpy.typing import NDArray
 from raypipe.config import ClipSpec
 from raypipe.decode.geometry import Shape
 from raypipe.errors import DecodeError, warn
+from raypipe.job.survey import SMALL_SURVEY_FILES, Survey
 from raypipe.manifest import Manifest
 from raypipe.storage.archives.members import PackedMember
 from raypipe.transforms.sizes import frame_size
-from raypipe.worker.supervisor import children_for, run_in_children
-from raypipe.worker.work import Survey
 
-_QUICK_SURVEY_FILES = 2000
 _UNREADABLE = Shape(0, 0)
 
 
-def row_buckets(
-    spec: ClipSpec, manifest: Manifest, timeout_seconds: float = 60
-) -> NDArray[np.int64] | None:
+def paths_to_survey(spec: ClipSpec, manifest: Manifest) -> set[str]:
+    """Return the videos whose sizes the buckets need, and which neither a pack nor a row gives."""
+    if not any(view.buckets for view in spec.all_views.values()):
+        return set()
+    shapes = zip(manifest.columns["path"], _known_shapes(manifest), strict=True)
+    paths = {path for path, shape in shapes if shape is None}
+    if len(paths) > SMALL_SURVEY_FILES:
+        remedy = "`raypipe probe MANIFEST --write FILE` saves them for later runs"
+        warn(f"opening {len(paths):,} videos to find their sizes for the buckets; {remedy}")
+    return paths
+
+
+def row_buckets(spec: ClipSpec, manifest: Manifest, survey: Survey) -> NDArray[np.int64] | None:
     """Number the rows so that those with equal numbers have frames of equal sizes.
 
-    Returns None if the spec has no `buckets`.
+    Args:
+        spec: If it has no `buckets`, the result is None.
+        manifest: The rows.
+        survey: It has the contents of `paths_to_survey`.
     """
-    if not (views := [view for view in spec.all_views.values() if view.buckets]):
+    views = [view for view in spec.all_views.values() if view.buckets]
+    if not views or not manifest:
         return None
-    numbers: dict[tuple[Shape, ...], int] = {}
+    bucket_by_sizes: dict[tuple[Shape, ...], int] = {}
 
     @functools.cache
     def bucket_of(shape: Shape) -> int:
-        return numbers.setdefault(tuple(frame_size(view, shape) for view in views), len(numbers))
+        if shape == _UNREADABLE:
+            return 0  # It fails when it is loaded, so any bucket will do.
+        sizes = tuple(frame_size(view, shape) for view in views)
+        return bucket_by_sizes.setdefault(sizes, len(bucket_by_sizes))
 
-    shapes = _source_shapes(spec, manifest, timeout_seconds)
-    # A file that cannot be read fails when it is loaded, so it joins the first bucket.
-    return np.array([0 if each == _UNREADABLE else bucket_of(each) for each in shapes], np.int64)
+    buckets = []
+    for path, known in zip(manifest.columns["path"], _known_shapes(manifest), strict=True):
+        buckets.append(bucket_of(known or _surveyed_shape(survey, path)))
+    return np.array(buckets, np.int64)
 
 
-def _source_shapes(spec: ClipSpec, manifest: Manifest, timeout_seconds: float) -> list[Shape]:
-    """Take each video's size from its pack or its row, and open only the files that have none."""
-    paths, absent = manifest.columns["path"], [None] * len(manifest)
-    names = ("source_height", "source_width", "source_error")
-    known = list(map(_known_shape, paths, *(manifest.columns.get(name, absent) for name in names)))
-    unknown = list({path: None for path, shape in zip(paths, known, strict=True) if not shape})
-    if len(unknown) > _QUICK_SURVEY_FILES:
-        remedy = "`raypipe probe MANIFEST --write FILE` saves them for later runs"
-        warn(f"opening {len(unknown):,} videos to find their sizes for the buckets; {remedy}")
-    surveyed = {}
-    if unknown:
-        rows = [{"key": "", "path": path} for path in unknown]
-        work = Survey(spec.without_user_code())
-        outcomes = run_in_children(work, rows, timeout_seconds, count=children_for(rows))
-        for path, facts in zip(unknown, outcomes, strict=True):
-            if not isinstance(facts, DecodeError) and "source_height" in facts:
-                surveyed[path] = Shape(facts["source_height"], facts["source_width"])
-    pairs = zip(paths, known, strict=True)
-    return [shape or surveyed.get(path, _UNREADABLE) for path, shape in pairs]
+def _known_shapes(manifest: Manifest) -> list[Shape | None]:
+    absent = [None] * len(manifest)
+    heights = manifest.columns.get("source_height", absent)
+    widths = manifest.columns.get("source_width", absent)
+    errors = manifest.columns.get("source_error", absent)
+    return list(map(_known_shape, manifest.columns["path"], heights, widths, errors))
 
 
 def _known_shape(path: str, height: object, width: object, error: object) -> Shape | None:
-    if isinstance(place := getattr(path, "place", None), PackedMember) and place.source_shape:
+    """Take a video's size from its pack, or from the columns that `raypipe probe` has saved."""
+    place = getattr(path, "place", None)
+    if isinstance(place, PackedMember) and place.source_shape:
         return Shape(*place.source_shape)
     if (
         isinstance(height, int | float)
@@ -68,4 +73,13 @@ def _known_shape(path: str, height: object, width: object, error: object) -> Sha
         and min(height, width) >= 1
     ):
         return Shape(int(height), int(width))
-    return _UNREADABLE if error else None
+    if error:
+        return _UNREADABLE
+    return None
+
+
+def _surveyed_shape(survey: Survey, path: str) -> Shape:
+    facts = survey.contents[path]
+    if isinstance(facts, DecodeError) or "source_height" not in facts:
+        return _UNREADABLE
+    return Shape(facts["source_height"], facts["source_width"])

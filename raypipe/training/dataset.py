@@ -3,25 +3,31 @@
 import copy
 import operator
 import os
-import pickle
 from collections.abc import Iterator
 from typing import Any, Literal
 
-import numpy as np
 import torch
+import torch.distributed
 from torch.utils.data import Dataset
 
 from raypipe.clips.loader import ClipLoader
-from raypipe.config import ClipSpec, ManifestOptions
+from raypipe.config import ClipSpec, Job, ManifestOptions
 from raypipe.config.base import DecoderChoice
-from raypipe.errors import ConfigError, DecodeError, DroppedError
+from raypipe.errors import ConfigError, DecodeError
+from raypipe.failures import BatchEntry, FailureCounter, RowSource, is_failure
 from raypipe.manifest import ManifestLike, ManifestReader
-from raypipe.sample import Row, Sample
-from raypipe.storage import blame
-from raypipe.training.batches import blank_candidates, flag_failed, flag_loaded, flag_padding
-from raypipe.training.failures import FailureLog
-from raypipe.training.order import PADDING, Draw
-from raypipe.worker.shared_disk import find_videos, witnesses_of
+from raypipe.manifest.columns import FrozenManifest
+from raypipe.sample import PADDING, ClipRequest, Row, Sample
+from raypipe.storage.health import StoreHealth
+from raypipe.training.order import Draw
+from raypipe.worker.shared_disk import find_videos
+
+
+def distributed_rank() -> tuple[int, int]:
+    """Return this process's rank and the world size, which outside a process group are 0 and 1."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1
 
 
 class ClipDataset(Dataset[Sample]):
@@ -41,10 +47,13 @@ class ClipDataset(Dataset[Sample]):
         options: How to read the manifest.
         errors: With "flag", a clip that fails has zeros for its arrays and is not `ok`, and each
             process warns of its first ten. With "raise", it raises `DecodeError`.
+        max_failed: The share of this rank's rows that may be flagged before loading one more raises
+            `FailureBudgetError`. 1 means no limit. See docs/failures.md#the-failure-budget.
 
     Raises:
         ConfigError: An argument or the manifest is invalid.
-        JobError: With "flag" and four rows or more, a spot check finds none of the videos.
+        JobError: With "flag" and four rows or more, a spot check finds none of the videos. With
+            `max_failed=1` there is no such check.
 
     Example:
         ```python
@@ -69,32 +78,39 @@ class ClipDataset(Dataset[Sample]):
         root: str | os.PathLike[str] | None = None,
         options: ManifestOptions | dict[str, Any] | None = None,
         errors: Literal["flag", "raise"] = "flag",
+        max_failed: float = 0.25,
     ) -> None:
         if errors not in ("flag", "raise"):
             raise ConfigError(f"errors should be 'flag' or 'raise', not {errors!r}")
-        self._loader, self._errors = ClipLoader(spec, decoder, device), errors
-        spec = self._loader.spec
+        max_failed = Job(manifest="any", max_failed=max_failed).max_failed  # This validates it.
+        self._errors = errors
+        self._loader = ClipLoader(spec, decoder, device)
         options = ManifestOptions(**dict(options or {}))
-        reader = ManifestReader(root, options, audio_files=spec.frames == 0)
-        rows = reader.read_rows(manifest)
-        if errors == "flag" and rows:  # A wrong root would otherwise give nothing but zeros.
-            find_videos([row["path"] for row in rows], max_failed=0, root_setting="root")
-        self._witnesses = witnesses_of([row["path"] for row in rows])
-        # The rows share one buffer, as forked workers would copy every Python object they touch.
-        packed = [pickle.dumps(row) for row in rows]
-        self._failures = FailureLog()
-        self._rows, self._edges = b"".join(packed), np.cumsum([0, *map(len, packed)])
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        reader = ManifestReader(root, options, audio_files=self.spec.frames == 0)
+        rows = reader.read(manifest, may_be_empty=True)
+        if errors == "flag" and rows:
+            find_videos(rows.columns["path"], max_failed, root_setting="root")
+        self.frozen_rows = FrozenManifest(rows)
+        self._loader.store_health = StoreHealth.of(rows.columns["path"])
         self._blank: Sample | None = None
+        # These two are in shared memory, so a DataLoader's workers all have the same.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._row_states = torch.zeros(len(rows), dtype=torch.uint8).share_memory_()
+        self._failures = FailureCounter(max_failed, self._row_states)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.failure_counter()  # A spawned worker has no process group to tell it the world size.
+        return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        blame.add_witnesses(self._witnesses)  # A spawned worker inherits none.
-        self._epoch.share_memory_()  # A plain copy has a tensor of its own.
+        # A plain copy has tensors of its own, which its own workers have to share.
+        self._epoch.share_memory_()
+        self._row_states.share_memory_()
 
     def __len__(self) -> int:
         """Return the number of rows."""
-        return len(self._edges) - 1
+        return len(self.frozen_rows)
 
     def __iter__(self) -> Iterator[Sample]:
         """Yield the samples in the manifest's order."""
@@ -127,14 +143,29 @@ class ClipDataset(Dataset[Sample]):
         Raises:
             IndexError: There is no such row.
         """
-        index = range(len(self))[index]
-        row: Row = pickle.loads(self._rows[self._edges[index] : self._edges[index + 1]])
-        return row
+        return self.request(range(len(self))[index]).row
+
+    def request(self, number: int, epoch: int = 0) -> ClipRequest:
+        """Return what names a row's sample in an epoch.
+
+        Args:
+            number: The row's number, from 0.
+            epoch: Selects the random draws.
+
+        Returns:
+            The row with its key as it was given, and the safe key that seeds its draws.
+        """
+        return self.frozen_rows.request_as_given(number, epoch)
 
     @property
     def spec(self) -> ClipSpec:
         """What a sample holds."""
         return self._loader.spec
+
+    @property
+    def store_health(self) -> StoreHealth:
+        """Tells one of the manifest's URLs that always fails from a store that is down."""
+        return self._loader.store_health
 
     @property
     def raises(self) -> bool:
@@ -169,23 +200,50 @@ class ClipDataset(Dataset[Sample]):
         Raises:
             IndexError: There is no such row.
             DecodeError: The clip failed, and `errors` is "raise".
+            FailureBudgetError: With this clip, more rows have failed than `max_failed` allows.
             GpuError: The GPU failed, or NVDEC is required and cannot be used.
+            StorageError: A server still fails after retries, or a pack's shard is gone.
         """
-        index = self.draw_for(index)
-        if index.row == PADDING:
-            return flag_padding(self._new_blank(self.row(0)))
-        row = self.row(index.row)
-        try:
-            return flag_loaded(self._loader(row, index.epoch), index.row)
-        except DecodeError as error:
-            if self.raises and not isinstance(error, DroppedError):
-                raise
-            sample = flag_failed(error, index.row, row, self._new_blank(row))
-            self._failures.add(sample["error"])
-            return sample
+        draw = self.draw_for(index)
+        if draw.row == PADDING:
+            return BatchEntry().flagged(lambda: self._new_blank(self.row(0)))
+        request = self.request(draw.row, draw.epoch)
+        (outcome,) = self._load([request])
+        if self.raises and is_failure(outcome):
+            raise outcome
+        entry = BatchEntry(draw.row, request, outcome)
+        sample = entry.flagged(lambda: self._new_blank(request.row))
+        self.failure_counter().add(draw.row, sample["error"], self._row_source())
+        return sample
+
+    def failure_counter(self, world_size: int = 1) -> FailureCounter:
+        """Return the counter of failed rows, which from now on knows among how many ranks they are.
+
+        A dataset is often made before the process group, so that is looked at on every call.
+
+        Args:
+            world_size: The number of ranks, if the caller knows it without a process group.
+
+        Returns:
+            The same counter each time.
+        """
+        _, group_size = distributed_rank()
+        self._failures.world_size = max(self._failures.world_size, world_size, group_size)
+        return self._failures
+
+    def _load(self, requests: list[ClipRequest]) -> list[Sample | DecodeError]:
+        outcomes: list[Sample | DecodeError] = []
+        for request in requests:
+            try:
+                outcomes.append(self._loader.load(request))
+            except DecodeError as error:
+                outcomes.append(error)
+        return outcomes
+
+    def _row_source(self) -> RowSource:
+        return RowSource(len(self), self.request, self._load)
 
     def _new_blank(self, example: Row) -> Sample:
         if self._blank is None:
-            real = self._loader.map(map(self.row, blank_candidates(len(self))))
-            self._blank = self._loader.blank(example, real)
-        return copy.deepcopy(self._blank)
+            self._blank = self._loader.blank(example, self._row_source().outcomes())
+        return copy.deepcopy(self._blank)  # The caller may write to its arrays.

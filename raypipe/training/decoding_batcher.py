@@ -4,7 +4,6 @@ import functools
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +21,9 @@ from raypipe.decode.nvdec.engines import engine_threads
 from raypipe.decode.nvdec.streams import SideStream
 from raypipe.decode.plan import DecodePlan, OutputArray
 from raypipe.errors import DecodeError, GpuError, cuda_errors_as_gpu_errors, printable
-from raypipe.sample import ClipRequest, Row, Sample, view_key
-from raypipe.training.batcher import Batcher, Collated, RowSource
-from raypipe.training.batches import Slot
+from raypipe.failures import BatchEntry, FailureCounter, RowSource
+from raypipe.sample import ClipRequest, Sample, view_key
+from raypipe.training.batcher import Batcher, Collated
 from raypipe.training.trainer_gpu import TrainerGpu
 
 
@@ -43,12 +42,15 @@ class DecodingBatcher(Batcher):
     the batcher's stream. The trainer's stream waits for that one.
     """
 
-    def __init__(self, spec: ClipSpec, source: RowSource, gpu: TrainerGpu) -> None:
+    def __init__(
+        self, spec: ClipSpec, source: RowSource, failures: FailureCounter | None, gpu: TrainerGpu
+    ) -> None:
         self._gpu = gpu.forwarder.trainer_gpu
         self._timeout_seconds = gpu.timeout_seconds
         self._engines = engine_threads(self._gpu, gpu.engines)
-        super().__init__(spec, source, threads=self.max_started(batch_size=1))
-        self._stream, self._is_warm = SideStream(self._gpu), False
+        super().__init__(spec, source, failures, threads=self.max_started(batch_size=1))
+        self._stream = SideStream(self._gpu)
+        self._is_warm = False
         raw = spec.with_raw_frames()
         self._finisher = Finisher(raw, str(self._stream.device), tensors=False)
         self._uses_torch = self._finisher.prepare() is not None
@@ -63,52 +65,55 @@ class DecodingBatcher(Batcher):
         return 2 + math.ceil(self._engines.count / batch_size)
 
     @cuda_errors_as_gpu_errors()
-    def _prepare(self, slots: list[Slot], device: torch.device) -> Collated | list[Slot]:
+    def _prepare(
+        self, entries: list[BatchEntry], device: torch.device
+    ) -> Collated | list[BatchEntry]:
         if self._has_user_code:
             # The user's code draws from the global generators, which are seeded for each clip. On
             # this thread, that would race with the trainer's own draws, such as its dropout.
-            return self._recover(slots, self._decode(slots))
+            return self._recover(entries, self._decode(entries))
         with self._stream.current():
-            videos = self._allocate_videos(slots)
-            decoded = self._decode(slots, videos)
+            videos = self._allocate_videos(entries)
+            decoded = self._decode(entries, videos)
             if any(isinstance(each, _Refusal) for each in decoded.values()):
                 videos = []  # A decoder that gave up may still be writing to its part of them.
-            collated = self._finish_batch(self._recover(slots, decoded), videos)
+            collated = self._finish_batch(self._recover(entries, decoded), videos)
             upload = functools.partial(
                 torch.Tensor.to, device=self._stream.device, non_blocking=True
             )
             batch = map_arrays(upload, collated.batch)
-            return Collated(batch, collated.raw_shapes, self._stream.record_event())
+            return collated._replace(batch=batch, ready=self._stream.record_event())
 
-    def _complete(self, prepared: Collated | list[Slot], device: torch.device) -> Collated:
+    def _complete(self, prepared: Collated | list[BatchEntry], device: torch.device) -> Collated:
         if isinstance(prepared, Collated):
             return prepared
         # This is the loop's own thread. Its autocast would change what the user's code computes.
         with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
             return self._finish_batch(prepared, [])
 
-    def _allocate_videos(self, slots: list[Slot]) -> list[torch.Tensor]:
+    def _allocate_videos(self, entries: list[BatchEntry]) -> list[torch.Tensor]:
         """Return uint8 (N, frames, 3, H, W) for each view, or none if the clips need padding."""
-        clips = [slot.outcome for slot in slots if isinstance(slot.outcome, Clip)]
+        clips = [entry.outcome for entry in entries if isinstance(entry.outcome, Clip)]
         shapes = {tuple(map(_shape_of, clip.video.outputs)) for clip in clips if clip.video}
         if len(shapes) != 1:
             return []
         return [
-            torch.empty((len(slots), *shape), dtype=torch.uint8, device=self._stream.device)
+            torch.empty((len(entries), *shape), dtype=torch.uint8, device=self._stream.device)
             for shape in shapes.pop()
         ]
 
     def _decode(
-        self, slots: list[Slot], videos: Sequence[torch.Tensor] = (), alone: bool = False
+        self, entries: list[BatchEntry], videos: Sequence[torch.Tensor] = (), alone: bool = False
     ) -> dict[int, Frames | _Refusal]:
-        """Execute the plans among the slots, and return the results by the slots' places."""
+        """Execute the plans among the entries, and return the results by the entries' places."""
         # The memory may have had an earlier use on this stream, which the decoders must wait for.
         is_free = self._stream.record_event() if videos else None
-        tasks, plans = {}, {}
-        for at, slot in enumerate(slots):
-            plan = slot.outcome.video if isinstance(slot.outcome, Clip) else None
-            if slot.request and isinstance(plan, DecodePlan):
-                name = printable(f"clip {slot.request.row['key']} ({slot.request.row['path']})")
+        tasks = {}
+        plans = {}
+        for at, entry in enumerate(entries):
+            plan = entry.outcome.video if isinstance(entry.outcome, Clip) else None
+            if entry.request and isinstance(plan, DecodePlan):
+                name = printable(f"clip {entry.request.row['key']} ({entry.request.row['path']})")
                 into = [GpuPixels(video[at], is_free) for video in videos]
                 work = functools.partial(_execute, name, plan, self._gpu, into)
                 tasks[at] = self._engines.submit(name, work, alone=alone)
@@ -134,45 +139,48 @@ class DecodingBatcher(Batcher):
             task.result()
             self._is_warm = True
 
-    def _recover(self, slots: list[Slot], decoded: dict[int, Frames | _Refusal]) -> list[Slot]:
+    def _recover(
+        self, entries: list[BatchEntry], decoded: dict[int, Frames | _Refusal]
+    ) -> list[BatchEntry]:
         """Put the frames in place of the plans. The CPU decoder judges what NVDEC has refused."""
         damaged = {at for at, e in decoded.items() if isinstance(e, _Refusal) and e.is_damage}
         if damaged and self._engines.count > 1:
             # A report of damage does not name its decoder, so it has counted against all that were
             # at work. Which clips go to the CPU must not depend on that timing.
-            suspects = [slot if at in damaged else Slot() for at, slot in enumerate(slots)]
+            suspects = [
+                entry if at in damaged else BatchEntry() for at, entry in enumerate(entries)
+            ]
             decoded = decoded | self._decode(suspects, alone=True)
-        refused = [slots[at].request for at in decoded if isinstance(decoded[at], _Refusal)]
+        refused = [entries[at].request for at in decoded if isinstance(decoded[at], _Refusal)]
         requests: list[ClipRequest] = [CpuRequest(*request) for request in refused if request]
         reloaded = iter(self._source.load(requests) if requests else ())
-        slots = list(slots)
+        entries = list(entries)
         for at, result in decoded.items():
             if isinstance(result, Frames):
-                outcome = slots[at].outcome._replace(video=result)
-            elif isinstance(outcome := next(reloaded), Clip):
-                assert isinstance(outcome.video, Frames)
-                frames = outcome.video._replace(fallback_reason=result.reason)
-                outcome = outcome._replace(video=frames)
-            slots[at] = replace(slots[at], outcome=outcome)
-        return slots
+                outcome = entries[at].outcome._replace(video=result)
+            else:
+                outcome = _with_fallback_reason(next(reloaded), result.reason)
+            entries[at] = entries[at]._replace(outcome=outcome)
+        return entries
 
-    def _finish_batch(self, slots: list[Slot], videos: list[torch.Tensor]) -> Collated:
+    def _finish_batch(self, entries: list[BatchEntry], videos: list[torch.Tensor]) -> Collated:
         """Finish and join the clips, on the current stream. Their frames may lie in `videos`."""
-        slots = list(slots)
-        for at, slot in enumerate(slots):
+        entries = list(entries)
+        for at, entry in enumerate(entries):
             places = [video[at] for video in videos]
-            if slot.request and isinstance(slot.outcome, Clip):
-                slots[at] = replace(slot, outcome=self._finish(slot.request, slot.outcome, places))
+            if entry.request and isinstance(entry.outcome, Clip):
+                sample = self._finish(entry.request, entry.outcome, places)
+                entries[at] = entry._replace(outcome=sample)
             else:
                 for place in places:
                     place.zero_()
         # Without the user's code, all that is done to raw frames is done in place.
         filled = dict(zip(self._spec.all_views, videos, strict=False))
         keys = [view_key("video", name) for name in filled]
-        collated = self._collate(slots, self._stream.device, left_out=keys)
+        collated = self._collate(entries, self._stream.device, left_out=keys)
         for key, (name, video) in zip(keys, filled.items(), strict=True):
             shape = next(shape for shape in collated.raw_shapes[name] if shape)
-            collated.batch[key] = video.view(len(slots), *shape)
+            collated.batch[key] = video.view(len(entries), *shape)
         return collated
 
     def _finish(
@@ -193,7 +201,8 @@ class DecodingBatcher(Batcher):
         """Bring the CPU decoder's frames to where NVDEC would have left them."""
         if frames.fallback_reason:
             warn_of_fallback(frames.fallback_reason)
-        device, outputs = self._stream.device, []
+        device = self._stream.device
+        outputs = []
         for at, array in enumerate(frames.outputs):
             assert isinstance(array, np.ndarray)
             staged = torch.empty(array.shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
@@ -202,9 +211,19 @@ class DecodingBatcher(Batcher):
             outputs.append(GpuPixels(place.copy_(staged, non_blocking=True), None))
         return frames._replace(outputs=outputs)
 
-    def _load_sample(self, row: Row) -> Sample | DecodeError:
-        (clip,) = self._source.load([request := CpuRequest(row)])
-        return clip if isinstance(clip, DecodeError) else self._finish(request, clip)
+    def _load_samples(self, requests: list[ClipRequest]) -> list[Sample | DecodeError]:
+        clips = self._source.load([CpuRequest(*request) for request in requests])
+        return [
+            clip if isinstance(clip, DecodeError) else self._finish(request, clip)
+            for request, clip in zip(requests, clips, strict=True)
+        ]
+
+
+def _with_fallback_reason(outcome: Clip | DecodeError, reason: str) -> Clip | DecodeError:
+    if isinstance(outcome, DecodeError):
+        return outcome
+    assert isinstance(outcome.video, Frames)
+    return outcome._replace(video=outcome.video._replace(fallback_reason=reason))
 
 
 def _shape_of(output: OutputArray | np.ndarray | GpuPixels) -> tuple[int, ...]:

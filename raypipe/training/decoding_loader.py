@@ -15,13 +15,12 @@ from raypipe.config.base import DecoderChoice
 from raypipe.decode.decoder import check_decoder_name
 from raypipe.decode.forwarder import Forwarder
 from raypipe.errors import ConfigError
-from raypipe.sample import ClipRequest
-from raypipe.training.batcher import RowSource
-from raypipe.training.batches import Batch, Slot, collate
+from raypipe.failures import BatchEntry, RowSource, batch_entries
+from raypipe.sample import PADDING, ClipRequest
+from raypipe.training.batches import Batch, collate
 from raypipe.training.dataset import ClipDataset
 from raypipe.training.decoding_batcher import DecodingBatcher
-from raypipe.training.failures import FailureLog
-from raypipe.training.order import PADDING, Draw, whole_number
+from raypipe.training.order import Draw, whole_number
 from raypipe.training.trainer_gpu import TrainerOptions, current_device, find_trainer_gpu
 
 
@@ -29,27 +28,29 @@ class _EndOfPassError(Exception):
     """Carries a DataLoader's `StopIteration` through futures and context managers."""
 
 
-def _next_slots(plans: Iterator[list[Slot]]) -> list[Slot]:
-    if (slots := next(plans, None)) is None:
+def _next_entries(plans: Iterator[list[BatchEntry]]) -> list[BatchEntry]:
+    entries = next(plans, None)
+    if entries is None:
         raise _EndOfPassError
-    return slots
+    return entries
 
 
-class _Plans(Dataset[Slot]):
+class _Plans(Dataset[BatchEntry]):
     """A `ClipDataset`'s clips, as far as a process without CUDA can take them."""
 
     def __init__(self, dataset: ClipDataset, forwarder: Forwarder) -> None:
-        self._dataset, self._forwarder = dataset, forwarder
+        self._dataset = dataset
+        self._forwarder = forwarder
         self._loader = ClipLoader(dataset.spec, "cpu", arrays="numpy")
+        self._loader.store_health = dataset.store_health
 
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitems__(self, indices: Sequence[int | Draw]) -> list[Slot]:
-        draws, row_of = list(map(self._dataset.draw_for, indices)), self._dataset.row
-        requests = [ClipRequest(row_of(row), epoch) for row, epoch in draws if row != PADDING]
-        planned = zip(requests, self.plan(requests), strict=True)
-        return [Slot() if row == PADDING else Slot(row, *next(planned)) for row, _ in draws]
+    def __getitems__(self, indices: Sequence[int | Draw]) -> list[BatchEntry]:
+        draws = list(map(self._dataset.draw_for, indices))
+        requests = [self._dataset.request(row, epoch) for row, epoch in draws if row != PADDING]
+        return batch_entries([draw.row for draw in draws], requests, self.plan(requests))
 
     def plan(self, requests: list[ClipRequest]) -> list[Any]:
         return [outcome for _, outcome in self._loader.plan_each(requests, self._forwarder)]
@@ -61,10 +62,11 @@ class DecodingLoader:
     The workers read the files and compute audio. They never use CUDA, so they may be forked. The
     batches are those that `collate` would give, with every tensor on `device`. By default `video`
     is uint8 (N, T, 3, H, W). With no NVDEC, this warns once, and the workers load the dataset as
-    usual. It has been tested over a stand-in driver, and not on a real GPU.
+    usual.
 
     Args:
         dataset: The clips. Its own `decoder` and `device` apply only where there is no NVDEC.
+            Its `errors` and `max_failed` always apply.
         batch_size: The number of clips in a batch. Leave it out if you give a `batch_sampler`.
         device: The GPU to decode on. "auto" is the current one, or the CPU if torch has no CUDA.
         decoder: "auto" uses NVDEC where it works, "nvdec" requires it, and "cpu" never uses it.
@@ -122,7 +124,6 @@ class DecodingLoader:
         options["batch_size"] = whole_number("batch_size", batch_size, at_least=1)
         self.dataset = dataset
         self.device = torch.device(current_device() if device == "auto" else device)
-        self._failures = FailureLog()
         # Packets come through a pipe, which takes too long for the trainer's own thread.
         self._reader = ThreadPoolExecutor(1, "raypipe-read")
         self._batcher: DecodingBatcher | None = None
@@ -130,8 +131,9 @@ class DecodingLoader:
         settings = TrainerOptions(decoder, engines_per_gpu, timeout_seconds)
         if gpu := find_trainer_gpu(dataset.spec, settings, str(self.device), "workers"):
             plans = _Plans(dataset, gpu.forwarder)
-            source = RowSource(len(dataset), dataset.row, plans.plan, dataset.raises)
-            self._batcher = DecodingBatcher(dataset.spec, source, gpu)
+            source = RowSource(len(dataset), dataset.request, plans.plan)
+            failures = None if dataset.raises else dataset.failure_counter()
+            self._batcher = DecodingBatcher(dataset.spec, source, failures, gpu)
             self.loader = DataLoader(plans, collate_fn=list, **options)
         else:
             self.loader = DataLoader(dataset, collate_fn=collate, **options)
@@ -163,18 +165,18 @@ class DecodingLoader:
     def _decoded_batches(self, batcher: DecodingBatcher) -> Iterator[Batch]:
         # A pass that was left early may still be reading from workers that this one will use.
         self._reader.submit(lambda: None).result()
-        plans, started = iter(self.loader), deque[Future[Any]]()
+        self.dataset.failure_counter()  # The process group may be newer than this loader.
+        plans = iter(self.loader)
+        started = deque[Future[Any]]()
         batch_size = sys.maxsize  # A batch sampler shows it only with its first batch.
         while True:
             while len(started) < batcher.max_started(batch_size):
-                slots = self._reader.submit(_next_slots, plans)
-                started.append(batcher.start(slots.result, self.device))
+                entries = self._reader.submit(_next_entries, plans)
+                started.append(batcher.start(entries.result, self.device))
             try:
                 batch = batcher.take(started.popleft(), self.device)
             except _EndOfPassError:
                 return
             batch_size = len(batch["error"])
-            for error in filter(None, batch["error"]):
-                self._failures.add(error)
             yield batch
-            del batch
+            del batch  # The trainer may have let go of it, and the next is about to be made.

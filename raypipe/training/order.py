@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raypipe.errors import ConfigError
+from raypipe.sample import PADDING
 from raypipe.transforms.seeding import generator_for
 
-PADDING = -1
 _STATE_VERSION = 1
+_STATE_KEYS = {"version", "stream", "epoch", "clips"}
 _EPOCHS_BETWEEN_REPEATS = 1 << 32
 Numbers = NDArray[np.int64]
 
@@ -88,7 +89,8 @@ class Order:
 
     def rest_of_epoch(self, start: Position) -> Iterator[BatchIndices]:
         """Yield this rank's batches until the epoch ends. `PADDING` fills each bucket's last."""
-        places = self._places(rows := self._rows_of(start.epoch))
+        rows = self._rows_of(start.epoch)
+        places = self._places(rows)
         repeats = np.zeros_like(rows) if self.weights is None else _earlier_occurrences(rows)
         done = list(start.clips or [0] * len(places))
         for bucket in self._steps(places, start):
@@ -123,7 +125,8 @@ class Order:
 
     def _steps(self, places: list[Numbers], start: Position) -> list[int]:
         """Return the bucket of each remaining step. A step comes where its first clip would."""
-        size, steps = self.clips_per_step, []
+        size = self.clips_per_step
+        steps = []
         for bucket, own in enumerate(places):
             left = own[start.clips[bucket] :] if start.clips else own
             stop = len(left) - len(left) % size if self.drop_last else len(left)
@@ -138,20 +141,15 @@ class Order:
             state["clips_by_bucket"] = list(position.clips or [0] * self._bucket_count)
         return state
 
-    def position_of(self, state: Mapping[str, Any], identity: str) -> Position:
-        """Undo `state_at`, or raise `ConfigError`."""
-        if not isinstance(state, Mapping) or not state.keys() >= {
-            "version",
-            "stream",
-            "epoch",
-            "clips",
-        }:
+    def position_of(self, state: Mapping[str, Any], identity: str, *aliases: str) -> Position:
+        """Undo `state_at`, or raise `ConfigError`. The state may also name one of the `aliases`."""
+        if not isinstance(state, Mapping) or not state.keys() >= _STATE_KEYS:
             raise ConfigError(f"this is not what a stream's `state_dict` gives: {state!r:.100}")
         if state["version"] != _STATE_VERSION:
             raise ConfigError(
                 f"the state has version {state['version']!r}; upgrade raypipe to read it"
             )
-        if state["stream"] != identity:
+        if state["stream"] not in (identity, *aliases):
             streams = f"saved from {state['stream']!r}, and this is {identity!r}"
             raise ConfigError(f"the state is another manifest's, seed's or order's: {streams}")
         counts = [state["clips"]] if self.buckets is None else state.get("clips_by_bucket")

@@ -10,13 +10,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
+
 from raypipe.config import ClipSpec
 from raypipe.decode.forwarder import Forwarder
-from raypipe.errors import ConfigError, FailureBudgetError, WarnOnce
+from raypipe.errors import ConfigError, WarnOnce
+from raypipe.failures import BatchEntry, FailureCounter, RowSource, batch_entries
 from raypipe.manifest import Manifest
-from raypipe.sample import ClipRequest
-from raypipe.training.failures import FailureLog
-from raypipe.training.order import PADDING, BatchIndices, Order, Position, whole_number
+from raypipe.sample import PADDING, ClipRequest
+from raypipe.training.order import BatchIndices, Order, Position, whole_number
 from raypipe.training.trainer_gpu import TrainerOptions, current_device, find_trainer_gpu
 from raypipe.worker.messages import Answer
 from raypipe.worker.work import PlannedRecord
@@ -25,10 +27,9 @@ if TYPE_CHECKING:
     import torch
 
     from raypipe.training.batcher import Batcher
-    from raypipe.training.batches import Batch, Slot
+    from raypipe.training.batches import Batch
 
 _ROWS_PER_CALL = 8  # A batch is spread over the actors, so that it comes soon.
-_MIN_CLIPS_FOR_BUDGET = 200
 
 
 class StreamConfig(NamedTuple):
@@ -59,17 +60,14 @@ class _Prefetched:
     batch: Future[Any] | None = None
     """Set once the batcher has started on it."""
 
-    def slots(self, warn_once: WarnOnce) -> "list[Slot]":
+    def entries(self, warn_once: WarnOnce) -> list[BatchEntry]:
         """Wait for the actors' answers. This can be called only once."""
-        from raypipe.training.batches import Slot
-
         answers = [answer for call in list(self.calls) for answer in call.result()]
-        self.calls.clear()  # Their arrays in the object store now go when the slots do.
+        self.calls.clear()  # Their arrays in the object store now go when the entries do.
         for answer in answers:
             warn_once(answer.warnings)
-        loaded = zip(self.requests, map(_outcome_of, answers), strict=True)
-        draws = self.indices.draws
-        return [Slot() if row == PADDING else Slot(row, *next(loaded)) for row, _ in draws]
+        numbers = [draw.row for draw in self.indices.draws]
+        return batch_entries(numbers, self.requests, map(_outcome_of, answers))
 
     def cancel(self) -> None:
         for future in filter(None, [self.batch, *self.calls]):
@@ -78,8 +76,9 @@ class _Prefetched:
 
 def _outcome_of(answer: Answer) -> Any:
     """Return the sample or the error of a `LoadClips`, or the `Clip` of a `PlanClips`."""
-    is_planned = isinstance(answer.outcome, PlannedRecord)
-    return answer.outcome["clip"] if is_planned else answer.outcome
+    if isinstance(answer.outcome, PlannedRecord):
+        return answer.outcome["clip"]
+    return answer.outcome
 
 
 def _load_now(pool: Pool, requests: list[ClipRequest]) -> list[Any]:
@@ -108,13 +107,16 @@ class RankBatches:
     """
 
     def __init__(self, config: StreamConfig, order: Order, pool: Pool) -> None:
-        self._config, self._order, self._pool = config, order, pool
-        self._position, self._is_in_epoch = Position(0), False
+        self._config = config
+        self._order = order
+        self._pool = pool
+        self._position = Position(0)
+        self._is_in_epoch = False
         self._upcoming: Iterator[BatchIndices] | None = None
         self._prefetched: deque[_Prefetched] = deque()
         self._batcher: Batcher | None = None
         self._forwarder: Forwarder | None = None
-        self._seen, self._failures, self._warn_once = 0, FailureLog(), WarnOnce()
+        self._warn_once = WarnOnce()
         self.wait_seconds = 0.0
         self._epoch_seconds = 0.0
 
@@ -156,7 +158,8 @@ class RankBatches:
         Raises:
             ConfigError: The epoch is not a whole number from 0.
         """
-        if (epoch := whole_number("the epoch", epoch)) != self.epoch or self._is_in_epoch:
+        epoch = whole_number("the epoch", epoch)
+        if epoch != self.epoch or self._is_in_epoch:
             self._move_to(Position(epoch))
 
     def __iter__(self) -> Iterator["Batch"]:
@@ -180,7 +183,7 @@ class RankBatches:
 
         Raises:
             ConfigError: With `drop_last`, the clips do not fill one step.
-            FailureBudgetError: Of 200 clips or more, a larger share than `max_failed` has failed.
+            FailureBudgetError: More of this rank's rows have failed than `max_failed` allows.
             GpuError: The GPU failed, a decoder hangs in this process, or NVDEC is required and
                 cannot be used.
             JobError: An actor cannot start, is lost for good, or cannot see the videos.
@@ -193,18 +196,21 @@ class RankBatches:
         if not len(self):
             raise ConfigError(f"with drop_last, {self._order.rows} clips fill no step")
         target = self._resolve(device)
-        batcher = self._batcher = self._batcher or self._new_batcher(target)
-        self._is_in_epoch, self.wait_seconds = True, 0.0
+        if self._batcher is None:
+            self._batcher = self._new_batcher(target)
+        self._is_in_epoch = True
+        self.wait_seconds = 0.0
         began = time.perf_counter()
         for _ in range(self._order.count_steps(self._position)):
             asked = time.perf_counter()
-            batch = self._next_batch(batcher, target)
+            batch = self._next_batch(self._batcher, target)
             self.wait_seconds += time.perf_counter() - asked
             self._epoch_seconds = time.perf_counter() - began
             yield batch
             del batch  # The trainer may have let go of it, and the next is about to be made.
         self._epoch_seconds = time.perf_counter() - began
-        self._position, self._is_in_epoch = Position(self.epoch + 1), False
+        self._position = Position(self.epoch + 1)
+        self._is_in_epoch = False
 
     def _resolve(self, device: "str | torch.device") -> "torch.device":
         import torch
@@ -212,26 +218,36 @@ class RankBatches:
         if device != "auto":
             return torch.device(device)
         own = self._pool.trainer_device()
-        return torch.device(current_device() if own == "cpu" and self._config.trainer else own)
+        if own == "cpu" and self._config.trainer:
+            return torch.device(current_device())
+        return torch.device(own)
 
     def _new_batcher(self, device: "torch.device") -> "Batcher":
         """Settle where this rank's clips are decoded."""
-        from raypipe.training.batcher import Batcher, RowSource
+        from raypipe.training.batcher import Batcher
         from raypipe.training.decoding_batcher import DecodingBatcher
 
-        spec, options, manifest = self._config.spec, self._config.trainer, self._pool.manifest
+        spec = self._config.spec
+        manifest = self._pool.manifest
         # The batcher must not refer to this object, or dropping it would not end the actors.
-        source = RowSource(len(manifest), manifest.row, functools.partial(_load_now, self._pool))
-        if gpu := options and find_trainer_gpu(spec, options, str(device), "actors"):
-            self._forwarder = gpu.forwarder
-            return DecodingBatcher(spec, source, gpu)
-        return Batcher(spec, source)
+        load = functools.partial(_load_now, self._pool)
+        source = RowSource(len(manifest), manifest.request, load)
+        row_states = np.zeros(len(manifest), np.uint8)
+        failures = FailureCounter(self._config.max_failed, row_states, self._order.world_size)
+        if self._config.trainer:
+            gpu = find_trainer_gpu(spec, self._config.trainer, str(device), "actors")
+            if gpu:
+                self._forwarder = gpu.forwarder
+                return DecodingBatcher(spec, source, failures, gpu)
+        return Batcher(spec, source, failures)
 
     def _move_to(self, position: Position) -> None:
         for prefetched in self._prefetched:
             prefetched.cancel()
         self._prefetched.clear()
-        self._position, self._is_in_epoch, self._upcoming = position, False, None
+        self._position = position
+        self._is_in_epoch = False
+        self._upcoming = None
 
     def _next_batch(self, batcher: "Batcher", device: "torch.device") -> "Batch":
         batch_size = self._order.batch_size
@@ -244,30 +260,20 @@ class RankBatches:
         while len(self._prefetched) < (max_started or 2) + with_actors:
             self._prefetch(next(self._upcoming))
         for each in itertools.islice(self._prefetched, max_started):
-            slots = functools.partial(each.slots, self._warn_once)
-            each.batch = each.batch or batcher.start(slots, device)
+            if each.batch is None:
+                each.batch = batcher.start(functools.partial(each.entries, self._warn_once), device)
         first = self._prefetched[0]
         assert first.batch is not None
         batch = batcher.take(first.batch, device) | {"epoch": first.indices.after.epoch}
         self._position = self._prefetched.popleft().indices.after
-        self._count_failures(batch, len(first.requests))
         return batch
 
     def _prefetch(self, indices: BatchIndices) -> None:
-        row_of, draws = self._pool.manifest.row, indices.draws
-        requests = [ClipRequest(row_of(row), epoch) for row, epoch in draws if row != PADDING]
+        manifest = self._pool.manifest
+        requests = [manifest.request(row, epoch) for row, epoch in indices.draws if row != PADDING]
         starts = range(0, len(requests), _ROWS_PER_CALL)
         calls = [self._pool.submit(requests[at : at + _ROWS_PER_CALL]) for at in starts]
         self._prefetched.append(_Prefetched(indices, requests, calls))
-
-    def _count_failures(self, batch: "Batch", clips: int) -> None:
-        self._seen += clips
-        for error in filter(None, batch["error"]):
-            self._failures.add(error)
-        failed, limit = self._failures.count, self._config.max_failed
-        if self._seen >= _MIN_CLIPS_FOR_BUDGET and failed > limit * self._seen:
-            cause = f"{failed:,} of {self._seen:,} clips failed"
-            raise FailureBudgetError(f"{cause}, over max_failed, which is {100 * limit:g}%")
 
     def close(self) -> None:
         """End the actors without waiting for this object to go. A later pass starts new ones."""

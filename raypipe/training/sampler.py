@@ -4,15 +4,16 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch.distributed
 from torch.utils.data import Sampler
 
-from raypipe.manifest import Manifest
-from raypipe.manifest.table import Table
-from raypipe.training.buckets import row_buckets
-from raypipe.training.dataset import ClipDataset
+from raypipe.job.survey import survey_files
+from raypipe.training.buckets import paths_to_survey, row_buckets
+from raypipe.training.dataset import ClipDataset, distributed_rank
 from raypipe.training.order import Draw, Order, Position, whole_number
 from raypipe.training.weights import row_probabilities
+from raypipe.worker.worker import WorkerSetup
+
+_SURVEY_TIMEOUT_SECONDS = 60
 
 
 class ClipSampler(Sampler[list[Draw]]):
@@ -57,33 +58,48 @@ class ClipSampler(Sampler[list[Draw]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        own_rank, group_size = distributed_rank()
         if world_size is None:
-            world_size = torch.distributed.get_world_size() if is_distributed else 1
+            world_size = group_size
         if rank is None:
-            rank = torch.distributed.get_rank() if is_distributed else 0
+            rank = own_rank
         world_size = whole_number("world_size", world_size, at_least=1)
-        records = ((number, dataset.row(number)) for number in range(len(dataset)))
-        manifest = Manifest({"key": [], "path": []} | Table.from_records(records).columns)
+        batch_size = whole_number("batch_size", batch_size, at_least=1, at_most=1_000_000)
+        rank = whole_number("rank", rank, at_most=world_size - 1)
+        manifest = dataset.frozen_rows.to_manifest()
+        probabilities = row_probabilities(manifest, weights)
+        survey = survey_files(
+            manifest,
+            dataset.spec,
+            WorkerSetup(_SURVEY_TIMEOUT_SECONDS, dataset.store_health),
+            contents_of=paths_to_survey(dataset.spec, manifest),
+        )
         self._order = Order(
             len(manifest),
             dataset.spec.seed,
             shuffle=shuffle,
             drop_last=drop_last,
-            batch_size=whole_number("batch_size", batch_size, at_least=1, at_most=1_000_000),
-            rank=whole_number("rank", rank, at_most=world_size - 1),
+            batch_size=batch_size,
+            rank=rank,
             world_size=world_size,
-            weights=row_probabilities(manifest, weights),
-            buckets=row_buckets(dataset.spec, manifest) if manifest else None,
+            weights=probabilities,
+            buckets=row_buckets(dataset.spec, manifest, survey),
         )
-        self._identity = self._order.identity([str(key) for key in manifest.columns["key"]])
+        self._identity = self._order.identity(manifest.columns["key"])
+        self._released_identity = self._identity
+        """What the states of raypipe 0.2.0 hold, which hashed a list's keys as they were given."""
+        if "key" in manifest.as_released:
+            self._released_identity = self._order.identity(manifest.as_released["key"])
+        dataset.failure_counter(world_size)
         self._dataset = dataset
         self._loaded: Position | None = None
         """Where the next pass begins, if a state has been loaded and not yet used."""
         self._latest_start: Position | None = None
 
     def _in_this_epoch(self, position: Position | None) -> Position:
-        return position if position and position.epoch == self.epoch else Position(self.epoch)
+        if position and position.epoch == self.epoch:
+            return position
+        return Position(self.epoch)
 
     def __len__(self) -> int:
         """Return the number of batches in the next pass, which is the same on every rank."""
@@ -92,7 +108,8 @@ class ClipSampler(Sampler[list[Draw]]):
     def __iter__(self) -> Iterator[list[Draw]]:
         """Yield this rank's batches for the epoch, each a list of indices for the dataset."""
         # This is a generator, as a DataLoader also makes an iterator that it never reads.
-        self._latest_start, self._loaded = self._in_this_epoch(self._loaded), None
+        self._latest_start = self._in_this_epoch(self._loaded)
+        self._loaded = None
         for batch in self._order.rest_of_epoch(self._latest_start):
             yield batch.draws
 
@@ -140,5 +157,5 @@ class ClipSampler(Sampler[list[Draw]]):
         Raises:
             ConfigError: The state is malformed, or belongs to another manifest, seed or order.
         """
-        self._loaded = self._order.position_of(state, self._identity)
+        self._loaded = self._order.position_of(state, self._identity, self._released_identity)
         self.set_epoch(self._loaded.epoch)

@@ -42,7 +42,7 @@ class _ViewTransforms:
         if self._flow:  # Flow sees the crop and the flip, but not the changed colours.
             with self._flow_lock, running_user_code("flow model", self._flow.model, request.row):
                 arrays = arrays | compute_flow(self._flow, arrays)
-        draw = functools.partial(generator_for, seed, request.epoch, request.row["key"])
+        draw = functools.partial(generator_for, seed, request.epoch, request.seed_key)
         clips = [
             self._augment_video(request.row, clip, draw(f"clip {at}", self._name))
             for at, clip in enumerate(as_tensor(arrays["video"]))
@@ -99,17 +99,17 @@ class Transforms:
         is_before = spec.augment.mask_before_normalize
         value = features_for(spec.audio).normalised_zero if is_before else 0
         for at, clip in enumerate(as_tensor(audio)):
-            generator = generator_for(spec.seed, request.epoch, request.row["key"], f"masks {at}")
+            generator = generator_for(spec.seed, request.epoch, request.seed_key, f"masks {at}")
             values.mask_audio(spec.augment, clip, generator, value)
 
-    def finish(self, sample: Sample, epoch: int) -> Sample:
+    def finish(self, sample: Sample, request: ClipRequest) -> Sample:
         """Turn the arrays into tensors on their devices, and apply the user's `transform`."""
         for name in self._array_names:
             tensor = as_tensor(sample[name])
             sample[name] = tensor.to(self._device) if name in self._on_device else tensor
         if self._transform is None:
             return sample
-        generator = generator_for(self._spec.seed, epoch, sample["key"], "transform")
+        generator = generator_for(self._spec.seed, request.epoch, request.seed_key, "transform")
         with running_user_code("transform", self._spec.transform, sample):
             with seeded_globals(generator, self._device):
                 changed = self._transform(dict(sample))

@@ -1,1 +1,1 @@
-"""The supervised child process in which clips are loaded. Nothing here imports Ray."""
+"""Supervised child processes that load clips, and an executor made of them. It needs no Ray."""

@@ -21,8 +21,7 @@ from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec
 from raypipe.config.base import DecoderChoice
 from raypipe.sample import ClipRequest
-from raypipe.storage import blame
-from raypipe.storage.lookup import file_of
+from raypipe.storage.health import StoreHealth
 from raypipe.synthetic import write_clip
 from raypipe.worker import messages
 from raypipe.worker.work import Work
@@ -33,22 +32,23 @@ _PR_SET_PDEATHSIG = 1
 class _Inbox(Iterator[ClipRequest]):
     """Receives the supervisor's messages on a thread. Iterating gives the requests so far."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, store_health: StoreHealth) -> None:
         self._requests: deque[ClipRequest] = deque()
+        self._store_health = store_health
         self.has_news = threading.Event()
-        self.free_slots = threading.Semaphore(messages.SLOTS)
+        self.free_buffers = threading.Semaphore(messages.ANSWER_BUFFERS)
         threading.Thread(target=self._receive, args=(connection,), daemon=True).start()
 
     def _receive(self, connection: Connection) -> None:
         with suppress(EOFError, OSError):
             while True:
-                if isinstance(message := connection.recv(), messages.Requests):
-                    paths = (request.row["path"] for request in message.requests)
-                    blame.expect(file_of(path) for path in paths if "://" in path)
-                    self._requests.extend(message.requests)
-                    self.has_news.set()
-                else:
-                    self.free_slots.release()
+                message = connection.recv()
+                if isinstance(message, messages.BufferIsFree):
+                    self.free_buffers.release()
+                    continue
+                self._store_health.expect(request.row["path"] for request in message.requests)
+                self._requests.extend(message.requests)
+                self.has_news.set()
         os._exit(1)  # The supervisor is gone.
 
     def __next__(self) -> ClipRequest:
@@ -57,11 +57,11 @@ class _Inbox(Iterator[ClipRequest]):
         return self._requests.popleft()
 
 
-def _serve(connection: Connection, slots: list[IO[bytes]]) -> None:
+def _serve(connection: Connection, buffers: list[IO[bytes]]) -> None:
     start: messages.Start = connection.recv()
     sys.path[:] = start.sys_path
     work: Work = pickle.loads(start.work)
-    work.prepare(start.decoder)
+    work.prepare(start.decoder, start.store_health)
     gc.freeze()
     gc.enable()
     connection.send(messages.Ready())
@@ -69,20 +69,23 @@ def _serve(connection: Connection, slots: list[IO[bytes]]) -> None:
         _decode_generated_clip(start.decoder)
         connection.send(messages.Ready())
 
-    inbox, turns = _Inbox(connection), itertools.cycle(range(messages.SLOTS))
+    inbox = _Inbox(connection, start.store_health)
+    # The supervisor frees the buffers in the order in which they were filled.
+    buffer_numbers = itertools.cycle(range(len(buffers)))
     while inbox.has_news.wait():
         inbox.has_news.clear()
         for answer in work.answers(inbox):
-            inbox.free_slots.acquire()
-            _write(answer, slots[turn := next(turns)])
-            connection.send(messages.AnswerInSlot(turn))
-            del answer
+            inbox.free_buffers.acquire()
+            number = next(buffer_numbers)
+            _write(answer, buffers[number])
+            connection.send(messages.AnswerInBuffer(number))
+            del answer  # It may be hundreds of megabytes, and the next clip is about to load.
 
 
-def _write(answer: messages.Answer, slot: IO[bytes]) -> None:
-    slot.seek(0)
-    pickle.dump(answer, slot, pickle.HIGHEST_PROTOCOL)
-    slot.flush()
+def _write(answer: messages.Answer, buffer: IO[bytes]) -> None:
+    buffer.seek(0)
+    pickle.dump(answer, buffer, pickle.HIGHEST_PROTOCOL)
+    buffer.flush()
 
 
 def _decode_generated_clip(decoder: DecoderChoice) -> None:
@@ -92,14 +95,14 @@ def _decode_generated_clip(decoder: DecoderChoice) -> None:
 
 
 def main() -> None:
-    socket_descriptor, heartbeat_descriptor, *slots = map(int, sys.argv[1:])
+    socket_descriptor, heartbeat_descriptor, *buffer_descriptors = map(int, sys.argv[1:])
     if sys.platform == "linux":  # The kernel ends an orphan even while a decoder holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor handles Ctrl-C.
     heartbeat.share(mmap.mmap(heartbeat_descriptor, 0))
     connection = Connection(socket_descriptor)
     try:
-        _serve(connection, [os.fdopen(each, "r+b") for each in slots])
+        _serve(connection, [os.fdopen(each, "r+b") for each in buffer_descriptors])
     except (Exception, SystemExit) as error:  # noqa: BLE001 - the supervisor raises it again
         with suppress(ConnectionError):
             connection.send(messages.Failed(messages.portable(error)))

@@ -4,10 +4,10 @@
     Start            ---------------->  builds the loader
                      <----------------  Ready, or Failed
     Requests         ---------------->  queues them, and works through them in order
-                     <----------------  AnswerInSlot, once for each request, or Failed
-    SlotIsFree       ---------------->  may use that slot again
+                     <----------------  AnswerInBuffer, once for each request, or Failed
+    BufferIsFree     ---------------->  may use that buffer again
 
-An `Answer` can be many megabytes, so it is pickled into a slot, a file in memory that both
+An `Answer` can be many megabytes, so it is pickled into a buffer, a file in memory that both
 processes have open. The messages themselves pass through a socket.
 """
 
@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, GpuError, JobError, StorageError
 from raypipe.sample import ClipRequest
+from raypipe.storage.health import StoreHealth
 
-SLOTS = 2
+ANSWER_BUFFERS = 2
 """The child can work this many answers ahead of its supervisor."""
 
 
@@ -28,6 +29,7 @@ class Start(NamedTuple):
     work: bytes
     """A pickled `Work`. Only the child unpickles it, so no actor imports the user's code."""
     decoder: DecoderChoice
+    store_health: StoreHealth
     sys_path: list[str]
     """The supervisor's, so that the user's modules are found."""
     self_test: bool
@@ -38,7 +40,7 @@ class Requests(NamedTuple):
     requests: list[ClipRequest]
 
 
-class SlotIsFree(NamedTuple):
+class BufferIsFree(NamedTuple):
     pass
 
 
@@ -46,8 +48,8 @@ class Ready(NamedTuple):
     pass
 
 
-class AnswerInSlot(NamedTuple):
-    slot: int
+class AnswerInBuffer(NamedTuple):
+    buffer_number: int
 
 
 class Failed(NamedTuple):

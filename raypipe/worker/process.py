@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -23,7 +23,7 @@ from raypipe.worker import messages
 
 _How = Literal["crashed", "timeout", "killed", "storage"]
 POLL_SECONDS = 0.2
-_KEPT_SLOT_BYTES = 64 << 20
+_KEPT_BUFFER_BYTES = 64 << 20
 _USER_CODE_TIMEOUTS = 10  # The user's code cannot beat, so it gets this many times as long.
 _STORAGE_STALL_SECONDS = 300
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -58,14 +58,14 @@ class ChildProcess:
         # Messages go out on this thread, so that a hung child never blocks the supervisor. It also
         # starts the child, as the kernel ends a child when the thread that started it ends.
         self._sender = ThreadPoolExecutor(1, "raypipe-sender")
-        self._slots = [_memory_file() for _ in range(messages.SLOTS)]
+        self._buffers = [_memory_file() for _ in range(messages.ANSWER_BUFFERS)]
         self.is_ready = False
         self.unanswered: deque[ClipRequest] = deque()
         ours, theirs = socket.socketpair()
         with theirs, _memory_file() as shared:
             shared.truncate(ctypes.sizeof(Heartbeat))
             self._heartbeat = Heartbeat.from_buffer(mmap.mmap(shared.fileno(), 0))
-            descriptors = [theirs.fileno(), *(each.fileno() for each in (shared, *self._slots))]
+            descriptors = [theirs.fileno(), *(each.fileno() for each in (shared, *self._buffers))]
             self._process = self._sender.submit(
                 subprocess.Popen,
                 [sys.executable, "-c", _PROGRAM, *map(str, descriptors)],
@@ -80,22 +80,22 @@ class ChildProcess:
         """Queue a message. If the child has died, `receive` finds out how."""
         self._sender.submit(self._connection.send_bytes, pickle.dumps(message))
 
-    def answer_first(
-        self, requests: Sequence[ClipRequest], timeout_seconds: float
-    ) -> messages.Answer:
-        """Return the answer to the first request, and let the child start on the others."""
-        if unsent := list(requests[len(self.unanswered) :]):
-            self.unanswered += unsent
-            self._send(messages.Requests(unsent))
+    def send_requests(self, requests: list[ClipRequest]) -> None:
+        """Add to the requests that the child works through."""
+        self.unanswered += requests
+        self._send(messages.Requests(requests))
+
+    def next_answer(self, timeout_seconds: float) -> messages.Answer:
+        """Wait for the answer to the oldest request that has none."""
         message = self.receive(timeout_seconds)
-        assert isinstance(message, messages.AnswerInSlot)
-        slot = self._slots[message.slot]
-        with mmap.mmap(slot.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        assert isinstance(message, messages.AnswerInBuffer)
+        buffer = self._buffers[message.buffer_number]
+        with mmap.mmap(buffer.fileno(), 0, access=mmap.ACCESS_READ) as data:
             answer: messages.Answer = pickle.loads(data)
-            is_large = len(data) > _KEPT_SLOT_BYTES
+            is_large = len(data) > _KEPT_BUFFER_BYTES
         if is_large:
-            slot.truncate(0)
-        self._send(messages.SlotIsFree())
+            buffer.truncate(0)
+        self._send(messages.BufferIsFree())
         self.unanswered.popleft()
         return answer
 
@@ -103,10 +103,13 @@ class ChildProcess:
         """Wait for a message, as long as the heartbeat moves at least every `timeout_seconds`."""
         # Polls are counted, not seconds, so that a suspended machine times no clip out.
         heartbeat = self._heartbeat
-        beats, quiet_seconds = heartbeat.beats, 0.0
+        beats = heartbeat.beats
+        quiet_seconds = 0.0
         while not self._connection.poll(POLL_SECONDS):
-            quiet_seconds = 0 if beats != heartbeat.beats else quiet_seconds + POLL_SECONDS
-            beats = heartbeat.beats
+            quiet_seconds += POLL_SECONDS
+            if heartbeat.beats != beats:
+                beats = heartbeat.beats
+                quiet_seconds = 0
             if heartbeat.user_code_calls:
                 if quiet_seconds > _USER_CODE_TIMEOUTS * timeout_seconds:
                     raise self._lost("timeout", f"it did not return within {quiet_seconds:.0f} s")
@@ -143,8 +146,8 @@ class ChildProcess:
     def kill(self) -> None:
         self._process.kill()
         self._sender.submit(self._connection.close)  # after any send that is still using it
-        for slot in self._slots:
-            slot.close()
+        for buffer in self._buffers:
+            buffer.close()
         self._sender.shutdown(wait=False)
         with suppress(subprocess.TimeoutExpired):  # Stuck in a driver, it may not die at once.
             self._process.wait(10)

@@ -3,11 +3,10 @@
 import os
 import socket
 import time
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from raypipe.errors import DecodeError, JobError, StorageError, printable
-from raypipe.storage import blame, locations, remote
+from raypipe.storage import locations, remote
 from raypipe.storage.lookup import file_of
 from raypipe.storage.places import InMemory
 
@@ -23,25 +22,18 @@ class LocalVideos(NamedTuple):
     folder: str
     """Holds all those on the driver's disk. If it vanishes, a mount has failed."""
     example: str
-    """One that the driver has seen there. Both are "" if it has seen only remote ones."""
-    witnesses: Mapping[str, Sequence[str]] = {}
-    """For the remote ones. See `storage.blame`."""
+    """One that the driver has seen there."""
 
     def check_node(self) -> None:
         """Raise `JobError` if this node does not see them. Call it before the first clip."""
-        if self.example and not os.path.exists(self.example):
+        if not os.path.exists(self.example):
             raise JobError(f"node {socket.gethostname()} does not see {self.example}; {_REMEDY}")
 
     def check_failure(self, error: DecodeError) -> None:
         """Raise `JobError` if a clip's failure is the mount's fault."""
-        is_local = self.folder and not locations.scheme_of(error.path)
+        is_local = not locations.scheme_of(error.path)
         if is_local and error.kind == "missing" and _is_empty(self.folder):
             raise JobError(f"{socket.gethostname()} cannot see the videos in {self.folder}")
-
-
-def witnesses_of(paths: list[str]) -> blame.Witnesses:
-    """Choose these videos' witnesses, for this process and for any that they are sent to."""
-    return blame.add_witnesses(blame.choose_witnesses(list(filter(None, map(file_of, paths)))))
 
 
 def find_videos(
@@ -49,19 +41,21 @@ def find_videos(
 ) -> LocalVideos | None:
     """Look for some of the videos, and raise `JobError` if none is where the manifest says.
 
-    From then on, this process too can tell one bad remote file from an outage.
+    Returns:
+        Where the local ones are, or None if the one that was found is not local.
     """
     files = list(filter(None, map(file_of, paths)))
-    witnesses = blame.add_witnesses(blame.choose_witnesses(files))
-    probed = files[:_PROBED_ROWS] + files[_PROBED_ROWS :: max(1, len(files) // (2 * _PROBED_ROWS))]
+    step = max(1, len(files) // (2 * _PROBED_ROWS))
+    probed = files[:_PROBED_ROWS] + files[_PROBED_ROWS::step]
     found = remote.first_existing(list(dict.fromkeys(probed)))
     if found and found.startswith("/"):
         local = [file for file in files if file.startswith("/")]
+        # What the first and the last path in sorted order share, all of them share.
         ends = [os.path.dirname(min(local)), os.path.dirname(max(local))]
-        return LocalVideos(os.path.commonpath(ends), found, witnesses)
+        return LocalVideos(os.path.commonpath(ends), found)
     is_in_memory = any(isinstance(getattr(path, "place", None), InMemory) for path in paths)
     if found or is_in_memory or max_failed == 1 or len(paths) < _MIN_ROWS_FOR_ROOT_CHECK:
-        return LocalVideos("", "", witnesses) if witnesses else None
+        return None
     remedy = f"set {root_setting} to the folder or the archives that the manifest's paths start at"
     try:
         remote.exists(files[0] if files else "")

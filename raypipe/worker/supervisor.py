@@ -1,27 +1,23 @@
 """Runs work in a child process, and decides whether the child's death is the clip's fault."""
 
-import os
-import pickle
+import itertools
 import socket
 import sys
+import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from typing import Any
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 from raypipe.config.base import DecoderChoice
-from raypipe.errors import DecodeError, GpuError, JobError, WarnOnce, printable
-from raypipe.sample import ClipRequest, Row
+from raypipe.errors import DecodeError, GpuError, JobError, printable
+from raypipe.sample import ClipRequest
+from raypipe.storage.health import StoreHealth
 from raypipe.worker.messages import Answer, Start
 from raypipe.worker.process import POLL_SECONDS, ChildLostError, ChildProcess
-from raypipe.worker.work import Work
 
 _START_SECONDS = 600  # Importing torch from a cold network disk can take minutes.
 _MAX_OUTSIDE_KILLS = 4
 _MAX_REQUESTS_AHEAD = 256
-
-_MAX_CHILDREN = 16
 
 
 class Supervisor:
@@ -30,6 +26,7 @@ class Supervisor:
     Args:
         work: A pickled `Work`.
         timeout_seconds: How long a clip may go without progress.
+        store_health: What the child knows of the stores that hold the videos.
         decoder: The decoder that the child uses.
         gpu: The only GPU that the child sees, as CUDA_VISIBLE_DEVICES names it.
     """
@@ -38,37 +35,58 @@ class Supervisor:
         self,
         work: bytes,
         timeout_seconds: float,
+        store_health: StoreHealth,
         decoder: DecoderChoice = "cpu",
         gpu: str | None = None,
     ) -> None:
-        self._start = Start(work, decoder, sys.path, self_test=False)
+        self._start = Start(work, decoder, store_health, sys.path, self_test=False)
         self._timeout_seconds = timeout_seconds
-        self._environment = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+        self._environment = {}
+        if gpu is not None:
+            self._environment["CUDA_VISIBLE_DEVICES"] = gpu
+        self._queue: deque[ClipRequest] = deque()
+        self._queue_lock = threading.Lock()
         self._is_closed = False
         self._child: ChildProcess | None = ChildProcess(self._start, self._environment)
 
-    def answer_first(self, requests: Sequence[ClipRequest]) -> Answer:
-        """Return the answer to the first request. The others are those expected next.
+    def answers(self, requests: Sequence[ClipRequest]) -> Iterator[Answer]:
+        """Queue these requests, and return an iterator over their answers, in order.
+
+        The child works ahead through the queue. So another thread may call this before the earlier
+        answers have been read, which keeps the decoders busy between calls. Read the iterators on
+        one thread at a time, in the order in which they were made. Starting on one gives up what is
+        left of the earlier ones.
 
         A clip that crashes or hangs the child gets a `DecodeError` as its outcome. A bad machine
         raises `JobError` or `GpuError`.
         """
+        with self._queue_lock:
+            self._queue.extend(requests)
+        return map(self._answer, requests)
+
+    def _answer(self, request: ClipRequest) -> Answer:
+        with self._queue_lock:
+            while self._queue[0] is not request:
+                self._queue.popleft()  # Its iterator has been given up.
+            upcoming = list(itertools.islice(self._queue, _MAX_REQUESTS_AHEAD))
+            self._queue.popleft()
         child = self._child
-        if child and child.unanswered and child.unanswered[0] is not requests[0]:
-            self._drop_child()  # It is at work on requests that the caller has given up.
+        if child and child.unanswered and child.unanswered[0] is not request:
+            self._drop_child()  # It is at work on requests that have been given up.
         try:
-            return self._ask(requests[:_MAX_REQUESTS_AHEAD])
+            return self._ask(upcoming)
         except (ChildLostError, GpuError):
             # The child works ahead, so this clip is only a suspect until it has been tried alone.
-            return self._ask_alone(requests[0])
+            return self._ask_alone(request)
 
-    def answer_all(self, requests: Sequence[ClipRequest]) -> list[Answer]:
-        starts = range(len(requests))
-        return [self.answer_first(requests[at : at + _MAX_REQUESTS_AHEAD]) for at in starts]
-
-    def _ask(self, requests: Sequence[ClipRequest]) -> Answer:
+    def _ask(self, upcoming: list[ClipRequest]) -> Answer:
+        """Return the answer to the first request, and let the child start on the others."""
         try:
-            return self._ready_child().answer_first(requests, self._timeout_seconds)
+            child = self._ready_child()
+            unsent = upcoming[len(child.unanswered) :]
+            if unsent:
+                child.send_requests(unsent)
+            return child.next_answer(self._timeout_seconds)
         except BaseException:
             self._drop_child()
             raise
@@ -101,7 +119,8 @@ class Supervisor:
             if self._is_closed:
                 raise JobError("the decoder process was stopped")
             start = self._start._replace(self_test=self_test)
-            child = self._child = self._child or ChildProcess(start, self._environment)
+            child = self._child or ChildProcess(start, self._environment)
+            self._child = child
             problem = "the decoder process does not start"
             try:
                 child.receive(_START_SECONDS)
@@ -111,8 +130,9 @@ class Supervisor:
                 child.is_ready = True
             except ChildLostError as lost:
                 kills += 1
+                if lost.user_code:
+                    problem = f"{lost.user_code} cannot be built"
                 if lost.how != "killed" or kills == _MAX_OUTSIDE_KILLS:
-                    problem = f"{lost.user_code} cannot be built" if lost.user_code else problem
                     raise JobError(f"{problem}: {lost}") from None
             finally:
                 if not child.is_ready:
@@ -120,7 +140,8 @@ class Supervisor:
         return self._child
 
     def _drop_child(self) -> None:
-        child, self._child = self._child, None
+        child = self._child
+        self._child = None
         if child:
             child.kill()
 
@@ -128,34 +149,3 @@ class Supervisor:
         """End the child for good. Another thread may call this to stop a wait."""
         self._is_closed = True
         self._drop_child()
-
-
-def children_for(rows: list[Row]) -> int:
-    """Return how many children should share a quick look at each of these rows."""
-    return min(len(rows), os.cpu_count() or 1, _MAX_CHILDREN)
-
-
-def run_in_children(
-    work: Work,
-    rows: list[Row],
-    timeout_seconds: float,
-    decoder: DecoderChoice = "cpu",
-    count: int = 1,
-) -> list[Any]:
-    """Share rows among `count` supervised children of this process, and return their outcomes."""
-    outcomes: list[Any] = [None] * len(rows)
-    warn_once = WarnOnce()
-
-    def work_through(first: int, supervisor: Supervisor) -> None:
-        requests = [ClipRequest(row) for row in rows[first::count]]
-        answers = supervisor.answer_all(requests)
-        outcomes[first::count] = [answer.outcome for answer in answers]
-        for answer in answers:
-            warn_once(answer.warnings)
-
-    # The supervisors are closed first, so that Ctrl-C does not wait for the threads.
-    with ThreadPoolExecutor(count) as threads, ExitStack() as stack:
-        started = (Supervisor(pickle.dumps(work), timeout_seconds, decoder) for _ in range(count))
-        supervisors = [stack.enter_context(closing(each)) for each in started]
-        list(threads.map(work_through, range(count), supervisors))
-    return outcomes

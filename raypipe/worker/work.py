@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from raypipe.clips.chunks import count_chunks
+from raypipe.clips.chunks import Length, measure_length
 from raypipe.clips.finishing import Clip
 from raypipe.clips.loader import ClipLoader
 from raypipe.clips.ordered_map import ordered_map
-from raypipe.clips.survey import survey_file
+from raypipe.clips.survey import Facts, survey_file
 from raypipe.config import ClipSpec, Job, PackSpec
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.decoder import Decoder, Frames, choose_decoder
@@ -23,7 +23,15 @@ from raypipe.errors import DecodeError
 from raypipe.packing.packer import Packer
 from raypipe.sample import ClipRequest, Row, plain_row
 from raypipe.shards.records import Record, RecordFormat, encode_sample
+from raypipe.storage.health import StoreHealth
 from raypipe.worker.messages import Answer
+
+
+def _take_seconds(timed: ClipLoader | Packer) -> dict[str, float]:
+    """Return the time spent on each stage since the last call."""
+    seconds = timed.seconds
+    timed.seconds = defaultdict(float)
+    return dict(seconds)
 
 
 @dataclass
@@ -41,11 +49,12 @@ class LoadClips:
     def of(cls, job: Job, stored_as: RecordFormat | None = None) -> Self:
         return cls(job.clip, job.device, job.decoders_per_actor, stored_as)
 
-    def prepare(self, decoder: DecoderChoice) -> None:
+    def prepare(self, decoder: DecoderChoice, store_health: StoreHealth) -> None:
         device = "cpu" if decoder == "cpu" else self.device
         self._loader = ClipLoader(
             self.spec, decoder, device, arrays="numpy", raw_frames=self.raw_frames
         )
+        self._loader.store_health = store_health
         self._why_not_nvdec = self._loader.prepare()
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
@@ -57,9 +66,9 @@ class LoadClips:
                 outcome["fallback_reason"] = outcome["fallback_reason"] or self._why_not_nvdec
                 if self.stored_as:
                     outcome = encode_sample(outcome, request.row, self.stored_as)
-            seconds, loader.seconds = loader.seconds, defaultdict(float)
+            seconds = _take_seconds(loader)
             seconds["write"] = time.perf_counter() - start
-            yield Answer(outcome, dict(seconds), dict(loader.warnings.given))
+            yield Answer(outcome, seconds, dict(loader.warnings.given))
             del outcome  # It may be hundreds of megabytes, and the next clip is about to load.
 
 
@@ -80,16 +89,16 @@ class PlanClips:
     spec: ClipSpec
     forwarder: Forwarder
 
-    def prepare(self, decoder: DecoderChoice) -> None:
+    def prepare(self, decoder: DecoderChoice, store_health: StoreHealth) -> None:
         self._loader = ClipLoader(self.spec, "cpu", arrays="numpy")
+        self._loader.store_health = store_health
         self._loader.prepare_audio()
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
         loader = self._loader
         for _, clip in loader.plan_each(requests, self.forwarder):
             outcome = clip if isinstance(clip, DecodeError) else PlannedRecord.of(clip)
-            seconds, loader.seconds = loader.seconds, defaultdict(float)
-            yield Answer(outcome, dict(seconds), dict(loader.warnings.given))
+            yield Answer(outcome, _take_seconds(loader), dict(loader.warnings.given))
 
 
 @dataclass
@@ -101,23 +110,23 @@ class PackClips:
     scratch_folder: str | None
     """Where those files go. The default is the node's temporary folder."""
 
-    def prepare(self, decoder: DecoderChoice) -> None:
+    def prepare(self, decoder: DecoderChoice, store_health: StoreHealth) -> None:
         chosen = Decoder(None) if self.spec.frames == 0 else choose_decoder(decoder, "cpu")
-        self._packer, self._why_not_nvdec = (
-            Packer(self.spec, self.pack, chosen),
-            chosen.why_not_nvdec,
-        )
+        self._packer = Packer(self.spec, self.pack, chosen)
+        self._why_not_nvdec = chosen.why_not_nvdec
+        self._store_health = store_health
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
-        opened = ordered_map(lambda request: Source(request.row["path"]), requests, max_in_flight=2)
-        for request, source in opened:
+        def open_source(request: ClipRequest) -> Source:
+            return Source(request.row["path"], store_health=self._store_health)
+
+        for request, source in ordered_map(open_source, requests, max_in_flight=2):
             outcome: Record | DecodeError
             try:
                 outcome = self._pack(request.row, source.result())
             except DecodeError as error:
                 outcome = error
-            seconds, self._packer.seconds = self._packer.seconds, defaultdict(float)
-            yield Answer(outcome, dict(seconds))
+            yield Answer(outcome, _take_seconds(self._packer))
 
     def _pack(self, row: Row, source: Source) -> Record:
         descriptor, path = tempfile.mkstemp(".mp4", "raypipe-", self.scratch_folder)
@@ -130,40 +139,49 @@ class PackClips:
         return facts | {"row": plain_row(row), "media": path}
 
 
-@dataclass
-class CountChunks:
-    """Answers with the number of chunks that each row is to be split into."""
+class FileSurvey(NamedTuple):
+    """What a survey has found out about one file."""
 
-    spec: ClipSpec
-    chunk_seconds: float
-    is_auto: bool
-
-    def prepare(self, decoder: DecoderChoice) -> None:
-        pass
-
-    def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
-        for row, _ in requests:
-            try:
-                yield Answer(count_chunks(self.spec, row, self.chunk_seconds, self.is_auto), {})
-            except DecodeError as error:
-                yield Answer(error, {})
+    contents: Facts | DecodeError | None = None
+    """What the file holds, or why it is broken. It is None if that was not asked for."""
+    length: Length | None = None
+    """It is None if it was not asked for, or if the file is short or cannot be read."""
 
 
 @dataclass
-class Survey:
-    """Answers with the facts about each row's file."""
+class SurveyFiles:
+    """Answers with a `FileSurvey` of each row's file. A row says whether it `wants_contents`."""
 
     spec: ClipSpec
+    long_above_seconds: float | None = None
+    """If this is set, the files that are longer get their length measured."""
 
-    def prepare(self, decoder: DecoderChoice) -> None:
-        pass
+    def prepare(self, decoder: DecoderChoice, store_health: StoreHealth) -> None:
+        self._store_health = store_health
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
-        for row, _ in requests:
-            try:
-                yield Answer(survey_file(self.spec, row["path"]), {})
-            except DecodeError as error:
-                yield Answer(error, {})
+        for request in requests:
+            survey = FileSurvey(self._contents(request.row), self._length(request.row))
+            yield Answer(survey, {})
+
+    def _contents(self, row: Row) -> Facts | DecodeError | None:
+        if not row["wants_contents"]:
+            return None
+        try:
+            return survey_file(self.spec, self._open(row))
+        except DecodeError as error:
+            return error
+
+    def _length(self, row: Row) -> Length | None:
+        if self.long_above_seconds is None:
+            return None
+        try:
+            return measure_length(self.spec, row, self._open(row), self.long_above_seconds)
+        except DecodeError:
+            return None  # Its rows stay whole, and fail when they are loaded.
+
+    def _open(self, row: Row) -> Source:
+        return Source(row["path"], store_health=self._store_health)
 
 
-Work = LoadClips | PlanClips | PackClips | CountChunks | Survey
+Work = LoadClips | PlanClips | PackClips | SurveyFiles

@@ -132,13 +132,15 @@ def index_from_survey(
     if guessed:
         stamps = _believed_stamps(stamps, durations, shown, set(guessed))
     known = [stamp for stamp in stamps if stamp is not None]
-    # Stamps that rise in decode order belong to the time slots, not to the frames.
-    slots = sorted(shown) if len(known) == len(stamps) and is_rising(known) else shown
-    ticks = _rising_ticks([stamps[at] for at in slots], [durations[at] for at in slots], tick)
+    # Stamps that rise in decode order give the times in turn, and do not follow the frames.
+    stamp_order = sorted(shown) if len(known) == len(stamps) and is_rising(known) else shown
+    ticks = _rising_ticks(
+        [stamps[at] for at in stamp_order], [durations[at] for at in stamp_order], tick
+    )
     ranks = [-1] * len(stamps)
     for rank, position in enumerate(shown):
         ranks[position] = rank
-    timeline = _timeline(ticks - ticks[0], durations[slots[-1]], tick)
+    timeline = _timeline(ticks - ticks[0], durations[stamp_order[-1]], tick)
     origin_seconds = float(Fraction(ticks[0]) * tick)
     return FrameIndex(np.array(shown), ranks, traits, entries, timeline, origin_seconds, True)
 

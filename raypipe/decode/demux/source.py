@@ -15,9 +15,10 @@ from raypipe import heartbeat
 from raypipe.decode.demux.sps import usual_format
 from raypipe.errors import ConfigError, DecodeError, raise_if_out_of_memory
 from raypipe.errors.redaction import without_secrets
-from raypipe.storage import blame, locations, remote, web
+from raypipe.storage import locations, remote, web
 from raypipe.storage.archives.kinds import looks_like_archive
-from raypipe.storage.lookup import place_of
+from raypipe.storage.health import StoreHealth
+from raypipe.storage.lookup import check_pack_has_shard, place_of
 
 SourceLike = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
@@ -30,9 +31,21 @@ class Source:
     """Random access to a file that is opened once. Safe to read from several threads.
 
     What is wrong with this one file raises `DecodeError`. A failing disk or network does not.
+
+    Args:
+        source: A path, a URL, bytes or a file object.
+        bytes_name: What messages call a source of bytes.
+        store_health: Tells a URL that always fails from a store that is down. Without it, the
+            store is taken to be down.
     """
 
-    def __init__(self, source: SourceLike, bytes_name: str = "<bytes>") -> None:
+    def __init__(
+        self,
+        source: SourceLike,
+        bytes_name: str = "<bytes>",
+        *,
+        store_health: StoreHealth | None = None,
+    ) -> None:
         self._lock = threading.Lock()
         self._descriptor: int | None = None
         self._owned = True
@@ -40,7 +53,7 @@ class Source:
         if isinstance(source, str | os.PathLike):
             self.name = without_secrets(str(path := os.fspath(source)))
             with heartbeat.waiting_for_storage():
-                self._file = self._open(path)
+                self._file = self._open(path, store_health or StoreHealth())
         elif isinstance(source, bytes | bytearray | memoryview):
             self.name, self._file = bytes_name, io.BytesIO(source)
         elif hasattr(source, "read"):
@@ -70,12 +83,20 @@ class Source:
             cause = "it is an archive, not a video; give it as the manifest, or as the root"
             raise DecodeError("unreadable", self.name, cause)
 
-    def _open(self, location: str) -> IO[bytes]:
+    def _open(self, location: str, store_health: StoreHealth) -> IO[bytes]:
+        try:
+            return self._open_location(location, store_health)
+        except DecodeError as error:
+            if error.kind == "missing":
+                check_pack_has_shard(location)
+            raise
+
+    def _open_location(self, location: str, store_health: StoreHealth) -> IO[bytes]:
         try:
             if place := place_of(location):
                 return place.open(self.name)
             if (path := locations.local_path(location)) is None:
-                return remote.open_remote(str(location), retrying=blame.request_video)
+                return remote.open_remote(str(location), retrying=store_health.request_video)
             # Without O_NONBLOCK, opening a named pipe would wait for a writer for ever.
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except ConfigError:

@@ -1,1 +1,1 @@
-"""`run`: a Ray Data actor pool that writes shards."""
+"""Ray Data actor pools: the executor of `run` and `pack`, and `read_clips`."""

@@ -8,138 +8,164 @@ import pyarrow as pa
 import ray
 from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
-from raypipe.clips.blank import zeros_like
+from raypipe import failures
 from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec
-from raypipe.distributed.actor import WorkerConfig
-from raypipe.distributed.batch.request_blocks import FLAG_COLUMNS, ROW_COLUMN
+from raypipe.distributed.actor import ActorConfig, ClipActor
+from raypipe.distributed.batch.request_blocks import ROW_COLUMN
 from raypipe.distributed.capacity import on_node, own_node_id
-from raypipe.distributed.streaming.pool import ClipActor
-from raypipe.errors import DecodeError, DroppedError, FailureBudgetError, JobError, WarnOnce
+from raypipe.errors import DecodeError, JobError, WarnOnce
 from raypipe.manifest import Manifest
 from raypipe.manifest.arrow import ARROW_TYPES
 from raypipe.sample import ClipRequest, Row, Sample, plain_row, rename_reserved
 
-_MIN_CLIPS_FOR_BUDGET = 200
+
+class FailureCount(NamedTuple):
+    failed: int
+    rows: int
+    """The manifest's length, or for a Dataset the clips seen so far."""
+    is_whole_manifest: bool
 
 
 class SharedState:
     """An actor that holds what all of a pool's actors need to know together.
 
     Args:
-        max_failed: The share of the clips that may fail.
-        rows: The manifest's length, or 0 for a Dataset, whose length is not known.
+        manifest_rows: The manifest's length, or 0 for a Dataset, whose length is not known.
     """
 
-    def __init__(self, max_failed: float, rows: int) -> None:
-        self._max_failed, self._rows = max_failed, rows
-        self._seen = self._failed = 0
+    def __init__(self, manifest_rows: int) -> None:
+        self._manifest_rows = manifest_rows
         self._failed_keys: set[str] = set()
-        self._candidates: Manifest | None = None
+        self._clips_seen = 0
+        self._clips_failed = 0
+        self._candidates = Manifest({"key": [], "path": []})
 
-    def count(self, seen: int, failed_keys: list[str]) -> str | None:
-        """Add a task's clips. Return the complaint, if the failures are over their budget."""
-        if self._rows:
+    def count(self, clips: int, failed_keys: list[str]) -> FailureCount:
+        """Add a task's clips, and return the totals."""
+        if self._manifest_rows:
             # A manifest's keys are unique, so a row that fails in every pass is counted once.
             self._failed_keys.update(failed_keys)
-            self._seen, self._failed = self._rows, len(self._failed_keys)
-        else:
-            self._seen += seen
-            self._failed += len(failed_keys)
-        if self._failed <= self._max_failed * max(self._seen, _MIN_CLIPS_FOR_BUDGET):
-            return None
-        cause = f"{self._failed:,} of {self._seen:,} clips failed"
-        return f"{cause}, over max_failed, which is {100 * self._max_failed:g}%"
+            return FailureCount(len(self._failed_keys), self._manifest_rows, is_whole_manifest=True)
+        self._clips_seen += clips
+        self._clips_failed += len(failed_keys)
+        return FailureCount(self._clips_failed, self._clips_seen, is_whole_manifest=False)
 
     def offer_candidates(self, rows: Manifest) -> None:
-        self._candidates = self._candidates or rows
+        if not self._candidates:
+            self._candidates = rows
 
-    def candidates(self) -> list[Row]:
+    def candidates(self) -> Manifest:
         """Return some rows, of which a good one can show what a sample looks like."""
-        return self._candidates.rows() if self._candidates else []
+        return self._candidates
 
 
-def start_shared_state(max_failed: float, rows: int) -> Any:
+def start_shared_state(manifest_rows: int) -> Any:
     """Start it beside the driver, where no lost worker node can take it along."""
     options: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
     options["scheduling_strategy"] = on_node(own_node_id())
-    return ray.remote(SharedState).options(**options).remote(max_failed, rows)
+    return ray.remote(SharedState).options(**options).remote(manifest_rows)
 
 
 class Options(NamedTuple):
     plain_spec: ClipSpec
     """The spec without the user's code, which only an actor's child loads."""
     errors: str
+    max_failed: float
     epoch: int
     shared: Any
+    """The handle of the `SharedState`."""
 
 
 class ClipOperator:
-    def __init__(self, config: WorkerConfig, options: Options) -> None:
-        self._actor, self._options = ClipActor(config, None), options
+    def __init__(self, config: ActorConfig, options: Options) -> None:
+        self._actor = ClipActor(config, None)
+        self._options = options
         self._blank: Sample | None = None
         self._warn_once = WarnOnce()
 
     def __call__(self, block: pa.Table) -> pa.Table:
         rows = [pickle.loads(each) for each in block[ROW_COLUMN].to_pylist()]
-        outcomes = self._load(rows)
+        outcomes = self._load([ClipRequest(row, self._options.epoch) for row in rows])
         rows = list(map(plain_row, rows))
-        self._check_failures(rows, outcomes)
-        good = [at for at, each in enumerate(outcomes) if not isinstance(each, DecodeError)]
-        kept = list(range(len(rows))) if self._options.errors == "flag" else good
+        self._count_failures(rows, outcomes)
 
-        computed = {at: _computed(outcomes[at], rows[at]) for at in good}
-        if good and (self._blank is None or len(good) < len(kept)):
-            self._blank = zeros_like(computed[good[0]])
-        blank = self._blank = self._blank or self._first_blank(rows[0])
+        computed = {}
+        for at, outcome in enumerate(outcomes):
+            if not isinstance(outcome, DecodeError):
+                computed[at] = _computed(outcome, rows[at])
+        kept = list(computed)
+        if self._options.errors == "flag":
+            kept = list(range(len(rows)))
+        blank = self._blank_for(list(computed.values()), len(kept) > len(computed), rows[0])
         samples = [computed.get(at, blank) for at in kept]
-        passed = block.drop_columns(ROW_COLUMN).take(pa.array(kept, pa.int64()))
-        columns = dict(zip(passed.schema.names, passed.columns, strict=True))
-        types = self._options.plain_spec.value_types
-        for name in dict.fromkeys(name for sample in (*samples, blank) for name in sample):
-            # A transform may change a column in some rows, and leave it in others.
-            values = [
-                each.get(name, rows[at].get(name)) for at, each in zip(kept, samples, strict=True)
-            ]
-            column = _to_column(
-                name, values or [blank[name]], ARROW_TYPES.get(types.get(name, object))
-            )
-            columns[name] = column[: len(kept)]
-        messages = ["" if at in computed else f"{outcomes[at].kind}: {outcomes[at]}" for at in kept]
+
+        passed_on = block.drop_columns(ROW_COLUMN).take(pa.array(kept, pa.int64()))
+        columns = dict(zip(passed_on.schema.names, passed_on.columns, strict=True))
+        columns |= self._to_columns(samples, [rows[at] for at in kept], blank)
         columns["ok"] = pa.array([at in computed for at in kept], pa.bool_())
-        columns["error"] = pa.array(messages, pa.string())
+        columns["error"] = pa.array([failures.error_flag(outcomes[at]) for at in kept], pa.string())
         return pa.table(columns)
 
-    def _load(self, rows: list[Row]) -> list[Any]:
-        answers = self._actor.load([ClipRequest(row, self._options.epoch) for row in rows])
+    def _load(self, requests: list[ClipRequest]) -> list[Any]:
+        answers = self._actor.load(requests)
         if isinstance(answers, Exception):
             raise answers
         for answer in answers:
             self._warn_once(answer.warnings)
         return [answer.outcome for answer in answers]
 
-    def _check_failures(self, rows: list[Row], outcomes: list[Any]) -> None:
-        failed = [
-            at
-            for at, each in enumerate(outcomes)
-            if isinstance(each, DecodeError) and not isinstance(each, DroppedError)
-        ]
-        failures, keys = [outcomes[at] for at in failed], [rows[at]["key"] for at in failed]
-        if failures and self._options.errors == "raise":
-            raise failures[0]
-        verdict = self._options.shared.count.remote(len(outcomes), keys)
-        if failures:
-            self._warn_once({"failures": f"a clip has failed: {failures[0].kind}: {failures[0]}"})
-            if complaint := ray.get(verdict):
-                raise FailureBudgetError(f"{complaint}; one was {failures[0]}")
+    def _count_failures(self, rows: list[Row], outcomes: list[Any]) -> None:
+        failed = [at for at, outcome in enumerate(outcomes) if failures.is_failure(outcome)]
+        if failed and self._options.errors == "raise":
+            raise outcomes[failed[0]]
+        failed_keys = [rows[at]["key"] for at in failed]
+        counting = self._options.shared.count.remote(len(rows), failed_keys)
+        if not failed:
+            return  # Good clips cannot break the budget, so there is no need to wait for the count.
+        example = failures.error_flag(outcomes[failed[0]])
+        self._warn_once({"failures": f"a clip has failed: {example}"})
+        count: FailureCount = ray.get(counting)
+        failures.check_budget(count.failed, count.rows, self._options.max_failed, example)
+        if count.is_whole_manifest:
+            max_failed = self._options.max_failed
+            failures.check_some_row_loads(count.failed, count.rows, max_failed, example)
+
+    def _blank_for(self, good: list[Sample], has_gaps: bool, example: Row) -> Sample:
+        """Return a blank for a block. One with the shapes of the block's own samples is best."""
+        if good and (has_gaps or self._blank is None):
+            blank = failures.blank_like(good[0])
+        else:
+            blank = self._blank or self._first_blank(example)
+        self._blank = blank
+        return blank
 
     def _first_blank(self, example: Row) -> Sample:
         """Find a sample's keys and shapes, before this actor has had a good one."""
-        for row in ray.get(self._options.shared.candidates.remote()):
-            if not isinstance(outcome := self._load([row])[0], DecodeError):
-                return zeros_like(_computed(outcome, plain_row(row)))
+        candidates: Manifest = ray.get(self._options.shared.candidates.remote())
+        source = failures.RowSource(len(candidates), candidates.request, self._load)
+        if sample := failures.first_sample(source.outcomes()):
+            row = candidates.row(candidates.columns["key"].index(sample["key"]))
+            return failures.blank_like(_computed(sample, plain_row(row)))
         blank = ClipLoader(self._options.plain_spec, "cpu", arrays="numpy").blank(example)
         return {name: value for name, value in blank.items() if name not in example}
+
+    def _to_columns(
+        self, samples: list[Sample], rows: list[Row], blank: Sample
+    ) -> dict[str, pa.Array]:
+        value_types = self._options.plain_spec.value_types
+        columns = {}
+        for name in dict.fromkeys(name for sample in (*samples, blank) for name in sample):
+            # A transform may change a column in some rows, and leave it in others.
+            values = [
+                sample.get(name, row.get(name)) for sample, row in zip(samples, rows, strict=True)
+            ]
+            kind = ARROW_TYPES.get(value_types.get(name, object))
+            if values:
+                columns[name] = _to_column(name, values, kind)
+            else:  # An empty block still needs the columns' types.
+                columns[name] = _to_column(name, [blank[name]], kind)[:0]
+        return columns
 
 
 def _computed(sample: Sample, row: Row) -> Sample:
@@ -149,7 +175,7 @@ def _computed(sample: Sample, row: Row) -> Sample:
         for name, value in sample.items()
         if name not in ("key", "path") and not (name in row and _is_same(value, row[name]))
     }
-    return rename_reserved(changed, FLAG_COLUMNS)
+    return rename_reserved(changed, failures.FLAG_COLUMNS)
 
 
 def _is_same(value: Any, given: Any) -> bool:

@@ -16,15 +16,16 @@ from raypipe.config.base import suggestion
 from raypipe.decode.nvdec.driver import Machine
 from raypipe.distributed import ray_private
 from raypipe.distributed.cluster import cluster_address, connect_until_exit
-from raypipe.distributed.indexing import indexer_for
+from raypipe.distributed.indexing import index_builder_for
 from raypipe.errors import ConfigError
+from raypipe.job import preflight
+from raypipe.job.inputs import JobInput
 from raypipe.manifest import Manifest, ManifestLike
 from raypipe.storage import locations
+from raypipe.storage.health import StoreHealth
 from raypipe.training.order import whole_number
-from raypipe.worker import preflight
-from raypipe.worker.inputs import JobInput
-from raypipe.worker.shared_disk import LocalVideos, find_videos
 from raypipe.worker.work import LoadClips
+from raypipe.worker.worker import WorkerSetup
 
 if TYPE_CHECKING:
     import ray.data
@@ -86,28 +87,34 @@ def read_clips(
     if errors not in ("flag", "drop", "raise"):
         raise ConfigError(f"errors should be 'flag', 'drop' or 'raise', not {errors!r}")
     epoch = whole_number("the epoch", epoch)
-    dataset = source if _is_dataset(source) else None
-    job = _job_for("the Dataset" if dataset is not None else source, spec, settings)
-    manifest = videos = None
-    if dataset is None:
-        inputs = JobInput.load(job, indexer_for(job))
-        videos = find_videos(inputs.manifest.columns["path"], job.max_failed, root_setting="root")
-        job, manifest = inputs.job, inputs.split()
-    elif isinstance(job.split_seconds, float):
-        raise ConfigError("split_seconds needs a manifest; give a Dataset's rows `start` and `end`")
-    else:  # The tasks that read the paths have a working folder of their own.
+    rows: Any
+    if _is_dataset(source):
+        job = _job_for("the Dataset", spec, settings)
+        if isinstance(job.split_seconds, float):
+            remedy = "give a Dataset's rows `start` and `end`"
+            raise ConfigError(f"split_seconds needs a manifest; {remedy}")
+        # The tasks that read the paths have a working folder of their own.
         job = job.model_copy(update={"root": locations.absolute(job.root or os.getcwd())})
-    machine = preflight.local_machine(job) if cluster_address(job.address) is None else None
+        setup = WorkerSetup(job.timeout_seconds, StoreHealth())
+        rows = source
+    else:
+        job = _job_for(source, spec, settings)
+        inputs = JobInput.load(job, index_builder_for(job))
+        job = inputs.job
+        setup = inputs.worker_setup(inputs.find_videos(root_setting="root"))
+        rows = inputs.split()
+    machine = None
+    if cluster_address(job.address) is None:
+        machine = preflight.local_machine(job)
     connect_until_exit(job, machine)
-
-    return _build(job, machine, dataset if manifest is None else manifest, videos, errors, epoch)
+    return _build(job, machine, rows, setup, errors, epoch)
 
 
 def _build(
     job: Job,
     machine: Machine | None,
     source: Any,
-    videos: LocalVideos | None,
+    setup: WorkerSetup,
     errors: Errors,
     epoch: int,
 ) -> "ray.data.Dataset":
@@ -115,13 +122,14 @@ def _build(
     # These import Ray, which reads its settings then, so they come after connecting.
     import ray.data
 
-    from raypipe.distributed.actor import WorkerConfig
+    from raypipe.distributed.actor import ActorConfig
     from raypipe.distributed.batch import operator, request_blocks
     from raypipe.distributed.capacity import actor_options
 
     rows = len(source) if isinstance(source, Manifest) else 0
-    size, block_rows = _size_pool(job, machine, rows or _MAX_ACTORS), _block_rows(job.clip)
-    shared = operator.start_shared_state(job.max_failed, rows)
+    size = _size_pool(job, machine, rows or _MAX_ACTORS)
+    block_rows = _block_rows(job.clip)
+    shared = operator.start_shared_state(rows)
     plain_spec = job.clip.without_user_code()
     # No step before the pool reserves a core, so trainers that hold them all cannot starve it.
     preparing = ray.data.TaskPoolStrategy(size=_PREPARING_TASKS)
@@ -141,10 +149,11 @@ def _build(
         )
     requests = ray_private.repartition_without_cores(requests, block_rows, preparing)
 
-    config = WorkerConfig.of(job, LoadClips.of(job), size.placement, videos)
+    config = ActorConfig.of(job, LoadClips.of(job), setup, size.placement)
+    options = operator.Options(plain_spec, errors, job.max_failed, epoch, shared)
     clips: ray.data.Dataset = requests.map_batches(
         operator.ClipOperator,
-        fn_constructor_args=(config, operator.Options(plain_spec, errors, epoch, shared)),
+        fn_constructor_args=(config, options),
         batch_size=block_rows,
         batch_format="pyarrow",
         # An actor holds two tasks at once, so that its decoders never wait for the next.
@@ -172,7 +181,10 @@ def _job_for(source: Any, spec: ClipSpec | None, settings: dict[str, Any]) -> Jo
     for name in settings.keys() - set(_SETTINGS):
         raise ConfigError(f"read_clips has no setting {name!r}; {suggestion(name, _SETTINGS)}")
     given = dict(source) if isinstance(source, Job) else {"manifest": source}
-    return Job.from_settings(given | settings | ({} if spec is None else {"clip": spec}))
+    given.update(settings)
+    if spec is not None:
+        given["clip"] = spec
+    return Job.from_settings(given)
 
 
 def _size_pool(job: Job, machine: Machine | None, rows: int) -> "PoolSize":
@@ -193,4 +205,6 @@ def _size_pool(job: Job, machine: Machine | None, rows: int) -> "PoolSize":
 def _block_rows(spec: ClipSpec) -> int:
     """Return how many samples make a block. Those of an unknown size get one each."""
     sample_bytes = preflight.typical_sample_bytes(spec)
-    return min(_MAX_BLOCK_ROWS, max(1, _BLOCK_BYTES // sample_bytes)) if sample_bytes else 1
+    if not sample_bytes:
+        return 1
+    return min(_MAX_BLOCK_ROWS, max(1, _BLOCK_BYTES // sample_bytes))

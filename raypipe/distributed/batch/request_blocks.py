@@ -8,14 +8,14 @@ import pyarrow as pa
 from raypipe.config import Job
 from raypipe.errors import ConfigError
 from raypipe.errors.redaction import cell_without_secrets
+from raypipe.failures import FLAG_COLUMNS, spread_rows
+from raypipe.job.preflight import check_settings
 from raypipe.manifest import Manifest, ManifestReader
 from raypipe.manifest.arrow import field_for, to_array
 from raypipe.sample import COMPUTED_COLUMNS, rename_reserved
-from raypipe.worker.preflight import check_settings
 
 ROW_COLUMN = "_raypipe_row"
 """Holds each row, pickled, as its path may carry the place of its video."""
-FLAG_COLUMNS = ("ok", "error")
 _CANDIDATES = 64
 _BLOCK_ROWS = 2048
 
@@ -76,7 +76,7 @@ def _is_video(name: str, kind: pa.DataType, rows: Manifest) -> bool:
 
 
 def _with_rows(block: pa.Table, rows: Manifest) -> pa.Table:
-    pickled = pa.array(map(pickle.dumps, rows.rows()), pa.large_binary())
+    pickled = pa.array([pickle.dumps(rows.row(at)) for at in range(len(rows))], pa.large_binary())
     public = pa.table(list(map(_without_secrets, block.columns)), schema=block.schema)
     return public.append_column(ROW_COLUMN, pickled)
 
@@ -90,5 +90,5 @@ def _without_secrets(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
 
 
 def _offer_candidates(rows: Manifest, shared: Any) -> None:
-    numbers = range(0, len(rows), max(1, len(rows) // _CANDIDATES))
-    shared.offer_candidates.remote(rows.take(numbers))
+    """Send some rows ahead, of which a good one can show what a blank sample looks like."""
+    shared.offer_candidates.remote(rows.take(spread_rows(len(rows), _CANDIDATES)))

@@ -17,7 +17,7 @@ from raypipe.distributed.capacity import (
 )
 from raypipe.distributed.placement import Placement, actors_per_gpu
 from raypipe.errors import ConfigError, JobError
-from raypipe.worker.preflight import check_nvdec_is_optional
+from raypipe.job.preflight import check_nvdec_is_optional
 
 _PROBE_SECONDS = 300
 _HEADROOM = 4

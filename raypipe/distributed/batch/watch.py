@@ -1,40 +1,37 @@
-"""What the driver looks out for while its pool works: a lack of nodes, of cores, or of NVDEC."""
+"""What the driver looks out for while its pool works: a lack of nodes or cores, and warnings."""
 
 import os
 import time
-from collections import Counter
 from typing import Any
 
 import ray
 
 from raypipe.distributed import ray_private
-from raypipe.distributed.actor import fallback_topic
 from raypipe.distributed.batch.sizing import PoolSize
 from raypipe.distributed.capacity import Capacity, own_node_id
 from raypipe.distributed.waiting import NodeWait
 from raypipe.errors import WarnOnce
-from raypipe.shards.receipts import Receipt
 
 _POLL_SECONDS = 2
-_CLIPS_TO_JUDGE_BY = 100
 
 
 class PoolWatch:
-    """Warns of each thing once.
+    """Is polled by Ray Data's scheduling thread.
 
     Args:
         pool: The pool's plan.
-        clips: How many the pool is to load.
+        warn_once: Shows the warnings.
         tally: The handle of the actor to which the others send their warnings at once, or None.
     """
 
-    def __init__(self, pool: PoolSize, clips: int, tally: Any) -> None:
-        self.warn_once = WarnOnce()
-        self._pool, self._clips, self._tally = pool, clips, tally
-        self._wait, self._polled_at = NodeWait(pool.request), -float("inf")
+    def __init__(self, pool: PoolSize, warn_once: WarnOnce, tally: Any) -> None:
+        self._pool = pool
+        self._warn_once = warn_once
+        self._tally = tally
+        self._wait = NodeWait(pool.request)
+        self._polled_at = -float("inf")
         self._asked_tally: Any = None
         self._seen_nodes: set[str] = set()
-        self._on_nvdec, self._fallbacks = 0, Counter[str]()
 
     def poll(self) -> None:
         """Raise `JobError` if the pool has had no node for too long. Most calls do nothing."""
@@ -62,27 +59,16 @@ class PoolWatch:
                 f"{cores:g} for {engines}. Demuxing, audio and writing take about half a core for "
                 "each engine at 720p, and one and a half at 360p"
             )
-            self.warn_once({f"{cores} cores for {engines} engines": message})
+            self._warn_once({f"{cores} cores for {engines} engines": message})
 
     def _collect_warnings(self) -> None:
         """Never wait for the tally, as this runs on the thread that hands out the shards."""
         if self._asked_tally is not None:
             try:
-                self.warn_once(ray.get(self._asked_tally, timeout=0))
+                self._warn_once(ray.get(self._asked_tally, timeout=0))
             except ray.exceptions.GetTimeoutError:
                 return
             except ray.exceptions.RayError:
                 self._tally = None  # The warnings still come with each finished shard.
                 return
         self._asked_tally = self._tally.warnings.remote()
-
-    def count(self, receipt: Receipt) -> None:
-        """Warn if NVDEC has left most clips to the CPU. A hybrid pool's CPU actors do not count."""
-        self._on_nvdec += receipt.decoders.get("nvdec", 0)
-        self._fallbacks.update(receipt.fallbacks)
-        fell_back = self._fallbacks.total()
-        offered = fell_back + self._on_nvdec
-        if fell_back > self._on_nvdec and offered >= min(_CLIPS_TO_JUDGE_BY, self._clips / 2):
-            ((reason, _),) = self._fallbacks.most_common(1)
-            message = f"most files fall back to the CPU: {fell_back:,} of {offered:,} so far"
-            self.warn_once({fallback_topic(reason): f"{message}, mainly as {reason}"})

@@ -19,47 +19,19 @@ from raypipe.config import Job
 from raypipe.decode.forwarder import Forwarder
 from raypipe.decode.nvdec.driver import visible_gpus
 from raypipe.distributed import capacity
-from raypipe.distributed.actor import Worker, WorkerConfig
+from raypipe.distributed.actor import ActorConfig, ClipActor
 from raypipe.distributed.placement import Hardware, Placement, place_actors, share_of_rank
 from raypipe.distributed.waiting import NodeWait
 from raypipe.errors import JobError
+from raypipe.job.preflight import local_machine
 from raypipe.manifest import Manifest
 from raypipe.sample import ClipRequest
-from raypipe.worker.messages import Answer, portable
-from raypipe.worker.preflight import local_machine
-from raypipe.worker.shared_disk import LocalVideos
+from raypipe.worker.messages import Answer
 from raypipe.worker.work import LoadClips, PlanClips, Work
+from raypipe.worker.worker import WorkerSetup
 
 _MAX_DEATHS_PER_CALL = 8
 _NO_ROOM_SECONDS = 45  # An actor that has just taken the last room needs some time to start.
-
-
-class ClipActor:
-    """Loads the clips of several calls as one queue, so its decoders stay busy between calls."""
-
-    def __init__(self, config: WorkerConfig, gpu: str | None) -> None:
-        self._worker = Worker(config, gpu)
-        self._queue: list[ClipRequest] = []
-        self._lock = threading.Lock()
-        self._collector = ThreadPoolExecutor(1)
-
-    def ready(self) -> None:
-        """Return once the actor has been placed and started."""
-
-    def load(self, requests: list[ClipRequest]) -> list[Answer] | Exception:
-        """Return one answer for each request, or the error of a bad machine."""
-        with self._lock:
-            self._queue += requests
-            outcomes = self._collector.submit(self._collect, len(requests))
-        return outcomes.result()
-
-    def _collect(self, count: int) -> list[Answer] | Exception:
-        try:
-            return [self._worker.load_first(self._queue[at:]) for at in range(count)]
-        except Exception as error:  # noqa: BLE001 - the rank raises it, without Ray's wrapping
-            return portable(error)
-        finally:
-            del self._queue[:count]
 
 
 class PoolOptions(NamedTuple):
@@ -68,7 +40,7 @@ class PoolOptions(NamedTuple):
     job: Job
     packed_manifest: list[Any]
     """A reference into the object store, in a list so that Ray passes it on unopened."""
-    videos: LocalVideos | None
+    setup: WorkerSetup
     actors_per_rank: int | None
     resources: dict[str, float] | None
 
@@ -77,7 +49,9 @@ class DecoderPool:
     """Hands each call to the actor that is free first. It can be pickled until it is started."""
 
     def __init__(self, options: PoolOptions, local_rank: int, local_ranks: int) -> None:
-        self._options, self._local_rank, self._local_ranks = options, local_rank, local_ranks
+        self._options = options
+        self._local_rank = local_rank
+        self._local_ranks = local_ranks
         self._running: _RunningActors | None = None
 
     @functools.cached_property
@@ -92,33 +66,41 @@ class DecoderPool:
         With a `forwarder` they only plan, and are placed as actors that decode on the CPU are.
         """
         if self._running is None:
-            job, _, videos, count, request = self._options
-            work: Work = replace(LoadClips.of(job), raw_frames=True)
-            if forwarder:
-                work = PlanClips(job.clip, forwarder)
-                on_cpu = {"decoder": "cpu", "device": "cpu", "decoders_per_actor": 1}
-                job = job.model_copy(update=on_cpu)
-            gpus, placement, options = self._place(job)
-            count = count or min(len(gpus), job.max_actors or len(gpus))
-            # One call is on its way back, while the others hold two clips for every decoder.
-            calls = 1 + math.ceil((2 * job.decoders_per_actor - 1) / rows_per_call)
-            options |= {"max_concurrency": calls, "max_task_retries": _MAX_DEATHS_PER_CALL}
-            kind: Any = ray.remote(max_restarts=-1, **options)(ClipActor)
-            config = WorkerConfig.of(job, work, placement, videos)
-            actors = [kind.remote(config, gpus[at % len(gpus)]) for at in range(count)]
-            running = _RunningActors(actors, calls)
-            if request is not None:
-                running.wait_for_room(request)
-            self._running = running
+            self._running = self._start_actors(rows_per_call, forwarder)
         return self._running.calls_at_once
+
+    def _start_actors(self, rows_per_call: int, forwarder: Forwarder | None) -> "_RunningActors":
+        job = self._options.job
+        work: Work
+        if forwarder:
+            work = PlanClips(job.clip, forwarder)
+            on_cpu = {"decoder": "cpu", "device": "cpu", "decoders_per_actor": 1}
+            job = job.model_copy(update=on_cpu)
+        else:
+            work = replace(LoadClips.of(job), raw_frames=True)
+        gpus, placement, ray_options = self._place(job)
+        count = self._options.actors_per_rank or min(len(gpus), job.max_actors or len(gpus))
+        # One call is on its way back, while the others hold two clips for every decoder.
+        calls_per_actor = 1 + math.ceil((2 * job.decoders_per_actor - 1) / rows_per_call)
+        ray_options["max_concurrency"] = calls_per_actor
+        ray_options["max_task_retries"] = _MAX_DEATHS_PER_CALL
+        remote_class: Any = ray.remote(max_restarts=-1, **ray_options)(ClipActor)
+        config = ActorConfig.of(job, work, self._options.setup, placement)
+        actors = [remote_class.remote(config, gpus[at % len(gpus)]) for at in range(count)]
+        running = _RunningActors(actors, calls_per_actor)
+        if self._options.resources is not None:
+            running.wait_for_room(self._options.resources)
+        return running
 
     def _place(self, job: Job) -> tuple[list[str | None], Placement, dict[str, Any]]:
         """Return the GPUs to give the actors, how the others find theirs, and Ray's options."""
         request = self._options.resources
         if request is not None:
             placement: Placement = "cpu"
-            if job.decoder != "cpu" and (request.get("GPU") or request.get(capacity.NVDEC)):
-                placement = "gpu" if request.get("GPU") else "engine"
+            if job.decoder != "cpu" and request.get("GPU"):
+                placement = "gpu"
+            elif job.decoder != "cpu" and request.get(capacity.NVDEC):
+                placement = "engine"
             options = capacity.actor_options(request) | {"scheduling_strategy": "DEFAULT"}
             return [None], placement, options
         machine = local_machine(job)
@@ -149,7 +131,8 @@ class DecoderPool:
         return str(get_device())
 
     def close(self) -> None:
-        running, self._running = self._running, None
+        running = self._running
+        self._running = None
         # Once Ray has been shut down the actors are gone, and a call would start a new Ray.
         if running and ray.is_initialized():
             running.close()
@@ -161,10 +144,12 @@ class DecoderPool:
 
 class _RunningActors:
     def __init__(self, actors: list[Any], calls_per_actor: int) -> None:
-        self._actors, self.calls_at_once = actors, calls_per_actor * len(actors)
+        self._actors = actors
+        self.calls_at_once = calls_per_actor * len(actors)
         self.threads = ThreadPoolExecutor(self.calls_at_once, "raypipe-call")
         self._started = [actor.ready.remote() for actor in actors]
-        self._lock, self._is_closed = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._is_closed = False
         self._in_flight: set[Any] = set(self._started)
         # An actor is in here once for each further call that it can take.
         self._free: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -174,9 +159,11 @@ class _RunningActors:
 
     def wait_for_room(self, request: Mapping[str, float]) -> None:
         """Wait until one actor has started. The others join in as they find room."""
-        full_since, wait = time.monotonic(), NodeWait(dict(request))
+        full_since = time.monotonic()
+        wait = NodeWait(dict(request))
         while not ray.wait(self._started, timeout=1)[0]:
-            free, may_grow = ray.available_resources(), capacity.Capacity.read().autoscales
+            free = ray.available_resources()
+            may_grow = capacity.Capacity.read().autoscales
             fits = all(free.get(name, 0) >= request[name] for name in request)
             try:
                 wait.check(has_node=fits or not may_grow)
@@ -191,12 +178,14 @@ class _RunningActors:
                 raise JobError(f"{cause}; leave `resources` out, to decode beside the trainers")
 
     def call(self, requests: list[ClipRequest]) -> list[Answer]:
-        actor, answer = self._free.get(), None
+        actor = self._free.get()
+        answer = None
         try:
             with self._lock:
                 if self._is_closed:
                     raise JobError("the stream was closed")
-                self._in_flight.add(answer := actor.load.remote(requests))
+                answer = actor.load.remote(requests)
+                self._in_flight.add(answer)
             result: list[Answer] | Exception = ray.get(answer)
         except ray.exceptions.RayError as error:
             raise JobError(f"a decoding actor was lost for good: {error}") from None

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from raypipe.config import Job
 from raypipe.distributed.cluster import connect_until_exit
-from raypipe.distributed.indexing import indexer_for
+from raypipe.distributed.indexing import index_builder_for
 from raypipe.distributed.ray_private import TrainDataset
 from raypipe.errors import ConfigError
-from raypipe.training.buckets import row_buckets
+from raypipe.job.inputs import JobInput
+from raypipe.training.buckets import paths_to_survey, row_buckets
 from raypipe.training.order import Order
 from raypipe.training.rank import RankBatches, StreamConfig
 from raypipe.training.trainer_gpu import TrainerOptions
 from raypipe.training.weights import row_probabilities
-from raypipe.worker.inputs import JobInput
-from raypipe.worker.shared_disk import find_videos
 
 if TYPE_CHECKING:
     from raypipe.distributed.streaming.pool import PoolOptions
@@ -58,7 +57,7 @@ def stream(
         weights: The name of a column of weights, or "balanced" to draw each label equally often.
         decode_in: With "actors", the actors decode and send frames. With "trainer", they only read
             files and compute audio, and each rank decodes on its own GPU's NVDEC, so that the
-            frames never leave that GPU. Neither has run on a real GPU yet.
+            frames never leave that GPU.
 
     Returns:
         A stream for the `datasets` of a Ray Train trainer. Its `iterator()` serves a loop in one
@@ -92,9 +91,10 @@ def stream(
             raise ConfigError(
                 f"{name} should be a whole number from 1 to {_MAX_ARGUMENT:,}, not {value!r}"
             )
-    inputs = JobInput.load(job, indexer_for(job))
-    videos = find_videos(inputs.manifest.columns["path"], job.max_failed)
-    manifest = inputs.split()
+    inputs = JobInput.load(job, index_builder_for(job))
+    setup = inputs.worker_setup(inputs.find_videos())
+    survey = inputs.survey(contents_of=paths_to_survey(job.clip, inputs.manifest))
+    manifest = inputs.split(survey.chunks)
     order = Order(
         len(manifest),
         job.clip.seed,
@@ -102,7 +102,7 @@ def stream(
         drop_last=drop_last,
         batch_size=batch_size,
         weights=row_probabilities(manifest, weights),
-        buckets=row_buckets(job.clip, manifest, job.timeout_seconds),
+        buckets=row_buckets(job.clip, manifest, survey),
     )
     connect_until_exit(job)
     import ray
@@ -120,9 +120,8 @@ def stream(
     packed_manifest = [ray.put(zlib.compress(pickle.dumps(manifest), level=1))]
     identity = order.identity(manifest.columns["key"])
     config = StreamConfig(job.clip, job.max_failed, identity, trainer)
-    return ClipStream(
-        config, order, PoolOptions(inputs.job, packed_manifest, videos, actors, request)
-    )
+    pool_options = PoolOptions(inputs.job, packed_manifest, setup, actors, request)
+    return ClipStream(config, order, pool_options)
 
 
 def _check_actors_get_nvdec(job: Job, request: dict[str, float]) -> None:
@@ -139,7 +138,8 @@ def _count_actors(
     from raypipe.distributed.capacity import Capacity
 
     capacity = Capacity.read()
-    ranks, per_rank = 1, Counter[str]()
+    ranks = 1
+    per_rank = Counter[str]()
     if scaling is not None:
         workers = scaling.num_workers  # a number, or an elastic run's (least, most)
         ranks = workers if isinstance(workers, int) else workers[0]
@@ -183,7 +183,9 @@ class ClipStream(TrainDataset):
 
     def __init__(self, config: StreamConfig, order: Order, pool_options: "PoolOptions") -> None:
         super().__init__()
-        self._config, self._order, self._pool_options = config, order, pool_options
+        self._config = config
+        self._order = order
+        self._pool_options = pool_options
 
     def count(self) -> int:
         """Return the number of clips in one epoch."""
@@ -205,9 +207,11 @@ class ClipStream(TrainDataset):
         """
         from raypipe.distributed.streaming.pool import DecoderPool
 
-        nodes, ranks = list(locality_hints or [""] * n), []
+        nodes = list(locality_hints or [""] * n)
+        ranks = []
         for rank, node in enumerate(nodes):
-            pool = DecoderPool(self._pool_options, nodes[:rank].count(node), nodes.count(node))
+            local_rank = nodes[:rank].count(node)
+            pool = DecoderPool(self._pool_options, local_rank, local_ranks=nodes.count(node))
             order = replace(self._order, rank=rank, world_size=n)
             ranks.append(RankBatches(self._config, order, pool))
         return ranks

@@ -16,6 +16,9 @@ _PARALLEL_REQUESTS = 16
 _LOG_LINE_SECONDS = 30
 _QUIET_SECONDS = 2
 
+BuildElsewhere = Callable[[list[IndexFiles]], Iterable[IndexFiles]]
+"""Builds indexes on a cluster, and yields each as it ends. This machine builds any others."""
+
 
 @dataclass(frozen=True)
 class Indexer:
@@ -23,8 +26,7 @@ class Indexer:
 
     index_dir: str = field(default_factory=default_index_dir)
     progress: bool = True
-    build_elsewhere: Callable[[list[IndexFiles]], Iterable[IndexFiles]] | None = None
-    """Builds indexes on a cluster, and yields each as it ends. This machine builds any others."""
+    build_elsewhere: BuildElsewhere | None = None
 
     def find(self, files: Sequence[str]) -> list[IndexFiles]:
         """Return those of the files that are archives."""

@@ -15,7 +15,7 @@ from raypipe.storage.archives.gzip_points import WINDOW_BYTES, SeekPoint, inflat
 from raypipe.storage.archives.gzip_scan import Part
 from raypipe.storage.archives.kinds import Kind
 from raypipe.storage.archives.tar_scan import BLOCK_BYTES
-from raypipe.storage.random_access import RandomAccessFile, open_shared
+from raypipe.storage.random_access import RandomAccessFile, open_listed, open_shared
 
 _ReadRange = Callable[[int, int], bytes]
 
@@ -31,7 +31,7 @@ class Archive(NamedTuple):
     """For a tar.gz, the index's file with the windows of its seek points."""
 
     def open(self) -> RandomAccessFile:
-        file = open_shared(self.location, self.version)
+        file = open_listed(self.location, self.version)
         if file.size_bytes != self.size_bytes:
             raise self.has_changed()
         return file

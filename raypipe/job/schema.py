@@ -1,18 +1,19 @@
 """The columns that all the shards of an output agree on, so that they read as one table."""
 
+import itertools
 import math
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from raypipe.errors import DecodeError
 from raypipe.manifest import Manifest
 from raypipe.shards.formats import parquet, typed_columns
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import Output
 from raypipe.shards.records import RecordFormat
-
-if TYPE_CHECKING:
-    from raypipe.distributed.actor import WorkerConfig
-    from raypipe.distributed.batch.sizing import PoolSize
+from raypipe.worker.executor import Assignment, Pool, Task
+from raypipe.worker.work import Work
+from raypipe.worker.worker import Worker, WorkerSetup
 
 _ROWS_PER_TASK = 256
 
@@ -35,8 +36,9 @@ def choose_schema(
     part: ShardLayout,
     rows: Manifest,
     stored_as: RecordFormat,
-    size: "PoolSize",
-    config: "WorkerConfig",
+    pool: Pool,
+    work: Work,
+    setup: WorkerSetup,
 ) -> Any:
     """Return the schema for a part's shards. Typed columns may need the pool, to load examples."""
     if part.first_shard or part.has_typed_columns:
@@ -46,20 +48,27 @@ def choose_schema(
     schema = part.format.schema_for(rows, stored_as)
     if not part.has_typed_columns:
         return schema
-    examples = _load_examples(rows, size._replace(actors=1, max_actors=1), config)
+    examples = _load_examples(rows, pool, Assignment(_describe_first_samples, work, setup))
     return typed_columns.schema_from(schema, examples, stored_as.array_names)
 
 
 def _load_examples(
-    rows: Manifest, size: "PoolSize", config: "WorkerConfig"
+    rows: Manifest, pool: Pool, assignment: Assignment[list[typed_columns.Values]]
 ) -> list[typed_columns.Values]:
     """Load a few samples from all through the manifest. Every run finds the same ones."""
-    from raypipe.distributed.batch import pool
-    from raypipe.distributed.batch.actor import ExampleActor, Task
-
     # Any first few of these are spread over the rows, as multiples of the golden ratio are.
     order = sorted(range(len(rows)), key=lambda at: at * (math.sqrt(5) - 1) / 2 % 1)
-    groups = (order[at : at + _ROWS_PER_TASK] for at in range(0, len(order), _ROWS_PER_TASK))
-    tasks = [Task.of(number, rows.take(group), None) for number, group in enumerate(groups)]
-    with closing(pool.run_tasks(tasks, size, ExampleActor, config)) as results:
-        return next(filter(None, results), [])
+    starts = range(0, len(order), _ROWS_PER_TASK)
+    tasks = [Task.of(at, rows.take(order[at : at + _ROWS_PER_TASK])) for at in starts]
+    with closing(pool.map(assignment, tasks, one_worker=True)) as results:
+        for examples in results:
+            if examples:
+                return examples
+    return []
+
+
+def _describe_first_samples(worker: Worker, task: Task) -> list[typed_columns.Values]:
+    outcomes = (answer.outcome for answer in worker.answers(task.requests()))
+    records = (outcome for outcome in outcomes if not isinstance(outcome, DecodeError))
+    first_records = itertools.islice(records, typed_columns.EXAMPLE_SAMPLES)
+    return list(map(typed_columns.example_of, first_records))

@@ -1,36 +1,22 @@
-"""One progress bar on a terminal, and a line now and then in a log."""
+"""What a job tells its user while it runs: a progress bar or log lines, and a slow decoder."""
 
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable
 from typing import Self
 
 from tqdm import tqdm
 
-Counts = Mapping[int, tuple[int, int]]
-"""Clips done and failed, by shard."""
+from raypipe.errors import WarnOnce
+from raypipe.shards.receipts import Receipt
+from raypipe.worker.executor import Counts
+from raypipe.worker.worker import fallback_topic
 
+_CLIPS_TO_JUDGE_BY = 100
 _REFRESH_SECONDS = 0.5
 _LOG_LINE_SECONDS = 30
 _FIGURES = " {n:,}/{total:,} clips, {rate_noinv_fmt}{postfix}, {remaining} left"
-
-
-class Tally:
-    """An actor that counts the clips of unfinished shards, and passes on their warnings."""
-
-    def __init__(self) -> None:
-        self._counts: dict[int, tuple[int, int]] = {}
-        self._warnings: dict[str, str] = {}
-
-    def note(self, shard: int, done: int, failed: int, warnings: Mapping[str, str]) -> None:
-        self._counts[shard] = done, failed
-        self._warnings.update(warnings)
-
-    def warnings(self) -> Mapping[str, str]:
-        return self._warnings
-
-    def counts(self) -> Counts:
-        return self._counts
 
 
 class _Lines:
@@ -45,7 +31,7 @@ class _Lines:
 
 
 class Progress:
-    """Shows the finished shards' clips, plus those that `unfinished` reports from the others."""
+    """Shows the finished tasks' clips, plus those that `unfinished` reports from the others."""
 
     def __init__(self, total: int, enabled: bool, unfinished: Callable[[], Counts]) -> None:
         on_terminal = sys.stderr.isatty()
@@ -67,16 +53,18 @@ class Progress:
         self._stop = threading.Event()
         self._refresher = threading.Thread(target=self._keep_refreshing, daemon=True)
 
-    def finish_shard(self, shard: int, done: int, failed: int) -> None:
-        self._finished[shard] = done, failed
+    def finish_task(self, number: int, done: int, failed: int) -> None:
+        self._finished[number] = (done, failed)
 
     def say(self, message: str) -> None:
         if not self._bar.disable:
             self._bar.write(message, file=sys.stderr)
 
     def _show(self, counts: Counts) -> None:
-        self._bar.set_postfix_str(f"{sum(each[1] for each in counts.values()):,} failed", False)
-        self._bar.update(sum(each[0] for each in counts.values()) - self._bar.n)
+        all_done = sum(done for done, _ in counts.values())
+        all_failed = sum(failed for _, failed in counts.values())
+        self._bar.set_postfix_str(f"{all_failed:,} failed", refresh=False)
+        self._bar.update(all_done - self._bar.n)
 
     def _keep_refreshing(self) -> None:
         while not self._stop.wait(_REFRESH_SECONDS):
@@ -91,3 +79,24 @@ class Progress:
         self._refresher.join()
         self._show(self._finished)
         self._bar.close()
+
+
+class FallbackWatch:
+    """Warns if NVDEC leaves most of a job's `clips` to the CPU."""
+
+    def __init__(self, clips: int, warn_once: WarnOnce) -> None:
+        self._enough_clips = min(_CLIPS_TO_JUDGE_BY, clips / 2)
+        self._warn_once = warn_once
+        self._on_nvdec = 0
+        self._fallbacks = Counter[str]()
+
+    def count(self, receipt: Receipt) -> None:
+        """Add a shard. The clips of a hybrid pool's CPU actors were never offered to NVDEC."""
+        self._on_nvdec += receipt.decoders.get("nvdec", 0)
+        self._fallbacks.update(receipt.fallbacks)
+        fell_back = self._fallbacks.total()
+        offered = fell_back + self._on_nvdec
+        if fell_back > self._on_nvdec and offered >= self._enough_clips:
+            ((reason, _),) = self._fallbacks.most_common(1)
+            message = f"most files fall back to the CPU: {fell_back:,} of {offered:,} so far"
+            self._warn_once({fallback_topic(reason): f"{message}, mainly as {reason}"})

@@ -55,7 +55,8 @@ def match_rows(job: Job, output: Output, manifest: Manifest) -> Match:
         has_failures = any(receipt.failures for receipt in receipts if receipt)
         if all(receipts) and not (job.retry_failed and has_failures):
             continue
-        if rows := _rows_of(part, manifest, (at for at, key in enumerate(keys) if key in paths)):
+        own_numbers = [number for number, key in enumerate(keys) if key in paths]
+        if rows := _rows_of(part, manifest, own_numbers):
             unfinished.append((part, rows))
         elif all(receipts):
             warn(f"the failures in {_describe(part)} are not retried, as its rows are not all here")
@@ -93,7 +94,10 @@ def record_classes(folder: Folder, manifest: Manifest) -> None:
         earlier = {}
     numbers: dict[str, int] = {}
     for name, label in zip(manifest.columns["label_name"], manifest.columns["label"], strict=True):
-        numbers.update(zip(name, label, strict=True) if isinstance(name, list) else [(name, label)])
+        if isinstance(name, list):  # The row has several labels.
+            numbers.update(zip(name, label, strict=True))
+        else:
+            numbers[name] = label
     earlier_names = {number: name for name, number in earlier.items()}
     for name, number in numbers.items():
         if earlier.get(name, number) != number:
@@ -138,8 +142,10 @@ def _rows_of(part: ShardLayout, manifest: Manifest, numbers: Iterable[int]) -> M
     A first run on rows from Python hashes even the columns that are None in every row.
     """
     rows = manifest.take(list(numbers))
-    forms = (_without_empty_columns(rows), rows)
-    return next((each for each in forms if hash_of(each) == part.manifest_sha256), None)
+    for form in (_without_empty_columns(rows), rows):
+        if hash_of(form) == part.manifest_sha256:
+            return form
+    return None
 
 
 def _paths_in(rows: Manifest) -> Paths:
@@ -176,15 +182,17 @@ def _stored_paths(part: ShardLayout, output: Output) -> Paths:
     """Find a finished part's rows in its shards and receipts."""
 
     def read(shard: int) -> Paths:
-        stored = part.format.list_rows(output.folder, part.shard_name(shard))
-        # A long video's chunks have keys of their own, and carry its key as `video_key`.
-        paths = {
-            (part.chunks and row.get("video_key")) or row["key"]: row["path"] for row in stored
-        }
+        paths = {}
+        for row in part.format.list_rows(output.folder, part.shard_name(shard)):
+            # A long video's chunks have keys of their own, and carry its key as `video_key`.
+            if part.chunks and row.get("video_key"):
+                paths[row["video_key"]] = row["path"]
+            else:
+                paths[row["key"]] = row["path"]
         receipt = output.finished[shard]
         for row in [*receipt.failures, *(receipt.dropped or ())]:
             paths[row["key"]] = row["path"]
-            if part.chunks:
+            if part.chunks:  # A receipt does not say whether its row is a chunk.
                 paths.setdefault(_CHUNK_SUFFIX.sub("", row["key"]), row["path"])
         return paths
 
@@ -202,10 +210,11 @@ def _with_earlier_keys(manifest: Manifest, known: Paths) -> Manifest:
     keys = manifest.columns["key"]
     absent = known.keys() - set(keys)
     by_stem = {(_HASH_SUFFIX.sub("", key), known[key]): key for key in sorted(absent)}
-    restored = [
-        key if key in known else by_stem.pop((_HASH_SUFFIX.sub("", key), path), key)
-        for key, path in _paths_in(manifest).items()
-    ]
+    restored = []
+    for key, path in _paths_in(manifest).items():
+        if key not in known:
+            key = by_stem.pop((_HASH_SUFFIX.sub("", key), path), key)
+        restored.append(key)
     return Manifest(manifest.columns | {"key": restored})
 
 

@@ -1,0 +1,51 @@
+"""The executor of `run` and `pack`: a Ray Data actor pool, on a cluster or on an embedded Ray."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from raypipe.config import Job
+from raypipe.decode.nvdec.driver import Machine
+from raypipe.distributed import ray_private
+from raypipe.distributed.cluster import check_address, cluster_address, ray_session
+from raypipe.distributed.indexing import index_builder_for
+from raypipe.job.preflight import local_machine
+from raypipe.storage.archives.indexer import BuildElsewhere
+from raypipe.worker.executor import Pool
+
+
+class RayExecutor:
+    """An `Executor` that goes by a job's settings for the cluster and the decoders.
+
+    It neither imports nor starts Ray until there is a task to run.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._is_checked = False
+        self._machine: Machine | None = None
+        """This machine's GPUs if Ray is to be embedded, and None on a cluster."""
+
+    def index_builder(self) -> BuildElsewhere | None:
+        return index_builder_for(self._job)
+
+    def check(self) -> None:
+        if self._is_checked:
+            return
+        address = cluster_address(self._job.address)
+        if address is None:
+            self._machine = local_machine(self._job)
+        check_address(address)
+        self._is_checked = True
+
+    @contextmanager
+    def start(self, task_count: int, say: Callable[[str], None]) -> Iterator[Pool]:
+        self.check()
+        with ray_session(self._job, self._machine), ExitStack() as stack:
+            # These import Ray, which reads its settings then, so they come after `ray_session`.
+            from raypipe.distributed.batch.pool import RayPool
+            from raypipe.distributed.batch.sizing import size_pool
+
+            size = size_pool(self._job, self._machine, task_count, say)
+            if self._machine:
+                ray_private.skip_helper_actors(stack)
+            yield RayPool(self._job, size)

@@ -1,0 +1,81 @@
+"""Loads, checks and splits a job's manifest, for every entry point that takes a `Job`."""
+
+from collections.abc import Container
+from typing import NamedTuple, Self
+
+from raypipe.clips.chunks import Chunking, Chunks, split_rows
+from raypipe.config import Job
+from raypipe.job.preflight import check_settings
+from raypipe.job.survey import Survey, survey_files
+from raypipe.manifest import Manifest, ManifestReader
+from raypipe.manifest.identity import warn_of_rows_named_by_secrets
+from raypipe.storage.archives.index import default_index_dir
+from raypipe.storage.archives.indexer import BuildElsewhere, Indexer
+from raypipe.storage.health import StoreHealth
+from raypipe.worker.shared_disk import LocalVideos, find_videos
+from raypipe.worker.worker import WorkerSetup
+
+
+class JobInput(NamedTuple):
+    """A job's checked manifest, before its long videos are split."""
+
+    job: Job
+    manifest: Manifest
+    chunking: Chunking | None
+    """It is None if this job splits nothing."""
+    store_health: StoreHealth
+    """It is made from all the rows, and stays the same when an append goes on with only some."""
+
+    @classmethod
+    def load(
+        cls, job: Job, index_builder: BuildElsewhere | None = None, index_dir: str | None = None
+    ) -> Self:
+        """Read the manifest, or raise `ConfigError`. No video is opened.
+
+        Args:
+            job: The job.
+            index_builder: Indexes archives on a cluster.
+            index_dir: Where the indexes go, unless `read.index_dir` says.
+        """
+        shared_dir = job.read.index_dir or index_dir
+        if shared_dir:
+            indexer = Indexer(shared_dir, job.progress, index_builder)
+        else:  # Other machines cannot write to this one's cache.
+            indexer = Indexer(default_index_dir(), job.progress)
+        reader = ManifestReader(job.root, job.read, job.clip.frames == 0, indexer=indexer)
+        manifest = reader.read(job.manifest)
+        check_settings(job.clip, manifest, job.manifest_name)
+        warn_of_rows_named_by_secrets(manifest)
+        # The job travels to other processes, which have no use for a table that is in memory.
+        job = job.model_copy(update={"manifest": job.manifest_name})
+        chunking = Chunking.of(job.clip, job.split_seconds, len(manifest))
+        return cls(job, manifest, chunking, StoreHealth.of(manifest.columns["path"]))
+
+    def with_rows(self, rows: Manifest) -> Self:
+        return self._replace(manifest=rows)
+
+    def find_videos(self, root_setting: str = "--root") -> LocalVideos | None:
+        """Look for some of the videos, and raise `JobError` if none is where the rows say."""
+        return find_videos(self.manifest.columns["path"], self.job.max_failed, root_setting)
+
+    def worker_setup(self, videos: LocalVideos | None = None) -> WorkerSetup:
+        """`videos` is what `find_videos` gave. Workers on this machine can do without."""
+        return WorkerSetup(self.job.timeout_seconds, self.store_health, videos)
+
+    def survey(self, contents_of: Container[str] = ()) -> Survey:
+        """Find the rows to split, and what the files with these paths hold."""
+        return survey_files(
+            self.manifest,
+            self.job.clip,
+            self.worker_setup(),
+            contents_of=contents_of,
+            chunking=self.chunking,
+        )
+
+    def split(self, chunks: Chunks | None = None) -> Manifest:
+        """Return a manifest with one row for each sample. `chunks` spares the survey."""
+        if chunks is None:
+            chunks = self.survey().chunks
+        if not chunks or self.chunking is None:
+            return self.manifest
+        return split_rows(self.manifest, chunks, self.chunking.seconds)
