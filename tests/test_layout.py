@@ -17,19 +17,9 @@ MODULES = {
 }
 # Each may import only those before it. docs/architecture.md lists them in reverse.
 PARTS = [
-    *("errors", "limits", "sample", "arrays", "heartbeat", "synthetic", "storage", "config"),
-    *(
-        "manifest",
-        "audio",
-        "decode",
-        "transforms",
-        "clips",
-        "packing",
-        "shards",
-        "worker",
-        "training",
-    ),
-    *("compat", "distributed", "cli", "__main__"),
+    *("errors", "limits", "sample", "arrays", "failures", "heartbeat", "synthetic", "storage"),
+    *("config", "manifest", "audio", "decode", "transforms", "clips", "packing", "shards"),
+    *("worker", "job", "training", "compat", "distributed", "cli", "__main__"),
 ]
 
 
@@ -74,6 +64,7 @@ def test_the_root_stays_small():
         ("raypipe.cli:parse_arguments", {"torch", "ray", "pydantic"}),
         ("raypipe:run raypipe:stream raypipe:read_manifest raypipe:read_shards", {"torch", "ray"}),
         ("raypipe.worker.child", {"torch", "ray", "pyarrow"}),
+        ("raypipe.job.run", {"torch", "ray"}),
         ("raypipe.cli.doctor", {"torch", "ray", "pyarrow"}),
         ("raypipe.cli.probe", {"torch", "ray"}),
         ("raypipe.distributed.batch.pool", {"torch"}),

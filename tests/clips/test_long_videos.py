@@ -17,8 +17,8 @@ from raypipe.decode.demux import packets
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.video_track import VideoTrack
+from raypipe.job.inputs import JobInput
 from raypipe.manifest import Manifest
-from raypipe.worker.inputs import JobInput
 from tests.support.media import Audio, Clip, Video, beep_seconds, decode_in_order, numbers_in, remux
 
 SOUND = Audio(end=130, beep=95.5, layout="mono")

@@ -16,7 +16,7 @@ from raypipe import Job, VideoReader
 from raypipe.cli.arguments import parse_arguments
 from raypipe.cli.commands import job_from
 from raypipe.distributed.waiting import node_wait_seconds
-from raypipe.worker.inputs import JobInput
+from raypipe.job.inputs import JobInput
 from tests.support.jobs import REPOSITORY
 
 CLUSTER = REPOSITORY / "cluster"

@@ -10,6 +10,9 @@ import pytest
 
 from raypipe import JobError, read_shards
 from raypipe.distributed import ray_private, waiting
+from raypipe.errors import WarnOnce
+from raypipe.job.progress import FallbackWatch
+from raypipe.shards.receipts import Receipt
 from tests.support.clusters import fake_cloud, head
 from tests.support.jobs import PROGRAMS, SMALL, raypipe, started, wait_for, write_manifest
 
@@ -148,7 +151,7 @@ def test_a_job_warns_when_most_files_fall_back(standin, awkward, tmp_path):
 
 def test_a_driver_that_fails_its_check_counts_as_none(standin, monkeypatch):
     from raypipe.decode.nvdec import check
-    from raypipe.distributed.actor import Worker
+    from raypipe.worker.worker import Worker
 
     monkeypatch.setattr(check, "compare_decoders", lambda *_: ("a frame is wrong", 9.0))
     monkeypatch.setenv("LD_LIBRARY_PATH", standin.environment()["LD_LIBRARY_PATH"])
@@ -167,16 +170,13 @@ def test_a_driver_that_fails_its_check_counts_as_none(standin, monkeypatch):
         ([(100, 500, 10)], False),  # A hybrid pool's CPU actors have not fallen back.
     ],
 )
-def test_most_files_means_most_of_those_offered_to_nvdec(receipts, warns, autoscaler):
-    from raypipe.distributed.batch.sizing import PoolSize
-    from raypipe.distributed.batch.watch import PoolWatch
-    from raypipe.shards.receipts import Receipt
-
-    watch = PoolWatch(PoolSize("hybrid", {"CPU": 1}, 2, 2, 1, ""), clips=10_000, tally=None)
+def test_most_files_means_most_of_those_offered_to_nvdec(receipts, warns):
+    warn_once = WarnOnce()
+    watch = FallbackWatch(10_000, warn_once)
     for on_nvdec, on_spare_cores, fell_back in receipts:
         decoders = {"nvdec": on_nvdec, "cpu": on_spare_cores + fell_back}
         watch.count(Receipt(0, "", decoders=decoders, fallbacks={"why": fell_back}))
-    assert bool(watch.warn_once.given) == warns
+    assert bool(warn_once.given) == warns
 
 
 @pytest.fixture

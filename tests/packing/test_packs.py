@@ -35,13 +35,14 @@ from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.packed.media import PackedMedia
 from raypipe.decode.packed.table import ClipTable
 from raypipe.decode.plan import OutputArray, plan_decode
+from raypipe.job.inputs import JobInput
 from raypipe.packing import audio as packed_audio
 from raypipe.packing import video as packed_video
 from raypipe.shards.output import Output
 from raypipe.storage.random_access import RandomAccessFile
 from raypipe.training import buckets
-from raypipe.worker.inputs import JobInput
 from tests.support.archives import contents
+from tests.support.executors import make_pack
 from tests.support.media import (
     Audio,
     Clip,
@@ -53,7 +54,6 @@ from tests.support.media import (
 )
 from tests.support.media.awkward import NAMES
 from tests.support.media.joins import Part, cat
-from tests.support.packs import make_pack
 from tests.support.reference import assert_close
 
 SMALL = {"size": (96, 128), "fit": "stretch", "audio": "waveform"}

@@ -2,7 +2,8 @@
 
 import sys
 
-from raypipe.worker.supervisor import run_in_children
-from tests.worker.test_supervisor import WORK
+from raypipe.sample import ClipRequest
+from tests.worker.test_supervisor import WORK, supervising
 
-run_in_children(WORK, [{"key": "a", "path": sys.argv[1]}], timeout_seconds=600)
+with supervising(WORK, timeout_seconds=600) as supervisor:
+    list(supervisor.answers([ClipRequest({"key": "a", "path": sys.argv[1]})]))

@@ -12,6 +12,7 @@ import torch
 
 from raypipe import ClipSpec, JobError, ShardDataset, read_shards
 from raypipe.shards.dataset_card import write_card
+from raypipe.shards.formats import typed_columns
 from raypipe.shards.output import Output
 from tests.support.shards import assert_same, write_shards
 
@@ -90,12 +91,15 @@ def test_a_typed_pixel_takes_about_one_byte(tmp_path, awkward):
         ({}, {"x": 1}, "has no column"),
     ],
 )
-def test_a_value_unlike_the_examples_is_never_converted(first, second, message, tmp_path, awkward):
+def test_a_value_unlike_the_examples_is_never_converted(
+    first, second, message, tmp_path, awkward, monkeypatch
+):
+    monkeypatch.setattr(typed_columns, "EXAMPLE_SAMPLES", 1)
     clip = ClipSpec(
         **SMALL, transform=lambda each: each | (first if each["key"] == "k0" else second)
     )
     with pytest.raises(JobError, match=f"the field 'x' of clip k1 {message}"):
-        write_shards(tmp_path, awkward, [{}, {}], clip, examples=1, array_format="arrow")
+        write_shards(tmp_path, awkward, [{}, {}], clip, array_format="arrow")
 
 
 def add_vector(sample):

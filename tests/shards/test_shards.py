@@ -14,11 +14,12 @@ import pytest
 import torch
 
 from raypipe import ClipSpec, ConfigError, Job, JobError, read_shards
-from raypipe.shards.layout import JOB_FILE, ShardLayout, default_shard_size
+from raypipe.job.layout import default_shard_size, layout_of_run
+from raypipe.shards.layout import JOB_FILE
 from raypipe.shards.records import ARRAY_NAMES, RecordFormat
 from raypipe.shards.writer import ShardWriter
 from raypipe.storage.folder import open_folder
-from tests.support.shards import assert_same, manifest_of, write_shards
+from tests.support.shards import assert_same, manifest_of, unfinish, write_shards
 
 pytestmark = pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
 SPEC = ClipSpec(frames=2, size=32, audio="waveform")
@@ -28,7 +29,9 @@ VIEWS = {"a": {"frames": 2, "size": 16, "crops": 3}, "b_2": {"fps": 1, "max_pixe
 @pytest.fixture
 def write(shard_format, tmp_path, awkward):
     def write(rows, clip=SPEC, **settings):
-        return write_shards(tmp_path, awkward, rows, clip, format=shard_format, **settings)
+        return write_shards(
+            tmp_path, awkward, rows, clip, format=shard_format, overwrite=True, **settings
+        )
 
     return write
 
@@ -103,7 +106,8 @@ def test_shard_of_failures_only_leaves_no_gap(write, tmp_path, shard_format):
 
 
 def test_unfinished_job_gives_what_it_has_and_says_so(write, tmp_path, caplog):
-    write([{}, {}, {}], shards=[0, 2])
+    write([{}, {}, {}])
+    unfinish(tmp_path, 1)
     assert [sample["key"] for sample in read_shards(tmp_path, "numpy")] == ["k0", "k2"]
     assert "lacks 1 of its 3 rows" in caplog.text
 
@@ -120,7 +124,7 @@ def test_shards_can_be_read_away_from_their_folder(write, tmp_path):
 
 def test_nothing_is_published_by_a_write_that_stops(tmp_path, shard_format):
     rows = [{"key": "a", "path": "a.mp4"}]
-    layout = ShardLayout.of(job := Job(manifest="m", format=shard_format), manifest_of(rows))
+    layout = layout_of_run(job := Job(manifest="m", format=shard_format), manifest_of(rows))
     folder = open_folder(tmp_path)
     schema = layout.format.schema_for(manifest_of(rows), RecordFormat.of(job))
     with ShardWriter(folder, layout, schema, 0) as writer:

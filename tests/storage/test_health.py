@@ -21,17 +21,19 @@ from raypipe import (
     read_manifest,
     read_shards,
 )
+from raypipe.job.layout import layout_of_run
 from raypipe.manifest import Manifest
-from raypipe.shards.layout import ShardLayout
 from raypipe.shards.records import ARRAY_NAMES, RecordFormat
 from raypipe.shards.writer import ShardWriter
-from raypipe.storage import blame, ranges, remote
+from raypipe.storage import ranges, remote
 from raypipe.storage.folder import open_folder
-from raypipe.worker.inputs import JobInput
+from raypipe.storage.health import StoreHealth
+from raypipe.worker.executor import LocalExecutor
 from raypipe.worker.shared_disk import find_videos
-from raypipe.worker.supervisor import run_in_children
-from raypipe.worker.work import Survey
-from tests.support.jobs import SMALL, failures_in, raypipe, write_manifest
+from raypipe.worker.work import LoadClips
+from raypipe.worker.worker import WorkerSetup
+from tests.support.executors import run_locally
+from tests.support.jobs import failures_in
 from tests.support.servers import http_server
 
 SPEC = ClipSpec(frames=2, size=32, audio=None)
@@ -63,11 +65,9 @@ def test_a_url_that_always_fails_costs_its_row_even_if_it_comes_first(answer, we
     assert flags(web.urls) == [False, True, True, True]
 
 
-def test_a_spawned_worker_gets_its_datasets_witnesses(web, monkeypatch):
+def test_a_spawned_worker_knows_which_files_to_check(web):
     web.refusals["bad"] = ERROR
     sent = pickle.dumps(ClipDataset(web.urls, SPEC, errors="raise"))
-    monkeypatch.setattr(blame, "_listed", {})
-    monkeypatch.setattr(blame, "_served", {})
     with pytest.raises(DecodeError, match="while other files are served"):
         pickle.loads(sent)[0]
 
@@ -107,32 +107,41 @@ def test_a_store_that_goes_down_fails_no_row_although_another_is_up(web, tmp_pat
 
 
 @pytest.mark.parametrize("answer", [ERROR, (429, {"Retry-After": "1"}, b"")])
-def test_an_outage_that_ends_as_the_witness_is_asked_fails_no_row(answer, web, monkeypatch):
+def test_an_outage_that_ends_during_the_health_check_fails_no_row(answer, web, monkeypatch):
     monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "1")
     dataset = ClipDataset(web.urls, SPEC)
     web.requests.clear()
 
-    def recover_for_a_witness(*request, respond=web.respond):
+    def recover_for_another_file(*request, respond=web.respond):
         return answer if all("bad" in path for _, path, _ in web.requests) else respond(*request)
 
-    web.respond = recover_for_a_witness
+    web.respond = recover_for_another_file
     assert dataset[0]["ok"]
 
 
-def test_an_appended_row_is_judged_by_the_rest_of_its_manifest(s3, awkward):
+def test_an_appended_row_is_judged_by_the_rest_of_its_manifest(s3, awkward, tmp_path):
     s3.bucket.upload_file(awkward / "plain.mp4", "earlier.mp4")
     s3.refusals["appended"] = DENIED
     urls = [f"{s3.root}/{name}.mp4" for name in ("earlier", "appended")]
-    JobInput.load(Job(manifest=urls))
-    assert set(*find_videos(urls[1:], max_failed=0.25).witnesses.values()) == set(urls)
+    run_locally(urls[:1], tmp_path, clip=SPEC)
+    report = run_locally(urls, tmp_path, clip=SPEC, append=True, max_failed=0.5)
+    assert (report.ok, report.failures_by_kind) == (1, {"unreadable": 1})
 
 
 def test_a_child_with_no_manifest_judges_by_its_other_requests(web):
     """That is all that `read_clips` has when its source is a Dataset."""
     web.refusals["bad"] = ERROR
-    bad, good = run_in_children(Survey(SPEC), [{"path": url} for url in web.urls[:2]], 60)
+    rows = Manifest({"key": ["bad", "good"], "path": web.urls[:2]})
+    bad, good = LocalExecutor().outcomes(rows, LoadClips(SPEC), WorkerSetup(60, StoreHealth()))
     assert bad.kind == "unreadable"
-    assert not isinstance(good, DecodeError)
+    assert good["key"] == "good"
+
+
+def test_what_one_dataset_has_read_tells_another_nothing(web):
+    assert all(flags(web.urls))
+    web.refusals["bad"] = ERROR
+    with pytest.raises(StorageError, match="HTTP 500"):
+        flags(web.urls[:1])
 
 
 @pytest.mark.parametrize(
@@ -164,11 +173,11 @@ def test_a_dead_host_with_one_video_is_judged_by_the_other_hosts(web, tmp_path):
     assert flags([f"{gone.url}/a.avi", *web.urls]) == [False, True, True, True, True]
 
 
-def test_a_store_is_its_own_witness_from_one_percent_of_the_rows():
+def test_a_store_is_checked_by_its_own_files_from_one_percent_of_the_rows():
     sizes = {"large": 1960, "medium": 21, "small": 19}
     urls = [f"https://{host}/{at}" for host, count in sizes.items() for at in range(count)]
-    witnesses = blame.choose_witnesses(urls)
-    are_own = {store: all(store in url for url in found) for store, found in witnesses.items()}
+    files = StoreHealth.of(urls).check_files
+    are_own = {store: all(store in url for url in found) for store, found in files.items()}
     assert are_own == {"https://large": True, "https://medium": True, "https://small": False}
 
 
@@ -197,7 +206,7 @@ def test_a_full_temporary_folder_is_named_and_fails_no_row(web, monkeypatch):
 def test_a_full_disk_under_a_shard_is_named(is_remote, shard_format, tmp_path, monkeypatch):
     folder = open_folder("s3://bucket/out" if is_remote else tmp_path)
     job, manifest = Job(manifest="m", format=shard_format), Manifest({"key": ["a"], "path": ["/a"]})
-    layout = ShardLayout.of(job, manifest)
+    layout = layout_of_run(job, manifest)
     schema = layout.format.schema_for(manifest, RecordFormat.of(job))
     monkeypatch.setattr(folder, "draft", lambda: os.fdopen(os.open("/dev/full", os.O_RDWR), "r+b"))
     with pytest.raises(OSError, match="No space left") as caught:  # noqa: SIM117
@@ -219,8 +228,6 @@ def test_wrong_credentials_stop_a_job_before_it_starts(s3):
         find_videos([f"{s3.root}/{at}.mp4" for at in range(5)], max_failed=0.25)
 
 
-@pytest.mark.ray
-@pytest.mark.slow
 def test_a_job_loses_three_rows_to_three_bad_objects_and_gets_them_later(
     s3, web, awkward, tmp_path
 ):
@@ -232,8 +239,7 @@ def test_a_job_loses_three_rows_to_three_bad_objects_and_gets_them_later(
     paths = {name: f"{s3.root}/{name}.mp4" for name in ("glacier", "unlisted", "good")}
     paths |= {"always_500": web.urls[0], "served": web.urls[1]}
     rows, out = [{"key": key, "path": path} for key, path in paths.items()], tmp_path / "out"
-    arguments = ("run", write_manifest(tmp_path / "m.jsonl", rows), out, *SMALL, "--max-failed=0.6")
-    raypipe(*arguments)
+    run_locally(rows, out, clip=SPEC, max_failed=0.6)
     failures = {each["key"]: each["message"] for each in failures_in(out)}
     assert list(failures) == ["glacier", "unlisted", "always_500"]
     assert "storage class" in failures["glacier"]
@@ -241,5 +247,5 @@ def test_a_job_loses_three_rows_to_three_bad_objects_and_gets_them_later(
 
     s3.refusals, web.refusals = {}, {}
     s3.bucket.put_object(Key="glacier.mp4", Body=data)
-    raypipe(*arguments, "--retry-failed")
+    run_locally(rows, out, clip=SPEC, retry_failed=True)
     assert [each["key"] for each in read_shards(out, arrays="numpy")] == list(paths)

@@ -24,11 +24,10 @@ from raypipe import (
 from raypipe.cli import main
 from raypipe.config import ManifestOptions
 from raypipe.errors.redaction import without_secrets
+from raypipe.job.inputs import JobInput
 from raypipe.manifest import ManifestReader
 from raypipe.manifest.identity import hash_of
-from raypipe.storage import blame
 from raypipe.storage.folder import open_folder
-from raypipe.worker.inputs import JobInput
 from tests.release.test_promises import CURRENT, released  # noqa: F401
 from tests.support.jobs import PROGRAMS, SMALL, failures_in, raypipe, write_manifest
 from tests.support.servers import http_server
@@ -169,9 +168,8 @@ def test_the_failure_of_a_dead_host_holds_no_secret(server, monkeypatch):
     monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "0")
     with http_server(Path()) as gone:
         urls = [f"{each.url}/a.mp4?sig={SECRET}" for each in (gone, server)]
-    blame.add_witnesses(blame.choose_witnesses(urls))
     with pytest.raises(DecodeError, match="Connection refused") as caught:
-        ClipLoader(SPEC, "cpu")(urls[0])
+        ClipDataset(urls, SPEC, errors="raise")[0]
     assert SECRET not in repr(caught.value) + caught.value.cause
 
 

@@ -17,7 +17,7 @@ from raypipe import (
     read_manifest,
 )
 from raypipe.clips import loader as loader_module
-from raypipe.shards import lock
+from raypipe.job import lock
 from raypipe.storage import ranges, remote
 from raypipe.storage.folder import open_folder
 from tests.support.jobs import wait_for

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import Future
 
 from raypipe.manifest import Manifest
+from raypipe.storage.health import StoreHealth
 from raypipe.training.order import Order
 from raypipe.training.rank import RankBatches, StreamConfig
 from raypipe.training.trainer_gpu import TrainerOptions
@@ -29,7 +30,7 @@ class LocalPool:
         if self._work is None:
             loading = LoadClips(self._spec, raw_frames=True)
             self._work = PlanClips(self._spec, forwarder) if forwarder else loading
-            self._work.prepare(self._decoder)
+            self._work.prepare(self._decoder, StoreHealth())
         return 1
 
     def submit(self, requests):

@@ -9,8 +9,8 @@ from torchvision.transforms.v2 import functional
 
 from raypipe import ClipDataset, ClipLoader, ClipSpec, ConfigError, ShardDataset, collate
 from raypipe.errors import DroppedError
+from raypipe.job.report import summarise
 from raypipe.shards.output import Output
-from raypipe.shards.summary import summarise
 from raypipe.storage.random_access import RandomAccessFile
 from tests.support.shards import assert_same, write_shards
 

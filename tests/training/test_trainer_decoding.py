@@ -110,7 +110,7 @@ def test_every_awkward_file_shows_the_frames_that_it_names(nvdec, awkward, truth
 
 def test_a_pack_is_decoded_in_the_trainer(nvdec, awkward, tmp_path):
     pytest.importorskip("pyarrow")  # `make gpu-check` runs without it.
-    from tests.support.packs import make_pack
+    from tests.support.executors import make_pack
 
     make_pack([awkward / "plain.mp4", awkward / "vfr.mp4"], tmp_path / "pack")
     paths = [row["path"] for row in read_manifest(tmp_path / "pack")]

@@ -16,8 +16,9 @@ import pytest
 from raypipe import ClipSpec, DecodeError, GpuError, JobError, heartbeat
 from raypipe.clips import loader
 from raypipe.sample import ClipRequest
+from raypipe.storage.health import StoreHealth
 from raypipe.worker import process
-from raypipe.worker.supervisor import Supervisor, run_in_children
+from raypipe.worker.supervisor import Supervisor
 from raypipe.worker.work import LoadClips
 from tests.support.jobs import started, wait_for
 
@@ -58,7 +59,7 @@ def misbehave(timeline, generator=None):
 class FaultyDecoding(LoadClips):
     """Misbehaves inside raypipe's own steps, where a fault of FFmpeg's would strike."""
 
-    def prepare(self, decoder):
+    def prepare(self, decoder, store_health):
         plan_video = loader.plan_video
 
         def faulty(spec, request, track, selection):
@@ -66,11 +67,15 @@ class FaultyDecoding(LoadClips):
             return plan_video(spec, request, track, selection)
 
         loader.plan_video = faulty  # This runs in the child process only.
-        super().prepare(decoder)
+        super().prepare(decoder, store_health)
 
 
 WORK = FaultyDecoding(ClipSpec(frames=1, size=32, audio=None))
 FAULTY_SAMPLER = LoadClips(ClipSpec(sampler=misbehave, size=32, audio=None))
+
+
+def supervising(work, timeout_seconds, decoder="cpu"):
+    return closing(Supervisor(pickle.dumps(work), timeout_seconds, StoreHealth(), decoder))
 
 
 @pytest.fixture
@@ -82,7 +87,8 @@ def load(awkward, tmp_path, monkeypatch):
         monkeypatch.setenv("TRIES", str(tmp_path / "tries"))
         names = [GOOD, ODD, GOOD]
         rows = [{"key": str(at), "path": str(awkward / name)} for at, name in enumerate(names)]
-        outcomes = run_in_children(work, rows, 1.5, decoder)
+        with supervising(work, 1.5, decoder) as supervisor:
+            outcomes = [each.outcome for each in supervisor.answers(list(map(ClipRequest, rows)))]
         found = [each.kind if isinstance(each, DecodeError) else each["key"] for each in outcomes]
         return found, len((tmp_path / "tries").read_text())
 
@@ -122,10 +128,12 @@ def test_decoder_threads_start_on_the_next_call_before_this_one_ends(
     work = LoadClips(ClipSpec(sampler=meet_the_next_call, size=32, audio=None), nvdec_threads=2)
     names = [GOOD] * 4 + ["b_frames.mp4", ODD]
     queue = [ClipRequest({"key": name, "path": str(awkward / name)}) for name in names]
-    with closing(Supervisor(pickle.dumps(work), 60, "nvdec")) as supervisor:
+    with supervising(work, 60, "nvdec") as supervisor:
         # The first call has five clips, and the second call comes while they are in work.
-        answers = [supervisor.answer_first(queue[:5])]
-        answers += [supervisor.answer_first(queue[at:]) for at in range(1, 6)]
+        first_call = supervisor.answers(queue[:5])
+        answers = [next(first_call)]
+        second_call = supervisor.answers(queue[5:])
+        answers += [*first_call, *second_call]
     assert [each.outcome["key"] for each in answers] == names
 
 
@@ -133,9 +141,9 @@ def test_requests_that_were_given_up_never_answer_later_ones(awkward):
     first, unwanted, later = (
         ClipRequest({"key": key, "path": str(awkward / GOOD)}) for key in "abc"
     )
-    with closing(Supervisor(pickle.dumps(WORK), 60)) as supervisor:
-        assert supervisor.answer_first([first, unwanted]).outcome["key"] == "a"
-        assert supervisor.answer_first([later]).outcome["key"] == "c"
+    with supervising(WORK, 60) as supervisor:
+        assert next(supervisor.answers([first, unwanted])).outcome["key"] == "a"
+        assert next(supervisor.answers([later])).outcome["key"] == "c"
 
 
 def test_real_work_moves_the_deadline(awkward):

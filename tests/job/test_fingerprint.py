@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from raypipe import ClipSpec, Job
+from raypipe.job.fingerprint import fingerprint
+from raypipe.job.layout import differences, layout_of_run
 from raypipe.manifest import Manifest
-from raypipe.shards.fingerprint import fingerprint
-from raypipe.shards.layout import ShardLayout
 from tests.support.jobs import raypipe
 
 
@@ -46,21 +46,21 @@ MAKERS = {
 
 def layout_with(transform):
     job = Job(manifest="m", clip=ClipSpec(video_transform=transform))
-    return ShardLayout.of(job, Manifest({"key": ["a"], "path": ["a.mp4"]}), None)
+    return layout_of_run(job, Manifest({"key": ["a"], "path": ["a.mp4"]}), None)
 
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_other_arguments_are_a_difference(name):
     first, same, other = (layout_with(MAKERS[name](by)) for by in (1, 1, 8))
-    assert same.differences_from(first) == []
-    (difference,) = other.differences_from(first)
+    assert differences(same, first) == []
+    (difference,) = differences(other, first)
     assert "video_transform" in difference
 
 
 def test_a_job_that_recorded_no_arguments_still_resumes():
     earlier = layout_with(Dim(1))
     del earlier.settings["user_code_arguments"]
-    assert layout_with(Dim(1)).differences_from(earlier) == []
+    assert differences(layout_with(Dim(1)), earlier) == []
 
 
 def test_a_fingerprint_is_the_same_in_another_process():

@@ -1,4 +1,4 @@
-"""Which rows an append takes for new, and which runs it refuses. Nothing here starts Ray."""
+"""Which rows an append takes for new, and which runs it refuses."""
 
 import json
 
@@ -6,14 +6,15 @@ import pytest
 
 from raypipe import ClipSpec, ConfigError, Job
 from raypipe.config import ManifestOptions
-from raypipe.distributed.batch.schema import schema_after
+from raypipe.job import append
+from raypipe.job.layout import layout_of_run
+from raypipe.job.report import report_of
+from raypipe.job.schema import schema_after
 from raypipe.manifest import ManifestReader
-from raypipe.shards import append
-from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import Output
 from raypipe.shards.records import RecordFormat
 from raypipe.storage.folder import open_folder
-from tests.support.shards import manifest_of, write_shards
+from tests.support.shards import manifest_of, unfinish, write_shards
 
 SPEC = ClipSpec(frames=1, size=16, audio=None, transform=lambda e: None if e["n"] == 2 else e)
 JOB = Job(manifest="m", clip=SPEC, append=True)
@@ -50,8 +51,8 @@ def test_only_unknown_keys_are_new_in_any_order(old, tmp_path, caplog):
 def test_a_part_that_was_cut_short_is_found_in_a_manifest_that_has_grown(old, tmp_path):
     added = manifest_of([new("x"), new("y")])
     match(tmp_path, old)
-    append.add_part(Output.open(tmp_path), ShardLayout.of(JOB, added), added)
-    report = Output.open(tmp_path).report()
+    append.add_part(Output.open(tmp_path), layout_of_run(JOB, added), added)
+    report = report_of(Output.open(tmp_path))
     assert (report.rows, report.pending, report.damaged) == (6, 2, {})
     grown = [new("w") | {"extra": 1}, new("x"), *old, new("y")]
     assert match(tmp_path, grown) == ([(2, ["x", "y"])], ["w"])
@@ -100,7 +101,8 @@ def test_new_rows_must_fit_the_columns(tmp_path, awkward, caplog):
 
 def test_a_column_that_is_none_throughout_does_not_hide_a_parts_rows(tmp_path, awkward):
     rows = [{"key": key, "path": str(awkward / "plain.mp4"), "n": 0, "end": None} for key in "ab"]
-    write_shards(tmp_path, awkward, rows, SPEC, shards=[0])
+    write_shards(tmp_path, awkward, rows, SPEC)
+    unfinish(tmp_path, 1)
     assert match(tmp_path, rows) == ([(0, ["a", "b"])], [])
     assert match(tmp_path, [*rows, new("x") | {"end": 1.0}]) == ([(0, ["a", "b"])], ["x"])
 
