@@ -30,7 +30,7 @@ docs: .venv/.has-dev
 # This fails on a broken link.
 site: .venv/.has-dev
 	rm -rf build/manual && mkdir -p build/manual
-	cp -R README.md docs jobs cluster build/manual
+	cp -R README.md CHANGELOG.md docs jobs cluster build/manual
 	$(BIN)/mkdocs build
 
 bench: .venv/.has-bench

@@ -1,6 +1,6 @@
 # One image for the head and all workers. From the repository's root:
 #
-#   docker build --platform linux/amd64 -f cluster/Dockerfile -t YOUR_REGISTRY/raypipe:0.2.0 .
+#   docker build --platform linux/amd64 -f cluster/Dockerfile -t YOUR_REGISTRY/raypipe:0.3.0 .
 #
 # Without the platform, an Arm laptop builds an image that the nodes cannot run.
 # No CUDA base image is needed: torch's wheels bring the runtime, and the host brings the driver.

@@ -16,7 +16,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: YOUR_REGISTRY/raypipe:0.2.0    # built from cluster/Dockerfile
+  image: YOUR_REGISTRY/raypipe:0.3.0    # built from cluster/Dockerfile
   container_name: raypipe
   pull_before_run: true
   run_options:

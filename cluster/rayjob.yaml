@@ -31,7 +31,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: head
-              image: &image YOUR_REGISTRY/raypipe:0.2.0    # built from cluster/Dockerfile
+              image: &image YOUR_REGISTRY/raypipe:0.3.0    # built from cluster/Dockerfile
               envFrom: &credentials
                 - secretRef: {name: raypipe-storage, optional: true}
               resources:

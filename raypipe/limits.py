@@ -1,6 +1,9 @@
-"""Sizes past which input is refused at once, before it can exhaust a machine."""
+"""Limits on size and time. Input past a size is refused before it can exhaust a machine."""
 
-from raypipe.errors import DecodeError
+import os
+from contextlib import suppress
+
+from raypipe.errors import ConfigError, DecodeError
 
 MAX_FRAME_PIXELS = 8192 * 8192
 MAX_CODED_PIXELS = 2 * MAX_FRAME_PIXELS  # libavcodec counts its padding too
@@ -52,3 +55,13 @@ def check_bytes(path: str, size_bytes: float) -> None:
     if size_bytes > MAX_SAMPLE_BYTES:
         cause = f"{size_bytes:,.0f} bytes are over the limit of {MAX_SAMPLE_BYTES:,} per sample"
         raise DecodeError("too-large", path, f"{cause}; ask for less, or give the row a span")
+
+
+def seconds_from(variable: str, default: float) -> float:
+    """Read a time limit from the environment, or raise `ConfigError`."""
+    text = os.environ.get(variable) or default
+    with suppress(ValueError):  # A caller would take a plain `ValueError` for a bad URL.
+        seconds = float(text)
+        if seconds >= 0:
+            return seconds
+    raise ConfigError(f"{variable} should be a number of seconds, not {text!r}")

@@ -134,6 +134,14 @@ def shared():
 
 
 @pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """Gives, for a version, the options with which a program imports that released raypipe."""
+    from tests.support.releases import check_out
+
+    return functools.cache(lambda version: check_out(version, tmp_path_factory.mktemp("released")))
+
+
+@pytest.fixture(scope="session")
 def _s3_server():
     from tests.support.servers import s3_server
 

@@ -47,14 +47,22 @@ def name_of(value: Any) -> str:
 
 def build(value: Callable[..., Any]) -> Callable[..., Any]:
     """Call a class, or a function that needs no argument, to get the real thing."""
-    is_factory = inspect.isclass(value)
-    if inspect.isfunction(value) or isinstance(value, functools.partial):
-        is_factory = all(
-            each.default is not each.empty or each.kind is each.VAR_KEYWORD
-            for each in inspect.signature(value).parameters.values()
-        )
-    built: Callable[..., Any] = value() if is_factory else value
-    return built
+    if inspect.isclass(value) or _needs_no_argument(value):
+        built: Callable[..., Any] = value()
+        return built
+    return value
+
+
+def _needs_no_argument(value: Callable[..., Any]) -> bool:
+    if not inspect.isfunction(value) and not isinstance(value, functools.partial):
+        return False
+    try:
+        parameters = inspect.signature(value).parameters.values()
+    except ValueError:  # Built-in functions such as `torch.flip` have no signature.
+        return False
+    return all(
+        each.default is not each.empty or each.kind is each.VAR_KEYWORD for each in parameters
+    )
 
 
 Plugin = Annotated[

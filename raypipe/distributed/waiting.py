@@ -8,7 +8,7 @@ from typing import Any
 
 from raypipe.distributed import ray_private
 from raypipe.errors import JobError, WarnOnce
-from raypipe.storage.environment import seconds_from
+from raypipe.limits import seconds_from
 
 _DEFAULT_WAIT_SECONDS = 1200  # A new GPU node has to boot, and to pull an image of gigabytes.
 _QUIET_SECONDS = 60

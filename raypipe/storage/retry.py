@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from raypipe import heartbeat
 from raypipe.errors import StorageError
 from raypipe.errors.redaction import cause_without_secrets
-from raypipe.storage.environment import seconds_from
+from raypipe.limits import seconds_from
 
 if TYPE_CHECKING:
     import tenacity

@@ -15,8 +15,7 @@ from raypipe.errors import DroppedError
 from raypipe.sample import ClipRequest, Row, Sample, view_key
 from raypipe.transforms import values
 from raypipe.transforms.flow import FlowEstimator, compute_flow
-from raypipe.transforms.global_seeds import seeded_globals
-from raypipe.transforms.seeding import generator_for
+from raypipe.transforms.seeding import generator_for, seeded_globals
 from raypipe.transforms.user_code import running_user_code
 
 _ON_DEVICE = ("video", "motion_vectors", "motion_valid", "flow", "flow_confidence")

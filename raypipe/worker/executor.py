@@ -155,19 +155,12 @@ class LocalExecutor:
     Args:
         max_workers: Lowers their number, which is otherwise one for each core, up to 16.
         decoder: The decoder that the children use.
-        dumps: Pickles the work. The default takes no lambdas or local functions.
     """
 
-    def __init__(
-        self,
-        max_workers: int | None = None,
-        decoder: DecoderChoice = "cpu",
-        dumps: Callable[[Work], bytes] = pickle.dumps,
-    ) -> None:
+    def __init__(self, max_workers: int | None = None, decoder: DecoderChoice = "cpu") -> None:
         cores = os.cpu_count() or 1
         self._max_workers = min(cores, _MAX_LOCAL_WORKERS, max_workers or cores)
         self._decoder = decoder
-        self._dumps = dumps
 
     def index_builder(self) -> None:
         return None
@@ -186,7 +179,7 @@ class LocalExecutor:
         return outcomes
 
     def start_worker(self, assignment: Assignment[Any]) -> Worker:
-        return Worker(self._dumps(assignment.work), assignment.setup, self._decoder)
+        return Worker(pickle.dumps(assignment.work), assignment.setup, self._decoder)
 
 
 class _LocalPool:

@@ -12,7 +12,7 @@ from raypipe.cli import main
 from raypipe.cli.arguments import parse_arguments
 from raypipe.cli.commands import job_from
 from raypipe.config import KaldiFbank
-from raypipe.distributed.batch import run as batch
+from raypipe.distributed.batch import executor
 from tests.support.jobs import REPOSITORY, raypipe
 
 VGGSOUND = str(REPOSITORY / "jobs" / "vggsound.yaml")
@@ -25,7 +25,7 @@ def job_for(*arguments):
 @pytest.fixture
 def fails(capsys, monkeypatch):
     """Runs a command that must end before Ray starts, and gives its status and its one line."""
-    monkeypatch.delattr(batch, "ray_session")
+    monkeypatch.delattr(executor, "ray_session")
 
     def fails(*arguments):
         try:

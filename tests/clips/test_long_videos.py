@@ -119,9 +119,8 @@ def on_screen(clip, times):
 @pytest.mark.parametrize("kind", ["mp4", "variable mp4", "variable mkv", "ts"])
 def test_chunks_tile_the_frames_at_a_rate(kind, make_clip):
     path, spec = str(make_clip(CLIPS[kind])), ClipSpec(fps=2, size=None, audio=None)
-    rows = Manifest({"key": ["match", "gone"], "path": [path, "/gone.mp4"]})
-    job = Job(manifest="m", clip=spec, split_seconds=17.2)
-    rows = JobInput(job, rows, chunk_seconds(spec, 17.2, 2)).split().rows()
+    rows = [{"key": "match", "path": path}, {"key": "gone", "path": "/gone.mp4"}]
+    rows = JobInput.load(Job(manifest=rows, clip=spec, split_seconds=17.2)).split().rows()
     assert [row["key"] for row in rows] == [*(f"match_{at:05d}" for at in range(8)), "gone"]
     samples = list(ClipLoader(spec, "cpu").map(rows[:-1]))
     expected = on_screen(CLIPS[kind], np.arange(0, float(CLIPS[kind].video.edges[-1]), 0.5))

@@ -40,7 +40,7 @@ from raypipe.packing import audio as packed_audio
 from raypipe.packing import video as packed_video
 from raypipe.shards.output import Output
 from raypipe.storage.random_access import RandomAccessFile
-from raypipe.training import buckets
+from raypipe.worker.executor import LocalExecutor
 from tests.support.archives import contents
 from tests.support.executors import make_pack
 from tests.support.media import (
@@ -370,7 +370,7 @@ def test_a_pack_gives_the_sources_shapes_buckets_and_metadata(make_clip, tmp_pat
         for name in views:
             assert_close(lossy[f"video_{name}"], exact[f"video_{name}"], levels=6)
         assert all(lossy[name] == exact[name] for name in [*spec.value_types, "audio_valid_length"])
-    monkeypatch.delattr(buckets, "run_in_children")
+    monkeypatch.delattr(LocalExecutor, "start_worker")
     assert len(ClipSampler(packed, 2)) == 2
 
 

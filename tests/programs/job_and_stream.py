@@ -1,4 +1,4 @@
-"""Runs or resumes a job and a stream, with the calls of release 1a918ac.
+"""Runs or resumes a job and a stream, with the calls of release 0.1.0.
 
 It prints the keys and frames of the stream's batches from the saved state on. The first run saves
 that state, after one batch. With "append" for the state's file, it only appends to the job.

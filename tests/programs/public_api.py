@@ -1,8 +1,9 @@
-"""A program written against release 1a918ac. It pickles all that it gets into the file named."""
+"""A program written against a release. It pickles all that it gets into the file named."""
 
 import inspect
 import pickle
 import sys
+import tarfile
 from collections import ChainMap
 from pathlib import Path
 
@@ -80,5 +81,32 @@ def results(manifest):
     return found
 
 
-manifest, out = sys.argv[1:]
-Path(out).write_bytes(pickle.dumps((raypipe.__file__, interface(), results(manifest))))
+def results_of_what_0_2_added(manifest):
+    rows = read_manifest(manifest)
+    views = {"crops": {"frames": 2, "size": 16, "crops": 3}, "rate": {"fps": 1, "max_pixels": 900}}
+    spec = ClipSpec(views=views, metadata=True, audio={"kind": "waveform", "channels": "stereo"})
+    found = {"views": collate(list(ClipDataset(rows, spec)))}
+
+    spec = ClipSpec(sampler="random_frame", buckets=[(16, 24), (24, 16)], audio=None)
+    named = [row | {"label": "ab"[row["label"] % 2]} for row in rows]
+    dataset = ClipDataset(named, spec, options={"classes": ["b", "a"]})
+    sampler = raypipe.ClipSampler(dataset, 2, weights="balanced")
+    sampler.set_epoch(2)
+    found["buckets"] = list(raypipe.DecodingLoader(dataset, decoder="cpu", batch_sampler=sampler))
+    found["state"] = sampler.state_dict(1)
+
+    archive = Path(manifest).with_name("videos.tar")
+    if not archive.exists():
+        with tarfile.open(archive, "w") as tar:
+            for row in rows[:2]:
+                tar.add(row["path"], f"cats/{Path(row['path']).name}")
+    found["archive"] = list(ClipDataset(archive, SPECS[4], options={"label_from_folder": True}))
+    found["bytes"] = ClipLoader(SPECS[4], "cpu")(Path(rows[0]["path"]).read_bytes())
+    return found
+
+
+version, manifest, out = sys.argv[1:]
+found = results(manifest)
+if version != "0.1.0":
+    found |= results_of_what_0_2_added(manifest)
+Path(out).write_bytes(pickle.dumps((raypipe.__file__, interface(), found)))

@@ -28,8 +28,8 @@ from raypipe.job.inputs import JobInput
 from raypipe.manifest import ManifestReader
 from raypipe.manifest.identity import hash_of
 from raypipe.storage.folder import open_folder
-from tests.release.test_promises import CURRENT, released  # noqa: F401
 from tests.support.jobs import PROGRAMS, SMALL, failures_in, raypipe, write_manifest
+from tests.support.releases import CURRENT
 from tests.support.servers import http_server
 
 SECRET = "hunter2"
@@ -252,13 +252,13 @@ def test_a_whole_output_and_its_logs_hold_no_secret_and_renewed_links_resume(
 
 @pytest.mark.ray
 @pytest.mark.slow
-def test_a_released_job_with_secrets_resumes(released, server, awkward, tmp_path):  # noqa: F811
+def test_a_released_job_with_secrets_resumes(released, server, awkward, tmp_path):
     shutil.copy(awkward / "plain.mp4", tmp_path / "served" / "take #2.mp4")
     rows = [*links(SECRET, server.host)[:4], {"path": "take #2.mp4"}, {"path": "b.mp4"}]
     manifest, out = write_manifest(tmp_path / "m.jsonl", rows), tmp_path / "out"
     flags = ("--root", f"http://me:{SECRET}@{server.host}", "--shard-size=2", *SMALL)
     rows[0]["path"] = rows[0]["path"].replace("me:", "you:")  # It is then not under the root.
-    raypipe("run", write_manifest(manifest, rows), out, *flags, **released)
+    raypipe("run", write_manifest(manifest, rows), out, *flags, **released("0.1.0"))
     assert [each["key"] for each in failures_in(out)] == ["take__2"]
     (out / "_receipts" / "shard-00001.json").unlink()
 

@@ -1,7 +1,5 @@
 """Runs whole jobs without Ray."""
 
-from ray import cloudpickle
-
 from raypipe import Job
 from raypipe.job.run import pack_job, run_job
 from raypipe.worker.executor import LocalExecutor
@@ -43,7 +41,7 @@ class InProcessExecutor(LocalExecutor):
 def run_locally(manifest, out, *, workers=1, **settings):
     """Do as `raypipe.run` does, with supervised children in place of Ray's actors."""
     job = Job(manifest=manifest, output=out, **{"progress": False} | settings)
-    return run_job(job, LocalExecutor(workers, dumps=cloudpickle.dumps))
+    return run_job(job, LocalExecutor(workers))
 
 
 def make_pack(manifest, out, decoder="cpu", clip=None, **settings):

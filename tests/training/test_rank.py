@@ -23,11 +23,11 @@ def contents(batches):
     return [(b["epoch"], b["row"].tolist(), b["frame_indices"].tolist()) for b in batches]
 
 
-def test_the_failure_budget_holds_once_200_clips_were_seen(batches_of, caplog):
+def test_the_failure_budget_is_a_share_of_the_rows(batches_of, caplog):
     seen = []
-    with pytest.raises(FailureBudgetError, match=r"of 200 clips failed, over max_failed.* 50%"):
+    with pytest.raises(FailureBudgetError, match=r"151 of 300 clips failed, over max_failed.* 50%"):
         seen.extend(batches_of(good=4, bad=296, max_failed=0.5))
-    assert len(seen) == 200 // 4 - 1
+    assert 150 - 4 < sum(int((~batch["ok"]).sum()) for batch in seen) <= 150
     assert len(caplog.messages) == 10
     assert len(list(batches_of(good=4, bad=296, max_failed=0.999))) == 300 // 4
 

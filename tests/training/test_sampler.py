@@ -9,8 +9,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from raypipe import ClipDataset, ClipSampler, ClipSpec, ConfigError, collate
-from raypipe.training import buckets
 from raypipe.training.order import PADDING, Order, Position
+from raypipe.worker.executor import LocalExecutor
 from tests.support.media import Clip, Video
 
 SPEC = ClipSpec(sampler="random_frame", buckets=[(16, 24), (24, 16)], audio=None)
@@ -89,7 +89,7 @@ def test_a_sampler_resumes_with_the_same_draws(rows):
 
 
 def test_sizes_that_are_known_open_no_video(rows, monkeypatch):
-    monkeypatch.delattr(buckets, "run_in_children")
+    monkeypatch.delattr(LocalExecutor, "start_worker")
     sizes = [{"source_height": 9 + at % 2 * 9, "source_width": 12} for at in range(12)]
     dataset = ClipDataset([row | size for row, size in zip(rows, sizes, strict=True)], SPEC)
     batches = [[draw.row for draw in batch] for batch in ClipSampler(dataset, 6, shuffle=False)]

@@ -9,7 +9,7 @@ from torchvision.transforms.v2 import functional
 
 from raypipe import ClipDataset, ClipLoader, ClipSpec, ConfigError, ShardDataset, collate
 from raypipe.errors import DroppedError
-from raypipe.job.report import summarise
+from raypipe.job.report import report_of, summarise
 from raypipe.shards.output import Output
 from raypipe.storage.random_access import RandomAccessFile
 from tests.support.shards import assert_same, write_shards
@@ -118,7 +118,7 @@ def test_what_cannot_be_augmented_is_refused(stored, augment, message, tmp_path,
 def test_a_dropped_sample_is_accounted_for_and_is_no_failure(tmp_path, awkward, caplog):
     clip = ClipSpec(frames=1, size=16, transform=lambda each: each if each["keep"] else None)
     write_shards(tmp_path, awkward, [{"keep": False}, {"keep": True}], clip)
-    report = Output.open(tmp_path).report()
+    report = report_of(Output.open(tmp_path))
     assert (report.ok, report.dropped, report.failed, report.pending) == (1, 1, 0, 0)
     assert "1 ok, 0 failed, 1 dropped" in summarise(report)
     assert [sample["key"] for sample in ShardDataset(tmp_path)] == ["k1"]

@@ -1,5 +1,6 @@
 """Augmentation, against torchvision applied to a plain decode."""
 
+import functools
 import random
 
 import numpy as np
@@ -112,6 +113,11 @@ def test_audio_masks_zero_whole_bands(awkward):
         assert bins.sum() <= 40
         widths.add(int(frames.sum()))
     assert 1 < len(widths) <= max(widths) <= 192
+
+
+def test_a_built_in_function_with_arguments_is_a_transform(awkward):
+    mirrored = load(awkward / "plain.mp4", video_transform=functools.partial(torch.flip, dims=[3]))
+    assert torch.equal(mirrored["video"], load(awkward / "plain.mp4")["video"].flip(3))
 
 
 def test_a_users_transforms_are_seeded_and_built_once(awkward):

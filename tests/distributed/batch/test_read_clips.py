@@ -124,11 +124,12 @@ def test_the_example_finds_a_clips_twin(tmp_path):
 
 
 def test_a_row_that_fails_in_every_pass_counts_once():
-    budget, bad_keys = SharedState(max_failed=0.25, rows=1000), [f"k{at}" for at in range(250)]
+    state = SharedState(manifest_rows=1000)
+    bad_keys = [f"k{at}" for at in range(250)]
     for _ in range(3):
-        assert budget.count(250, bad_keys) is None
-        assert budget.count(750, []) is None
-    assert "251 of 1,000 clips failed" in budget.count(1, ["another"])
+        assert state.count(250, bad_keys).failed == 250
+        assert state.count(750, []).failed == 250
+    assert state.count(1, ["another"])[:2] == (251, 1000)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,138 @@
+"""The second promise: what a release has written opens whole, resumes and grows."""
+
+import json
+import pickle
+import shutil
+
+import pytest
+from torch.utils.data import DataLoader
+
+from raypipe import ClipDataset, ClipSampler, ClipSpec, ShardDataset, collate, read_shards
+from raypipe.cli import main
+from raypipe.job.run import pack_job, run_job
+from tests.programs.released_outputs import OUTPUTS, job_for, rows_in, samples_in
+from tests.support.executors import InProcessExecutor
+from tests.support.jobs import helper, raypipe, results_in, snapshot
+from tests.support.releases import CURRENT, assert_same
+from tests.support.shards import unfinish, write_shards
+
+FORMAT_VERSIONS = {"listed": 1, "table": 1, "pack": 2, "typed": 3, "appended": 3}
+
+
+@pytest.fixture(scope="module")
+def written(released, awkward, tmp_path_factory):
+    """The folder into which 0.2.0 has written its outputs, and what it read back from them."""
+    folder = tmp_path_factory.mktemp("written")
+    raypipe(awkward, folder, program=helper("released_outputs"), **released("0.2.0"))
+    package, found = pickle.loads((folder / "found").read_bytes())
+    assert package.startswith(str(released("0.2.0")["cwd"]))
+    return folder, found
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_an_output_of_0_2_opens_whole(name, written):
+    folder, found = written
+    layout = json.loads((folder / name / "_job.json").read_text())
+    assert layout["format_version"] == FORMAT_VERSIONS[name]
+    assert main(["verify", str(folder / name)]) == 0
+    assert {sample["label"] for sample in found[name]} == {0, 1, 2, 3, 5}
+    assert_same(samples_in(folder / name), found[name])
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_an_output_of_0_2_resumes_to_the_same_bytes_and_grows(name, written, awkward, tmp_path):
+    out = shutil.copytree(written[0] / name, tmp_path / name)
+    run = pack_job if name == "pack" else run_job
+    rows = rows_in(awkward)
+    whole = results_in(out)
+    unfinish(out, 0)
+    unfinish(out, 1)
+    kept = {path: facts for path, facts in snapshot(out).items() if path.match("shard-00002.*")}
+    run(job_for(name, rows, tmp_path), InProcessExecutor())
+    assert results_in(out) == whole
+    assert kept.items() < snapshot(out).items()
+
+    # The new row comes first, so that the old ones can only be known by their keys.
+    new_row = {"path": str(awkward / "hevc.mp4"), "label": 9, "end": 1.0}
+    grown = job_for(name, [new_row, *rows], tmp_path).model_copy(update={"append": True})
+    run(grown, InProcessExecutor())
+    assert whole.items() < results_in(out).items()
+    *old, added = samples_in(out)
+    assert [sample["key"] for sample in old] == [sample["key"] for sample in written[1][name]]
+    assert added["label"] == 9
+
+
+@pytest.mark.ray
+def test_a_streams_state_from_0_2_resumes(written, awkward):
+    folder, found = written
+    raypipe(awkward, folder, program=helper("resume_stream"), **CURRENT)
+    _, batches = found["stream"]
+    assert len(batches) == 2
+    assert_same(pickle.loads((folder / "resumed").read_bytes()), batches)
+
+
+@pytest.mark.ray
+def test_a_samplers_state_from_0_2_resumes(written, awkward):
+    state, row_numbers = written[1]["sampler"]
+    dataset = ClipDataset(rows_in(awkward), ClipSpec(frames=1, size=16, audio=None))
+    sampler = ClipSampler(dataset, 2)
+    sampler.load_state_dict(state)
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)
+    assert [batch["row"].tolist() for batch in loader] == row_numbers
+    assert len(row_numbers) == 2
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize(
+    "shard_format", ["parquet", pytest.param("webdataset", marks=pytest.mark.slow)]
+)
+def test_a_job_and_a_stream_of_0_1_resume_and_grow(
+    shard_format, released, manifest, awkward, tmp_path
+):
+    out = tmp_path / "out"
+    arguments = (manifest, out, shard_format, tmp_path / "state.json")
+    old = raypipe(*arguments, program=helper("job_and_stream"), **released("0.1.0"))
+    whole, samples = results_in(out), list(read_shards(out))
+    assert [each.get("window_index") for each in samples] == [0, 1, 0, 1, None, 0, 1]
+    # A killed run leaves shards without a receipt, and rows without a shard.
+    for shard in sorted(out.glob("shard-*"))[1::2]:
+        (out / "_receipts" / f"{shard.stem}.json").unlink()
+    sorted(out.glob("shard-*"))[1].unlink()
+    before = snapshot(out)
+
+    new = raypipe(*arguments, program=helper("job_and_stream"), **CURRENT)
+    assert (new.answers, len(new.answers)) == (old.answers, 3)
+    assert results_in(out) == whole
+    assert all(snapshot(out)[each] == before[each] for each in sorted(out.glob("shard-*"))[::2])
+    assert_same(list(read_shards(out)), samples)
+    assert_same(list(ShardDataset(out)), samples)
+
+    # The new row comes first, so that the old ones can only be found in the shards.
+    grown = tmp_path / "grown.jsonl"
+    row = {"path": str(awkward / "plain.mp4"), "label": 9, "end": 1.0}
+    grown.write_text(f"{json.dumps(row)}\n{manifest.read_text()}")
+    before = snapshot(out)
+    raypipe(grown, out, shard_format, "append", program=helper("job_and_stream"), **CURRENT)
+    *kept, added = ShardDataset(out)
+    assert_same(kept, samples)
+    assert added["label"] == 9
+    assert all(snapshot(out)[each] == before[each] for each in before if "shard-" in each.name)
+    assert "newer raypipe" in raypipe("status", out, expect=2, **released("0.1.0")).stderr
+
+
+def test_the_reader_of_0_1_refuses_typed_columns(released, awkward, tmp_path):
+    for array_format in ("npy", "arrow"):
+        clip = ClipSpec(frames=1, size=16)
+        write_shards(tmp_path / array_format, awkward, [{}], clip, array_format=array_format)
+    paths = ["npy", "npy/shard-00000.parquet", "arrow", "arrow/shard-00000.parquet"]
+    command = raypipe(
+        *(tmp_path / path for path in paths), program=helper("count_samples"), **released("0.1.0")
+    )
+    *untyped, folder, single_shard = command.answers
+    assert untyped == ["1", "1"]
+    assert folder.startswith("ConfigError")
+    assert "newer raypipe" in folder
+    # A shard by itself has no format version. Its lists are not taken for the bytes of an array.
+    assert single_shard == "TypeError: a bytes-like object is required, not 'list'"

@@ -1,0 +1,42 @@
+"""Released versions of raypipe, taken from git's history."""
+
+import io
+import subprocess
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.jobs import REPOSITORY
+
+RELEASES = {"0.1.0": "1a918ac", "0.2.0": "817807b"}
+CURRENT = {"environment": {"PYTHONPATH": str(REPOSITORY)}}
+
+
+def check_out(version, folder):
+    """Return the options with which a program imports that version, which goes into `folder`."""
+    commit = RELEASES[version]
+    command = ["git", "archive", commit, "raypipe"]
+    archive = subprocess.run(command, cwd=REPOSITORY, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks {commit}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(folder, filter="data")
+    return {"environment": {"PYTHONPATH": str(folder)}, "cwd": folder}
+
+
+def assert_same(new, old, where=""):
+    assert type(new) is type(old), where
+    if isinstance(old, dict):
+        assert new.keys() == old.keys(), where
+        for name in old:
+            assert_same(new[name], old[name], f"{where}/{name}")
+    elif isinstance(old, list | tuple):
+        for pair in zip(new, old, strict=True):
+            assert_same(*pair, where)
+    elif isinstance(old, np.ndarray | torch.Tensor):
+        assert new.dtype == old.dtype, where
+        assert np.array_equal(new, old), where
+    else:
+        assert new == old, where
