@@ -13,10 +13,10 @@ demo: .venv/.has-run
 	$(BIN)/raypipe demo
 
 test: .venv/.has-dev .venv/models/complete
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow'
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder -m 'not slow'
 
 test-all: .venv/.has-dev .venv/models/complete
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

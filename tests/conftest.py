@@ -3,6 +3,7 @@
 import functools
 import os
 import uuid
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from tests.support import isolation
 isolation.close_off()
 HAS_REAL_DRIVER = standin_driver.has_real_driver()
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+_running_head = ExitStack()
 
 
 def _skip_or_fail(need, reason):
@@ -21,10 +23,26 @@ def _skip_or_fail(need, reason):
     pytest.skip(reason)
 
 
+def _uses_head(item):
+    return item is not None and "shared_head" in item.fixturenames
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this hook too.
 def pytest_collection_modifyitems(items):
     for item in items:
         if "standin" in item.fixturenames:
             item.add_marker(pytest.mark.standin)
+        if _uses_head(item):
+            item.add_marker(pytest.mark.xdist_group("head"))
+    # The long tests come first, so that no worker is left with one at the end.
+    items.sort(key=lambda item: (not _uses_head(item), not item.get_closest_marker("ray")))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    if _uses_head(item) and not _uses_head(nextitem):  # Even an idle head takes processor time.
+        _start_head.cache_clear()
+        _running_head.close()
 
 
 def pytest_runtest_setup(item):
@@ -131,6 +149,25 @@ def shared():
     if not (SHARED / "media" / "real").is_dir():
         pytest.skip("the real clips and manifests are not beside this checkout")
     return SHARED
+
+
+@functools.cache
+def _start_head():
+    from tests.support.clusters import head
+
+    cluster = _running_head.enter_context(head("--num-cpus=2"))
+    cluster.login = cluster.environment
+    cluster.environment = cluster.login | {"RAY_ADDRESS": cluster.address}
+    return cluster
+
+
+@pytest.fixture
+def shared_head():
+    """The one Ray head, with two cores and a dashboard, for all tests that leave it as it is.
+
+    A program joins it by running in its `environment`. `login` has only the token.
+    """
+    return _start_head()
 
 
 @pytest.fixture(scope="session")

@@ -83,5 +83,16 @@ def test_torch_is_loaded_before_the_first_clip_or_never(audio, loads_torch, awkw
     assert printed.split() == [str(loads_torch)] * 2
 
 
+def test_the_architecture_page_names_only_what_exists():
+    page = (REPOSITORY / "docs" / "architecture.md").read_text()
+    source = "\n".join(path.read_text() for path in MODULES.values())
+    files = re.findall(r"`([\w/]+\.py)`", page)
+    assert [file for file in files if not list(PACKAGE.glob(f"**/{file}"))] == []
+    names = re.findall(r"`((?:[A-Z][a-z]\w*\.)?\w+)`", page)
+    words = set(re.findall(r"\w+", source)) | set(PARTS)
+    assert [name for name in names if not words.issuperset(name.split("."))] == []
+    assert min(len(files), len(names)) > 20
+
+
 def test_every_public_name_resolves():
     assert all(getattr(raypipe, name).__name__ == name for name in raypipe.__all__)

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 import requests
@@ -25,33 +25,40 @@ from tests.support.media import numbers_in
 pytestmark = pytest.mark.ray
 
 
-@pytest.mark.slow
-def test_the_vggsound_job_through_ray_job_submit(awkward, tmp_path):
+def counters_by_worker(cluster):
+    """Return raypipe's metrics, as a dict for each of Ray's workers."""
+    token = {"Authorization": f"Bearer {cluster.environment['RAY_AUTH_TOKEN']}"}
+    text = requests.get(cluster.metrics, headers=token, timeout=30).text
+    found = defaultdict(dict)
+    for name, labels, value in re.findall(r"^ray_(raypipe_\w+_total)\{(.*)\} (.*)", text, re.M):
+        worker = re.search(r'WorkerId="(\w+)"', labels)[1]
+        tag = re.search(r'(?:decoder|kind|stage)="(\w+)"', labels)[1]
+        found[worker][name, tag] = float(value)
+    return found
+
+
+def test_the_vggsound_job_through_ray_job_submit(shared_head, awkward, tmp_path):
     lines = [f'video{at}abcde,{30 * at},"dog, barking",train' for at in range(5)]
     (manifest := tmp_path / "vggsound.csv").write_text("\n".join(lines) + "\n")
     for at in range(4):
         shutil.copy(awkward / "plain.mp4", tmp_path / f"video{at}abcde_{30 * at:06d}.mp4")
-    with head("--num-cpus=1") as cluster:
-        command = raypipe(
-            *("job", "submit", "--address", cluster.dashboard, "--working-dir", ".", "--"),
-            *("python", "-m", "raypipe", "run", "--config", "jobs/vggsound.yaml"),
-            *(manifest, tmp_path / "out"),
-            program=RAY,
-            environment=cluster.environment,
-        )
-        assert requests.get(f"{cluster.dashboard}/api/jobs/", timeout=30).status_code == 401
+    command = raypipe(
+        *("job", "submit", "--address", shared_head.dashboard, "--working-dir", ".", "--"),
+        *("python", "-m", "raypipe", "run", "--config", "jobs/vggsound.yaml"),
+        *(manifest, tmp_path / "out", "--set=max_actors=1"),
+        program=RAY,
+        environment=shared_head.login,
+    )
+    assert requests.get(f"{shared_head.dashboard}/api/jobs/", timeout=30).status_code == 401
 
-        def metrics():
-            token = {"Authorization": f"Bearer {cluster.environment['RAY_AUTH_TOKEN']}"}
-            text = requests.get(cluster.metrics, headers=token, timeout=30).text
-            found = re.findall(
-                r'^ray_(raypipe_\w+_total)\{.*(?:decoder|kind|stage)="(\w+)".*\} (.*)', text, re.M
-            )
-            return {(name, tag): float(value) for name, tag, value in found}
+    def own_counters():
+        """The head also has those of other tests' jobs."""
+        expected = {("raypipe_clips_total", "cpu"): 4, ("raypipe_failures_total", "missing"): 1}
+        counters = counters_by_worker(shared_head).values()
+        return [each for each in counters if expected.items() <= each.items()]
 
-        wait_for(lambda: metrics().get(("raypipe_clips_total", "cpu")) == 4, "the metrics", 40)
-        assert metrics()["raypipe_failures_total", "missing"] == 1
-        assert metrics()["raypipe_stage_seconds_total", "decode"] > 0
+    (counters,) = wait_for(own_counters, "the metrics", 40)
+    assert counters["raypipe_stage_seconds_total", "decode"] > 0
     assert "5 rows: 4 ok, 1 failed" in command.stdout
     assert re.search(r"^100% 5/5 clips, .* 1 failed", command.stdout, re.M)
     assert "\r" not in command.stdout

@@ -16,6 +16,7 @@ from raypipe.shards.receipts import Receipt
 from tests.support.clusters import fake_cloud, head
 from tests.support.jobs import PROGRAMS, SMALL, raypipe, started, wait_for, write_manifest
 
+pytestmark = pytest.mark.xdist_group("waiting")
 REASON = "the autoscaler cannot start a node of type spot: Node Launch Exception (MaxSpot"
 
 

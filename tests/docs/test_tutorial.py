@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.clusters import head
 from tests.support.jobs import REPOSITORY, failures_in, helper, raypipe, results_in
 
 PAGE = (REPOSITORY / "docs" / "tutorial.md").read_text()
@@ -19,8 +18,7 @@ def blocks(language):
 
 
 @pytest.mark.ray
-@pytest.mark.slow
-def test_the_tutorial_ends_with_a_classifier(tmp_path):
+def test_the_tutorial_ends_with_a_classifier(shared_head, tmp_path):
     def shell(commands, **environment):
         environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         return raypipe(commands, program=helper("shell"), cwd=tmp_path, environment=environment)
@@ -35,8 +33,7 @@ def test_the_tutorial_ends_with_a_classifier(tmp_path):
     assert [each["key"] for each in failures_in(tmp_path / "pack")] == ["clip0000007_000030"]
     assert int(re.search(r"Accuracy on 15 clips: (\d+)%", evaluation)[1]) >= 90
 
-    with head("--num-cpus=2") as cluster:
-        shell(on_a_cluster, DASHBOARD=cluster.dashboard, **cluster.environment)
+    shell(on_a_cluster, DASHBOARD=shared_head.dashboard, **shared_head.login)
     assert results_in(tmp_path / "pack2") == results_in(tmp_path / "pack")
     here, there = (torch.load(tmp_path / name / "model.pt") for name in ("results", "results2"))
     torch.testing.assert_close(there["weights"], here["weights"], atol=1e-3, rtol=1e-3)

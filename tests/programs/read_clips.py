@@ -7,10 +7,7 @@ from pathlib import Path
 
 import psutil
 import pyarrow as pa
-import ray
-import ray.train
-from ray.train.torch import TorchConfig, TorchTrainer, prepare_data_loader
-from torch.utils.data import DataLoader
+import ray.data
 
 import raypipe
 from raypipe import ClipSpec, read_clips
@@ -24,7 +21,7 @@ MANY = [{"path": str(awkward / "plain.mp4"), "key": f"k{at:03}"} for at in range
 
 
 def flagged():
-    clips = read_clips(ROWS, SPEC)
+    clips = read_clips(ROWS, SPEC, max_actors=1).materialize()
     clips.filter(lambda row: row["ok"]).write_parquet(folder / "written")
     batch = next(iter(clips.select_columns(["video", "audio", "ok"]).iter_torch_batches()))
     return clips.take_all(), batch
@@ -60,9 +57,9 @@ def with_a_transform():
 
 def refusals():
     raised = []
-    for settings in ({"errors": "raise"}, {"max_failed": 0}):
+    for rows, settings in [(ROWS, {"errors": "raise"}), (ROWS, {"max_failed": 0}), (ROWS[:1], {})]:
         try:
-            read_clips(ROWS, SILENT, max_actors=1, **settings).count()
+            read_clips(rows, SILENT, max_actors=1, **settings).count()
         except (raypipe.DecodeError, raypipe.JobError) as error:
             raised.append([kind.__name__ for kind in type(error).__mro__])
     return raised
@@ -83,6 +80,10 @@ def killed_actor():
 
 
 def training():
+    import ray.train
+    from ray.train.torch import TorchConfig, TorchTrainer, prepare_data_loader
+    from torch.utils.data import DataLoader
+
     job = raypipe.Job(manifest=MANY[:12], output=folder / "out", clip=SILENT, progress=False)
     raypipe.run(job)
 
@@ -126,5 +127,8 @@ def engines():
     return clips.map_batches(lambda batch: batch, batch_size=8, num_gpus=1).take_all()
 
 
-ray.init("local", num_cpus=2, num_gpus=2 * ("engines" in sys.argv), include_dashboard=False)
+if "RAY_ADDRESS" in os.environ:
+    raypipe.connect()
+else:
+    ray.init("local", num_cpus=2, num_gpus=2 * ("engines" in sys.argv), include_dashboard=False)
 (folder / "results").write_bytes(pickle.dumps({name: globals()[name]() for name in sys.argv[3:]}))

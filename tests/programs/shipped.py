@@ -15,7 +15,7 @@ for job in (Job(manifest=names, root=archive, **settings), Job(manifest=table, *
     (batch,) = batches = stream(job, 6, shuffle=False, actors_per_rank=1).iterator()
     batches.close()
     print("=>", json.dumps([key for key, ok in zip(batch["key"], batch["ok"], strict=True) if ok]))
-# Ray is running now, so this job takes it for its cluster, and indexes there.
+# This job has its archive indexed on the cluster.
 run(Job(manifest=archive, output=f"{out}-of-archive", **settings))
 run(Job(manifest=parquet, output=out, **settings))
 for one, other in zip(read_shards(out), read_shards(f"{out}-of-archive"), strict=True):

@@ -16,6 +16,7 @@ from tests.support.jobs import helper, raypipe, results_in, snapshot
 from tests.support.releases import CURRENT, assert_same
 from tests.support.shards import unfinish, write_shards
 
+pytestmark = pytest.mark.xdist_group("releases")
 FORMAT_VERSIONS = {"listed": 1, "table": 1, "pack": 2, "typed": 3, "appended": 3}
 
 

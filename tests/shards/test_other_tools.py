@@ -1,6 +1,7 @@
 """Typed columns, and outputs as DuckDB, polars and Hugging Face's datasets read them."""
 
 import io
+import tarfile
 
 import datasets
 import duckdb
@@ -9,11 +10,13 @@ import polars
 import pyarrow.parquet as pq
 import pytest
 import torch
+import webdataset
 
-from raypipe import ClipSpec, JobError, ShardDataset, read_shards
+from raypipe import ClipLoader, ClipSpec, JobError, ShardDataset, read_shards
 from raypipe.shards.dataset_card import write_card
 from raypipe.shards.formats import typed_columns
 from raypipe.shards.output import Output
+from tests.support.executors import run_locally
 from tests.support.shards import assert_same, write_shards
 
 SMALL = {"frames": 2, "size": 16, "audio": None}
@@ -148,3 +151,20 @@ def test_hugging_face_loads_shards_that_lack_an_appended_column(tmp_path, awkwar
     write_card(output)
     table = datasets.load_dataset(str(out), split="train", cache_dir=str(tmp_path / "cache"))
     assert list(table["label"]) == ["a", "b"]
+
+
+@pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
+def test_real_clips_are_readable_without_raypipe(shard_format, shared, tmp_path):
+    run_locally(shared / "media" / "real", tmp_path, format=shard_format)
+    if shard_format == "parquet":
+        rows = pq.read_table(tmp_path).to_pylist()
+        arrays = [[np.load(io.BytesIO(row[name])) for name in ("video", "audio")] for row in rows]
+    else:
+        shards = webdataset.WebDataset(f"{tmp_path}/shard-{{00000..00004}}.tar", shardshuffle=False)
+        arrays = list(shards.decode().to_tuple("video.npy", "audio.npy"))
+        assert tarfile.is_tarfile(tmp_path / "shard-00000.tar")
+    assert [(video.shape, audio.shape) for video, audio in arrays] == [
+        ((16, 3, 224, 224), (128, 1024))
+    ] * 5
+    for (video, _), path in zip(arrays, sorted((shared / "media" / "real").iterdir()), strict=True):
+        assert np.array_equal(video, ClipLoader(decoder="cpu")(path)["video"])

@@ -10,7 +10,7 @@ import pytest
 from raypipe import ClipLoader, ClipSpec, StorageError, VideoReader, read_shards
 from raypipe.storage import buckets, locations
 from raypipe.storage.folder import open_folder
-from tests.support.jobs import SMALL, raypipe
+from tests.support.jobs import SMALL, WITHOUT_RAY, raypipe
 from tests.support.media import numbers_in
 
 
@@ -67,8 +67,6 @@ def test_a_folder_despite_faults(gcs, monkeypatch):
     assert list(folder.list(recursive=True)) == ["sub/a"]
 
 
-@pytest.mark.ray
-@pytest.mark.slow
 def test_a_job_from_and_to_cloud_storage(gcs, clip, awkward, tmp_path):
     with tarfile.open(tmp_path / "v.tar", "w") as tar:
         tar.add(awkward / "plain.mp4", "member.mp4")
@@ -78,7 +76,7 @@ def test_a_job_from_and_to_cloud_storage(gcs, clip, awkward, tmp_path):
     folder.write("m.csv", f"path\na b.mp4\n{member}\nforbidden.mp4\nabsent.mp4\n".encode())
     gcs.refusals["forbidden"] = refusal(403)
     arguments = ("run", locations.join(gcs.root, "m.csv"), out, *SMALL, "--max-failed=0.5")
-    printed = raypipe(*arguments).stdout
+    printed = raypipe(*arguments, program=WITHOUT_RAY).stdout
     assert "4 rows: 2 ok, 2 failed" in printed
     assert "1 unreadable, 1 missing" in printed
     assert [each["key"] for each in read_shards(out, arrays="numpy")] == ["a_b", "member"]

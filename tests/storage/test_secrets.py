@@ -28,8 +28,7 @@ from raypipe.job.inputs import JobInput
 from raypipe.manifest import ManifestReader
 from raypipe.manifest.identity import hash_of
 from raypipe.storage.folder import open_folder
-from tests.support.jobs import PROGRAMS, SMALL, failures_in, raypipe, write_manifest
-from tests.support.releases import CURRENT
+from tests.support.jobs import PROGRAMS, SMALL, WITHOUT_RAY, failures_in, raypipe, write_manifest
 from tests.support.servers import http_server
 
 SECRET = "hunter2"
@@ -216,35 +215,36 @@ def test_the_commands_print_no_secret(server, s3, tmp_path, capsys):
     assert SECRET not in printed
 
 
-@pytest.mark.ray
 @pytest.mark.parametrize(
-    "command",
+    ("command", "first_program"),
     [
-        ("run", *SMALL, "--set=clip.transform=keep_path:with_copy"),
-        pytest.param(("run", *SMALL, "--format=webdataset"), marks=pytest.mark.slow),
-        pytest.param(("pack", "--decoder=cpu"), marks=pytest.mark.slow),
+        pytest.param(("run", *SMALL), ("-m", "raypipe"), marks=pytest.mark.ray),
+        (("run", *SMALL, "--set=clip.transform=keep_path:with_copy"), WITHOUT_RAY),
+        (("run", *SMALL, "--format=webdataset"), WITHOUT_RAY),
+        (("pack", "--decoder=cpu"), WITHOUT_RAY),
     ],
+    ids=["on Ray", "with a transform", "as WebDataset", "as a pack"],
 )
 def test_a_whole_output_and_its_logs_hold_no_secret_and_renewed_links_resume(
-    command, server, tmp_path
+    command, first_program, server, tmp_path
 ):
-    def run(secret, *flags):
+    def run(program, secret, *flags):
         manifest = write_manifest(tmp_path / "m.jsonl", links(secret, server.host))
         flags = (*command[1:], "--max-failed=0.5", "--shard-size=3", "--ray-logs", *flags)
-        done = raypipe(command[0], manifest, out, *flags, environment=environment)
+        done = raypipe(command[0], manifest, out, *flags, environment=environment, program=program)
         return done.stdout + done.stderr
 
     out = tmp_path / "out"
     with tempfile.TemporaryDirectory() as logs:  # Ray's sockets need a short path.
         environment = {"RAY_TMPDIR": logs, "PYTHONPATH": f"{PROGRAMS}"}
         server.refusals["id=4"] = 403, {}, b""  # This link has expired.
-        printed = run(SECRET)
+        printed = run(first_program, SECRET)
         assert [each["path"] for each in failures_in(out)] == [f"{server.url}/get?id=4"]
         assert main(["preview", str(out)]) == 0
         assert holders(out, Path(logs)) == []
 
         server.refusals, server.secret = {}, f"{SECRET} renewed".replace(" ", "-")
-        printed += run(server.secret, "--retry-failed")
+        printed += run(WITHOUT_RAY, server.secret, "--retry-failed")
         assert holders(out, Path(logs)) == []
     assert "6 rows: 6 ok" in printed
     assert SECRET not in printed
@@ -262,7 +262,7 @@ def test_a_released_job_with_secrets_resumes(released, server, awkward, tmp_path
     assert [each["key"] for each in failures_in(out)] == ["take__2"]
     (out / "_receipts" / "shard-00001.json").unlink()
 
-    done = raypipe("run", manifest, out, *flags, "--retry-failed", **CURRENT)
+    done = raypipe("run", manifest, out, *flags, "--retry-failed", program=WITHOUT_RAY)
     assert "6 rows: 6 ok" in done.stdout
     assert [file.name for file in holders(out)] == ["shard-00000.parquet"]  # which was left alone
     assert len({each["key"] for each in read_shards(out, arrays="numpy")}) == 6

@@ -25,6 +25,10 @@ def helper(name):
     return (str(PROGRAMS / f"{name}.py"),)
 
 
+WITHOUT_RAY = helper("without_ray")
+"""The `program` for a test of a job's logic. It spares the start of Ray."""
+
+
 def at_startup(name):
     """Return the environment in which every Python process first runs that `sitecustomize`."""
     return {"PYTHONPATH": str(PROGRAMS / "startup" / name)}

@@ -123,13 +123,13 @@ def _build(
     import ray.data
 
     from raypipe.distributed.actor import ActorConfig
-    from raypipe.distributed.batch import operator, request_blocks
+    from raypipe.distributed.batch import operator, request_blocks, shared_state
     from raypipe.distributed.capacity import actor_options
 
     rows = len(source) if isinstance(source, Manifest) else 0
     size = _size_pool(job, machine, rows or _MAX_ACTORS)
     block_rows = _block_rows(job.clip)
-    shared = operator.start_shared_state(rows)
+    shared = shared_state.start_shared_state(rows)
     plain_spec = job.clip.without_user_code()
     # No step before the pool reserves a core, so trainers that hold them all cannot starve it.
     preparing = ray.data.TaskPoolStrategy(size=_PREPARING_TASKS)

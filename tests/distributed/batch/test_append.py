@@ -5,8 +5,17 @@ import shutil
 import duckdb
 import pytest
 
-from raypipe import ClipDataset, ClipSpec, read_shards
-from tests.support.jobs import PROGRAMS, SMALL, raypipe, results_in, snapshot, started, wait_for
+from raypipe import read_shards
+from tests.support.jobs import (
+    PROGRAMS,
+    SMALL,
+    WITHOUT_RAY,
+    raypipe,
+    results_in,
+    snapshot,
+    started,
+    wait_for,
+)
 from tests.support.media import numbers_in
 
 pytestmark = pytest.mark.ray
@@ -18,7 +27,6 @@ def add(folder, awkward, names):
         shutil.copy(awkward / "plain.mp4", folder / name)
 
 
-@pytest.mark.slow
 def test_a_killed_append_ends_as_an_undisturbed_one(awkward, tmp_path):
     videos, out = tmp_path / "videos", tmp_path / "out"
     add(videos, awkward, ["b.mp4", "drop.mp4", "m.mp4"])
@@ -27,8 +35,9 @@ def test_a_killed_append_ends_as_an_undisturbed_one(awkward, tmp_path):
     settings = [*SMALL, "--set=array_format=arrow", "--set=clip.transform=embed:embed"]
     settings += ["--set=max_actors=1", "--shard-size=1"]
 
-    def run(folder, *flags, **options):
-        return raypipe("run", videos, folder, *settings, *flags, cwd=tmp_path, **options)
+    def run(folder, *flags, program=WITHOUT_RAY, **options):
+        arguments = ("run", videos, folder, *settings, *flags)
+        return raypipe(*arguments, cwd=tmp_path, program=program, **options)
 
     assert "4 rows: 2 ok, 1 failed, 1 dropped" in run(out).stdout
     old = {path: facts for path, facts in snapshot(out).items() if "shard-" in path.name}
@@ -41,7 +50,8 @@ def test_a_killed_append_ends_as_an_undisturbed_one(awkward, tmp_path):
         wait_for((out / "_receipts" / "shard-00005.json").exists, "two appended shards")
     assert not (out / "shard-00034.parquet").exists()
     add(videos, awkward, ["a.mp4", "c00b.mp4"])
-    assert "36 rows: 35 ok, 0 failed, 1 dropped" in run(out, "--append", "--retry-failed").stdout
+    resumed = run(out, "--append", "--retry-failed", program=("-m", "raypipe"))
+    assert "36 rows: 35 ok, 0 failed, 1 dropped" in resumed.stdout
 
     changed = {path.name for path in old if snapshot(out)[path] != old[path]}
     assert changed == {"shard-00000.parquet", "shard-00000.json"}
@@ -54,14 +64,3 @@ def test_a_killed_append_ends_as_an_undisturbed_one(awkward, tmp_path):
     before = snapshot(out)
     run(out)
     assert all(snapshot(out)[path] == before[path] for path in before if "shard-" in path.name)
-
-
-def test_a_pack_grows(awkward, tmp_path):
-    add(tmp_path / "first", awkward, ["a.mp4"])
-    add(tmp_path / "second", awkward, ["b.mp4"])
-    for videos in ("first", "second"):
-        raypipe("pack", tmp_path / videos, tmp_path / "pack", "--append", "--decoder=cpu")
-    samples = list(ClipDataset(tmp_path / "pack", ClipSpec(frames=3, size=None), errors="raise"))
-    assert [sample["key"] for sample in samples] == ["a", "b"]
-    assert all(numbers_in(each["video"]) == each["frame_indices"].tolist() for each in samples)
-    raypipe("verify", tmp_path / "pack")

@@ -10,16 +10,15 @@ from raypipe import ClipDataset, ClipSpec, read_shards
 from tests.support.archives import pack
 from tests.support.jobs import (
     SMALL,
+    WITHOUT_RAY,
     failures_in,
     helper,
     raypipe,
     results_in,
     snapshot,
-    started,
-    wait_for,
 )
+from tests.support.shards import unfinish
 
-pytestmark = pytest.mark.ray
 NAMES = ["plain.mp4", "b_frames.avi", "no_audio.mp4", "av1.mp4", "vfr.mp4", "web_page.mp4"]
 
 
@@ -28,7 +27,7 @@ def files(awkward):
     return {name: (awkward / name).read_bytes() for name in NAMES}
 
 
-def test_a_killed_job_over_archives_on_s3_resumes_to_the_same_bytes(files, awkward, s3, tmp_path):
+def test_a_job_over_archives_on_s3_resumes_to_the_same_bytes(files, awkward, s3, tmp_path):
     kinds = ["tar", "tar.gz", "deflated.zip"]
     for number, kind in enumerate(kinds):
         members = {f"top/{number}/{name}": data for name, data in files.items()}
@@ -38,15 +37,15 @@ def test_a_killed_job_over_archives_on_s3_resumes_to_the_same_bytes(files, awkwa
     (manifest := tmp_path / "m.txt").write_text(
         "".join(f"{number}/{name}\n" for name in NAMES for number in range(len(kinds)))
     )
-    whole, out, flags = tmp_path / "whole", tmp_path / "out", [*SMALL, "--root", f"{s3.root}/in"]
-    raypipe("run", manifest, whole, *flags)
-    with started("run", manifest, out, *flags, "--set=max_actors=1") as command:
-        wait_for(lambda: list(out.glob("_receipts/*")), "a shard")
-        command.kill_all()
-    assert len(list(out.glob("_receipts/*"))) < 18
+    out = tmp_path / "out"
+    arguments = ("run", manifest, out, *SMALL, "--root", f"{s3.root}/in")
+    raypipe(*arguments, program=WITHOUT_RAY)
+    whole = results_in(out)
+    for shard in range(4, 18):
+        unfinish(out, shard)
     index = snapshot(out / "_index")
-    raypipe("run", manifest, out, *flags)
-    assert results_in(out) == results_in(whole)
+    raypipe(*arguments, program=WITHOUT_RAY)
+    assert results_in(out) == whole
     assert snapshot(out / "_index") == index
     assert failures_in(out)[0]["path"] == f"{s3.root}/in/a.tar::top/0/web_page.mp4"
 
@@ -57,7 +56,6 @@ def test_a_killed_job_over_archives_on_s3_resumes_to_the_same_bytes(files, awkwa
     assert len(samples) == 15
 
 
-@pytest.mark.slow
 def test_a_survey_is_a_manifest(files, truth, tmp_path):
     archive, census = pack(tmp_path / "a.tar.gz", files), tmp_path / "census.parquet"
     counts = json.loads(raypipe("probe", archive, "--write", census, "--json").stdout)
@@ -76,10 +74,20 @@ def test_a_survey_is_a_manifest(files, truth, tmp_path):
     assert "6 rows, of which 1 failed" in page.read_text()
 
 
+@pytest.mark.ray
 @pytest.mark.slow
-def test_a_job_and_a_stream_over_parquet_and_tables(files, tmp_path):
+def test_a_survey_on_a_cluster(files, shared_head, tmp_path):
+    archive = pack(tmp_path / "a.tar.gz", files)
+    on_actors = raypipe("probe", archive, "--json", environment=shared_head.environment)
+    assert json.loads(on_actors.stdout) == json.loads(raypipe("probe", archive, "--json").stdout)
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_job_and_a_stream_over_parquet_and_tables(files, shared_head, tmp_path):
     parquet, archive = (pack(tmp_path / f"a.{kind}", files) for kind in ("parquet", "tar.gz"))
-    printed = raypipe(parquet, archive, tmp_path / "out", program=helper("shipped")).answers
+    options = {"program": helper("shipped"), "environment": shared_head.environment}
+    printed = raypipe(parquet, archive, tmp_path / "out", **options).answers
     keys = [name.partition(".")[0] for name in NAMES[:5]]
     assert list(map(json.loads, printed)) == [keys] * 3
     columns = pq.read_schema(tmp_path / "out" / "shard-00000.parquet").names

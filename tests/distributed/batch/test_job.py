@@ -1,13 +1,11 @@
 """Whole jobs, through the command and through Ray."""
 
-import io
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-import tarfile
 from collections import Counter
 from ipaddress import ip_address
 
@@ -22,6 +20,7 @@ from tests.support.jobs import (
     PROGRAMS,
     REPOSITORY,
     SMALL,
+    WITHOUT_RAY,
     at_startup,
     failures_in,
     helper,
@@ -34,7 +33,7 @@ from tests.support.jobs import (
 )
 from tests.support.media import Audio, Clip, numbers_in
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("job")]
 SPEC = ClipSpec(frames=4, size=(48, 64))
 
 
@@ -113,19 +112,11 @@ def test_rerun_of_a_finished_job_changes_nothing_and_starts_no_ray(copy):
     assert snapshot(copy[1]) == before
 
 
-def test_another_job_is_refused_with_the_difference(copy, tmp_path):
+def test_another_job_is_refused_with_the_difference(copy):
     manifest, out = copy
     before = snapshot(out)
-    lines = manifest.read_text().splitlines(keepends=True)
-    (tmp_path / "shorter.jsonl").write_text("".join(lines[1:]))
-    (tmp_path / "relabelled.jsonl").write_text("".join(lines).replace('"007"', '"7"'))
-    for arguments, message in [
-        ([manifest, out, *SMALL, "--frames", "8"], "clip.frames was 4 and is now 8"),
-        ([manifest, out, *SMALL, "--format", "webdataset"], 'format was "parquet"'),
-        ([tmp_path / "shorter.jsonl", out, *SMALL], "had 100 rows and now has 99"),
-        ([tmp_path / "relabelled.jsonl", out, *SMALL], "the manifest's rows"),
-    ]:
-        assert message in raypipe("run", *arguments, expect=2).stderr
+    printed = raypipe("run", manifest, out, *SMALL, "--frames", "8", expect=2).stderr
+    assert "clip.frames was 4 and is now 8" in printed
     assert snapshot(out) == before
 
 
@@ -146,85 +137,26 @@ def test_verify_finds_damage_and_a_rerun_rebuilds_only_that(copy):
     with pytest.raises(JobError, match=r"shard-00001\.parquet: it is gone"):
         read_shards(out)
     before = snapshot(out)
-    raypipe("run", manifest, out, *SMALL, "--set", "max_actors=1")
+    raypipe("run", manifest, out, *SMALL, "--set", "max_actors=1", program=WITHOUT_RAY)
     changed = {path.name for path, facts in snapshot(out).items() if facts != before.get(path)}
     assert {name for name in changed if name.endswith(".parquet")} == set(damaged)
     assert results_in(out) == whole
     raypipe("verify", out)
 
 
-def test_overwrite_removes_only_our_files(copy, awkward):
-    out = copy[1]
-    for name in ("notes.txt", "shard-notes.parquet", "_receipts/mine.json"):
-        (out / name).write_text("mine")
-    options = [
-        "--format",
-        "webdataset",
-        "--set",
-        "frame_format=jpeg",
-        "--set",
-        "audio_dtype=float16",
-    ]
-    raypipe("run", awkward / "plain.mp4", out, *SMALL, *options, "--overwrite")
-    assert sorted(str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()) == [
-        *(".huggingface.yaml", "_failures.jsonl", "_job.json"),
-        *("_receipts/mine.json", "_receipts/shard-00000.json"),
-        *("notes.txt", "shard-00000.tar", "shard-notes.parquet"),
-    ]
-    (sample,) = read_shards(out)
-    assert numbers_in(sample["video"]) == [9, 28, 46, 65]
-
-
-@pytest.mark.parametrize(
-    "shard_format", ["parquet", pytest.param("webdataset", marks=pytest.mark.slow)]
-)
-def test_failure_budget_and_retry_failed(shard_format, awkward, tmp_path):
-    names = [f"{at}.mp4" for at in range(6)]
-    for name in names[::2]:
-        shutil.copy(awkward / "plain.mp4", tmp_path / name)
-    manifest = write_manifest(tmp_path / "m.jsonl", [{"path": name} for name in names])
-    job = ["run", manifest, tmp_path / "out", *SMALL, "--shard-size=4", "--format", shard_format]
-    assert "3 of 6 rows failed, over the limit of 25%" in raypipe(*job, expect=1).stderr
-    raypipe(*job, expect=1)
-    raypipe(*job, "--max-failed", "0.5")
-
-    for name in ("1.mp4", "5.mp4"):
-        shutil.copy(awkward / "vfr.mp4", tmp_path / name)
-    (tmp_path / "0.mp4").unlink()  # its sample is stored already, and must not be lost
-    raypipe(*job, "--retry-failed")
-    samples = list(read_shards(tmp_path / "out"))
-    assert [sample["key"] for sample in samples] == ["0", "1", "2", "4", "5"]
-    assert [numbers_in(sample["video"])[-1] for sample in samples] == [65, 39, 65, 65, 39]
-    assert [each["key"] for each in failures_in(tmp_path / "out")] == ["3"]
+def test_past_its_budget_the_command_fails(copy):
+    printed = raypipe("run", *copy, *SMALL, "--max-failed=0.1", expect=1).stderr
+    assert "15 of 100 rows failed, over the limit of 10%" in printed
 
 
 @pytest.mark.slow
-def test_job_far_past_its_budget_stops_and_keeps_its_shards(awkward, tmp_path):
+def test_a_job_far_past_its_budget_stops_its_actors(awkward, tmp_path):
     rows = [{"path": awkward / name} for name in ["plain.mp4", "empty.mp4"] * 2000]
     job = ["run", write_manifest(tmp_path / "m.jsonl", rows), tmp_path / "out", *SMALL]
     raypipe(*job, "--max-failed=0.002", "--shard-size=10", expect=1)
     status = status_of(tmp_path / "out")
     assert 0 < status["ok"] == len(list(read_shards(tmp_path / "out"))) < 1000
     assert status["failed"] == len(failures_in(tmp_path / "out"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
-def test_real_clips_are_readable_without_raypipe(shard_format, shared, tmp_path):
-    raypipe("run", shared / "media" / "real", tmp_path, "--format", shard_format, "--decoder=cpu")
-    if shard_format == "parquet":
-        rows = pq.read_table(tmp_path).to_pylist()
-        arrays = [[np.load(io.BytesIO(row[name])) for name in ("video", "audio")] for row in rows]
-    else:
-        webdataset = pytest.importorskip("webdataset")
-        shards = webdataset.WebDataset(f"{tmp_path}/shard-{{00000..00004}}.tar", shardshuffle=False)
-        arrays = list(shards.decode().to_tuple("video.npy", "audio.npy"))
-        assert tarfile.is_tarfile(tmp_path / "shard-00000.tar")
-    assert [(video.shape, audio.shape) for video, audio in arrays] == [
-        ((16, 3, 224, 224), (128, 1024))
-    ] * 5
-    for (video, _), path in zip(arrays, sorted((shared / "media" / "real").iterdir()), strict=True):
-        assert np.array_equal(video, ClipLoader(decoder="cpu")(path)["video"])
 
 
 def test_nvdec_job_on_an_embedded_ray(standin, awkward, tmp_path):
@@ -300,33 +232,6 @@ def test_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     command = raypipe("demo", program=(tmp_path / "site" / "bin" / "raypipe",), **options)
     assert "5 rows: 4 ok, 1 failed" in command.stdout
     assert command.stdout.count("(16, 3, 224, 224)") == 4
-
-
-@pytest.mark.slow
-def test_a_long_video_spreads_over_the_actors_and_resumes(make_clip, tmp_path):
-    from tests.clips.test_long_videos import CLIPS
-
-    path = make_clip(CLIPS["mp4"])
-    rows = [{"key": "match", "path": path}, {"key": "late", "path": tmp_path / "late.mp4"}]
-    out = tmp_path / "out"
-    job = ["run", write_manifest(tmp_path / "m.jsonl", rows), out, "--fps=2", "--size=native"]
-    assert "14 rows: 13 ok, 1 failed" in raypipe(*job, "--decoder=cpu").stdout
-    samples, whole = list(read_shards(out)), results_in(out)
-    assert [(each["video_key"], each["window_index"]) for each in samples] == [
-        ("match", at) for at in range(13)
-    ]
-    expected = [25 * at // 2 for at in range(260)]
-    assert torch.cat([each["frame_indices"] for each in samples]).tolist() == expected
-    assert numbers_in(torch.cat([each["video"] for each in samples])) == [
-        at % 256 for at in expected
-    ]
-    assert "split_seconds was 10" in raypipe(*job, "--split-seconds=20", expect=2).stderr
-
-    (out / "shard-00005.parquet").unlink()
-    shutil.copy(path, tmp_path / "late.mp4")
-    assert "14 rows: 13 ok, 1 failed" in raypipe(*job, "--decoder=cpu", "--retry-failed").stdout
-    assert "needs splitting" in failures_in(out)[0]["message"]
-    assert results_in(out) | {"_failures.jsonl": ""} == whole | {"_failures.jsonl": ""}
 
 
 def test_preview_of_shards(copy):

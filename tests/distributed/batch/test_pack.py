@@ -7,7 +7,15 @@ import pytest
 
 from raypipe import ClipDataset, ClipSpec, read_shards
 from tests.support.archives import pack
-from tests.support.jobs import SMALL, raypipe, results_in, started, wait_for, write_manifest
+from tests.support.jobs import (
+    SMALL,
+    WITHOUT_RAY,
+    raypipe,
+    results_in,
+    started,
+    wait_for,
+    write_manifest,
+)
 
 pytestmark = pytest.mark.ray
 NAMES = ["plain.mp4", "vfr.mp4", "broadcast.ts", "no_audio.mp4", "vp9.webm", "surround.mp4"]
@@ -18,7 +26,6 @@ def everything_in(out):
     return results_in(out) | indexes
 
 
-@pytest.mark.slow
 def test_a_killed_or_retried_pack_has_the_same_bytes_and_is_a_manifest(awkward, tmp_path):
     archive = pack(tmp_path / "a.tar", {name: (awkward / name).read_bytes() for name in NAMES})
     late = shutil.copy(awkward / "hevc.mp4", tmp_path / "late.mp4")
@@ -26,7 +33,8 @@ def test_a_killed_or_retried_pack_has_the_same_bytes_and_is_a_manifest(awkward, 
     manifest = write_manifest(tmp_path / "m.jsonl", rows)
     whole, out = tmp_path / "whole", tmp_path / "out"
     flags = ["--root", archive, "--short-side=128", "--shard-size=2", "--decoder=cpu"]
-    assert "times the size of its sources" in raypipe("pack", manifest, whole, *flags).stdout
+    printed = raypipe("pack", manifest, whole, *flags, program=WITHOUT_RAY).stdout
+    assert "times the size of its sources" in printed
 
     late.rename(tmp_path / "away")
     with started("pack", manifest, out, *flags, "--set=max_actors=1") as command:
@@ -42,7 +50,7 @@ def test_a_killed_or_retried_pack_has_the_same_bytes_and_is_a_manifest(awkward, 
     raypipe("preview", out)
     assert "PSNR" in (out / "_preview.html").read_text()
 
-    raypipe("run", out, tmp_path / "samples", *SMALL)
+    raypipe("run", out, tmp_path / "samples", *SMALL, program=WITHOUT_RAY)
     sources = ClipDataset(manifest, ClipSpec(frames=4, size=32), root=archive)
     for sample, expected in zip(read_shards(tmp_path / "samples"), sources, strict=True):
         assert (sample["key"], sample["label"]) == (expected["key"], expected["label"])

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from raypipe import ClipLoader, ClipSpec, ConfigError, read_clips
-from raypipe.distributed.batch.operator import SharedState
+from raypipe.distributed.batch.shared_state import SharedState
 from raypipe.synthetic import write_clip
 from tests.support import models
 from tests.support.jobs import REPOSITORY, helper, raypipe, write_manifest
@@ -27,9 +27,9 @@ def by(name, rows):
 
 
 @pytest.mark.ray
-def test_sources_failures_and_other_operators(awkward, tmp_path):
-    pipelines = ("flagged", "from_a_dataset", "with_a_transform", "refusals", "killed_actor")
-    results = run(awkward, tmp_path, *pipelines)
+def test_sources_failures_and_other_operators(shared_head, awkward, tmp_path):
+    pipelines = ("flagged", "from_a_dataset", "with_a_transform", "refusals")
+    results = run(awkward, tmp_path, *pipelines, environment=shared_head.environment)
 
     rows, batch = by("n", results["flagged"][0]), results["flagged"][1]
     assert [row["error"].partition(":")[0] for row in rows] == ["empty", "", "", "missing", ""]
@@ -66,8 +66,15 @@ def test_sources_failures_and_other_operators(awkward, tmp_path):
     assert all(row["mean"].shape == (3,) and "video" not in row for row in rows)
 
     assert "DecodeError" in results["refusals"][0]
-    assert "FailureBudgetError" in results["refusals"][1]
+    _, over_budget, nothing_loads = results["refusals"]
+    assert "FailureBudgetError" in over_budget
+    assert "FailureBudgetError" in nothing_loads
 
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_killed_actor_loses_and_doubles_no_row(shared_head, awkward, tmp_path):
+    results = run(awkward, tmp_path, "killed_actor", environment=shared_head.environment)
     assert (tmp_path / "killed").exists()
     assert sorted(results["killed_actor"]) == [f"k{at:03}" for at in range(120)]
 

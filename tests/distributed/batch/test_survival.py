@@ -11,6 +11,7 @@ import pytest
 from raypipe import read_shards
 from tests.support.jobs import (
     SMALL,
+    WITHOUT_RAY,
     at_startup,
     failures_in,
     raypipe,
@@ -21,7 +22,7 @@ from tests.support.jobs import (
 )
 from tests.support.media import Clip, Video
 
-pytestmark = pytest.mark.ray
+pytestmark = pytest.mark.xdist_group("survival")
 SHARDS = 60
 
 
@@ -52,12 +53,13 @@ def job(manifest, out, shard_format="parquet"):
 
 @pytest.fixture(scope="module")
 def undisturbed(manifest):
+    """Gives a format's results from the local executor, whose bytes Ray's must have too."""
     results = {}
 
     def of(shard_format):
         if shard_format not in results:
             out = manifest.parent / shard_format
-            raypipe(*job(manifest, out, shard_format))
+            raypipe(*job(manifest, out, shard_format), program=WITHOUT_RAY)
             results[shard_format] = results_in(out)
         return results[shard_format]
 
@@ -88,6 +90,7 @@ class Place:
         }
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize(
     ("storage", "shard_format"),
     [
@@ -135,7 +138,7 @@ def test_kill_child_actor_and_driver(
         assert not list(place.out.glob("_scratch/*"))
 
 
-@pytest.mark.slow
+@pytest.mark.ray
 def test_second_run_is_refused_and_ctrl_c_leaves_no_process(manifest, undisturbed, tmp_path):
     place = Place(tmp_path / "out")
     with started(*job(manifest, place.out)) as command:
@@ -150,11 +153,10 @@ def test_second_run_is_refused_and_ctrl_c_leaves_no_process(manifest, undisturbe
     assert command.status == 130
     assert command.stderr.endswith("interrupted; run the same command to go on\n")
     assert "Traceback" not in command.stderr
-    raypipe(*job(manifest, place.out))
+    raypipe(*job(manifest, place.out), program=WITHOUT_RAY)
     assert place.results() == undisturbed("parquet")
 
 
-@pytest.mark.slow
 def test_crashing_and_hanging_clips_each_cost_one_row(standin, make_clip, tmp_path):
     widths = [320, 336, 320, 352, 320]
     rows = [
@@ -165,12 +167,14 @@ def test_crashing_and_hanging_clips_each_cost_one_row(standin, make_clip, tmp_pa
         *("run", write_manifest(tmp_path / "m.jsonl", rows), tmp_path / "out", *SMALL[:4]),
         *("--shard-size=3", "--max-failed=0.5", "--set=timeout_seconds=4"),
         environment=standin.environment(ENGINES=2, CRASH_WIDTH=336, HANG_WIDTH=352),
+        program=WITHOUT_RAY,
     )
     failures = [(each["key"], each["kind"]) for each in failures_in(tmp_path / "out")]
     assert failures == [("row1", "crashed"), ("row3", "timeout")]
     assert [sample["key"] for sample in read_shards(tmp_path / "out")] == ["row0", "row2", "row4"]
 
 
+@pytest.mark.ray
 def test_full_disk_fails_the_job_and_blames_no_clip(manifest, tmp_path):
     out = tmp_path / "out"
     command = raypipe(*job(manifest, out), expect=1, environment=at_startup("full_disk"))
@@ -180,7 +184,6 @@ def test_full_disk_fails_the_job_and_blames_no_clip(manifest, tmp_path):
     assert (failures_in(out), list(out.glob("shard-*"))) == ([], [])
 
 
-@pytest.mark.slow
 def test_everything_in_s3_through_an_outage(s3, awkward):
     for at in range(40):
         s3.bucket.upload_file(awkward / "plain.mp4", f"data/clip {at}.mp4")
@@ -188,7 +191,8 @@ def test_everything_in_s3_through_an_outage(s3, awkward):
     s3.bucket.put_object(Key="data/m.csv", Body="\n".join(["path", *names]))
     place = Place(None, s3)
     arguments = ["run", f"{s3.root}/data/m.csv", place.out, *SMALL]
-    with started(*arguments, environment={"RAYPIPE_RETRY_SECONDS": "1"}) as command:
+    environment = {"RAYPIPE_RETRY_SECONDS": "1"}
+    with started(*arguments, environment=environment, program=WITHOUT_RAY) as command:
         wait_for(place.receipts, "a shard")
         s3.fault_rate = 1
         assert command.finish().status == 1
@@ -196,7 +200,7 @@ def test_everything_in_s3_through_an_outage(s3, awkward):
     assert "Traceback" not in command.stderr
 
     s3.fault_rate = 0.05
-    assert "41 rows: 40 ok, 1 failed" in raypipe(*arguments).stdout
+    assert "41 rows: 40 ok, 1 failed" in raypipe(*arguments, program=WITHOUT_RAY).stdout
     assert [sample["key"] for sample in read_shards(place.out)] == [
         f"clip_{at}" for at in range(40)
     ]

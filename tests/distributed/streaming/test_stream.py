@@ -100,9 +100,10 @@ def test_the_example_learns_from_a_pack():
 
 
 @pytest.mark.slow
-def test_motion_reaches_a_stream_and_a_ray_dataset(tmp_path):
+def test_motion_reaches_a_stream_and_a_ray_dataset(shared_head, tmp_path):
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": write_pan(tmp_path / "a.mp4")}])
-    printed = raypipe(manifest, tmp_path / "out", program=helper("motion")).stdout
+    options = {"program": helper("motion"), "environment": shared_head.environment}
+    printed = raypipe(manifest, tmp_path / "out", **options).stdout
     assert "same motion_vectors motion_valid flow flow_confidence [True, False]" in printed
 
 
@@ -129,11 +130,15 @@ def test_a_dropped_iterator_ends_its_actors(awkward, tmp_path):
     assert raypipe(manifest, program=("-m", "tests.programs.drop_a_stream")).answers == ["1", "0"]
 
 
-def test_buckets_weights_and_classes_are_the_same_as_in_a_data_loader(make_clip, tmp_path):
+def test_buckets_weights_and_classes_are_the_same_as_in_a_data_loader(
+    make_clip, shared_head, tmp_path
+):
     wide, tall = (
         make_clip(Clip("a.mp4", video=Video(clockwise=turn), audio=None)) for turn in (0, 90)
     )
     rows = [{"path": wide, "label": "wide"}] * 10 + [{"path": tall, "label": "tall"}] * 2
     manifest = write_manifest(tmp_path / "m.jsonl", rows)
-    answers = raypipe(manifest, program=helper("buckets")).answers
+    answers = raypipe(
+        manifest, program=helper("buckets"), environment=shared_head.environment
+    ).answers
     assert answers == ["True", "True", "({0}, (16, 24)) ({1}, (24, 16))"]
