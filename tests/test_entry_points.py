@@ -108,5 +108,7 @@ def test_entry_points_on_ray(videos, shared_head, tmp_path):
     raypipe(tmp_path, program=helper("ray_entry_points"), environment=shared_head.environment)
     found = pickle.loads((tmp_path / "draws").read_bytes())
     expected = stored_draws(rows, tmp_path / "local")
-    names = ["run", "stream", "read_clips", "read_clips on a Dataset"]
-    assert found == dict.fromkeys(names, expected)
+    # A Dataset is a table, in which the keys that clash get other hashes than in a list.
+    of_table = stored_draws(pa.Table.from_pylist(rows), tmp_path / "table")
+    assert found.pop("read_clips on a Dataset") == of_table
+    assert found == dict.fromkeys(["run", "stream", "read_clips"], expected)

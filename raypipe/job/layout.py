@@ -12,19 +12,10 @@ from raypipe.job.fingerprint import fingerprint
 from raypipe.manifest import Manifest
 from raypipe.manifest.identity import hash_of
 from raypipe.shards.layout import ShardLayout, format_version_for
+from raypipe.worker.executor import default_task_rows
 
 _ARGUMENTS = "user_code_arguments"
-_MAX_SHARD_ROWS = 256
 _MAX_SHARD_CHUNKS = 32
-_MIN_SHARDS = 64
-
-
-def default_shard_size(rows: int) -> int:
-    """Small manifests get small shards, so that every actor has work.
-
-    The cluster's size plays no part, so a job can resume on any other.
-    """
-    return min(_MAX_SHARD_ROWS, max(1, rows // _MIN_SHARDS))
 
 
 def layout_of_run(job: Job, manifest: Manifest, chunking: Chunking | None = None) -> ShardLayout:
@@ -51,7 +42,7 @@ def layout_of_pack(job: Job, manifest: Manifest) -> ShardLayout:
 
 
 def _layout_with(settings: dict[str, Any], job: Job, manifest: Manifest) -> ShardLayout:
-    shard_size = job.shard_size or default_shard_size(len(manifest))
+    shard_size = job.shard_size or default_task_rows(len(manifest))
     settings = settings | {"shard_size": shard_size}
     return ShardLayout(len(manifest), hash_of(manifest), settings, format_version_for(settings))
 
@@ -61,7 +52,7 @@ def with_chunks(layout: ShardLayout, chunks: Chunks, shard_size: int | None) -> 
     if not chunks:
         return layout
     rows = layout.rows + sum(count - 1 for _, count in chunks)
-    shard_size = shard_size or min(default_shard_size(rows), _MAX_SHARD_CHUNKS)
+    shard_size = shard_size or min(default_task_rows(rows), _MAX_SHARD_CHUNKS)
     settings = layout.settings | {"shard_size": shard_size}
     return replace(layout, rows=rows, settings=settings, chunks=[list(each) for each in chunks])
 

@@ -9,11 +9,17 @@ from raypipe.clips.chunks import Chunking, Chunks
 from raypipe.clips.survey import Facts
 from raypipe.config import ClipSpec
 from raypipe.errors import ConfigError, DecodeError
-from raypipe.job.layout import default_shard_size
 from raypipe.job.progress import Progress
 from raypipe.manifest import Manifest
 from raypipe.storage.lookup import PATH_IN_PACK
-from raypipe.worker.executor import Assignment, Executor, LocalExecutor, Task, outcomes_of
+from raypipe.worker.executor import (
+    Assignment,
+    Executor,
+    LocalExecutor,
+    Task,
+    default_task_rows,
+    outcomes_of,
+)
 from raypipe.worker.work import FileSurvey, SurveyFiles
 from raypipe.worker.worker import WorkerSetup
 
@@ -106,7 +112,7 @@ def _survey_each(
     if not files:
         return []
     numbers = range(len(files))
-    task_rows = default_shard_size(len(files))
+    task_rows = default_task_rows(len(files))
     # A task's number is that of its first file.
     tasks = [Task.of(at, files.take(numbers[at : at + task_rows])) for at in numbers[::task_rows]]
     found = [_NOT_SURVEYED] * len(files)

@@ -26,9 +26,20 @@ from raypipe.worker.worker import Worker, WorkerSetup
 
 _Result = TypeVar("_Result")
 _MAX_LOCAL_WORKERS = 16
+_MAX_TASK_ROWS = 256
+_MIN_TASKS = 64
 
 Counts = Mapping[int, tuple[int, int]]
 """The clips that are done and that have failed, by their task's number."""
+
+
+def default_task_rows(rows: int) -> int:
+    """Return how many of so many rows make a task. Few rows give small tasks, so all have work.
+
+    This is also the default shard size. A job resumes only if that stays the same, so the number
+    of workers plays no part in it.
+    """
+    return min(_MAX_TASK_ROWS, max(1, rows // _MIN_TASKS))
 
 
 class Task(NamedTuple):

@@ -146,7 +146,7 @@ def test_a_job_that_was_stopped_by_its_budget_goes_on_once_the_files_are_there(a
 def stop_at_label_3(sample):
     if sample["label"] == 3 and (how := os.environ.get("STOP")):
         if how == "interrupt":
-            os.kill(os.getppid(), signal.SIGINT)
+            os.kill(int(os.environ["JOB_PID"]), signal.SIGINT)
             signal.pause()
         raise ValueError("a bug")
     return sample
@@ -156,6 +156,7 @@ def stop_at_label_3(sample):
 def test_a_job_that_is_stopped_blames_no_clip_and_resumes(how, error, rows, tmp_path, monkeypatch):
     clip = SPEC.model_copy(update={"transform": stop_at_label_3})
     monkeypatch.setenv("STOP", how)
+    monkeypatch.setenv("JOB_PID", str(os.getpid()))
     # A test run that was started in the background ignores Ctrl-C.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -14,11 +14,12 @@ import pytest
 import torch
 
 from raypipe import ClipSpec, ConfigError, Job, JobError, read_shards
-from raypipe.job.layout import default_shard_size, layout_of_run
+from raypipe.job.layout import layout_of_run
 from raypipe.shards.layout import JOB_FILE
 from raypipe.shards.records import ARRAY_NAMES, RecordFormat
 from raypipe.shards.writer import ShardWriter
 from raypipe.storage.folder import open_folder
+from raypipe.worker.executor import default_task_rows
 from tests.support.shards import assert_same, manifest_of, unfinish, write_shards
 
 pytestmark = pytest.mark.parametrize("shard_format", ["parquet", "webdataset"])
@@ -167,7 +168,7 @@ def test_a_value_that_cannot_be_stored_names_its_field(value, write):
 
 
 def test_default_shard_size(shard_format):
-    assert [default_shard_size(rows) for rows in (5, 100, 1000, 200_000)] == [1, 1, 15, 256]
+    assert [default_task_rows(rows) for rows in (5, 100, 1000, 200_000)] == [1, 1, 15, 256]
 
 
 def npy(array):
