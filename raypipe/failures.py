@@ -4,7 +4,8 @@ docs/failures.md states these rules for users.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -18,7 +19,7 @@ _BATCH_COLUMNS = ("row", *FLAG_COLUMNS, "epoch", "audio_lengths")
 
 _MIN_ROWS_FOR_BUDGET = 200
 _FAILURES_BEFORE_SEARCH = 50
-_SEARCHED_ROWS = 1000
+_SEARCHED_ROWS = 2000
 _MAX_WARNINGS = 10
 _UNSEEN, _LOADED, _FAILED = range(3)
 
@@ -28,9 +29,12 @@ def is_failure(outcome: object) -> TypeGuard[DecodeError]:
     return isinstance(outcome, DecodeError) and not isinstance(outcome, DroppedError)
 
 
-def spread_rows(row_count: int, at_least: int = _SEARCHED_ROWS) -> range:
-    """Return the numbers of rows from all through a manifest: all, or under twice `at_least`."""
-    return range(0, row_count, max(1, row_count // at_least))
+def spread_rows(row_count: int, at_most: int = _SEARCHED_ROWS) -> Sequence[int]:
+    """Return the numbers of rows from all through a manifest, beginning with its first."""
+    if row_count <= at_most:
+        return range(row_count)
+    # The draw is random, as a fixed step could fall in with a period of the bad rows.
+    return [0, *random.Random(0).sample(range(1, row_count), at_most - 1)]
 
 
 class RowSource(NamedTuple):
@@ -114,16 +118,38 @@ class FailureCounter:
         if self._warnings_left:  # A training loop might never look at `ok`.
             self._warnings_left -= 1
             warn(f"a clip is flagged as not `ok`: {error}")
+        if self._max_failed < 1:
+            self._check(rows, error)
 
+    def _check(self, rows: RowSource, example: str) -> None:
+        states = as_numpy(self._row_states)
         failed = int(np.count_nonzero(states == _FAILED))
         seen = int(np.count_nonzero(states))
         share = math.ceil(len(states) / self.world_size)
         # With shuffling, a rank meets new rows in each epoch, and in the end nearly all the
         # dataset's failures. They are then a share of all that it has seen.
-        check_budget(failed, max(share, seen), self._max_failed, error)
+        own_rows = max(share, seen)
+        check_budget(failed, own_rows, self._max_failed, example)
+
         is_suspect = failed >= _FAILURES_BEFORE_SEARCH or 2 * failed > share
-        if failed == seen and is_suspect and self._max_failed < 1:
-            self._search_for_good_row(rows, error)
+        if failed == seen and is_suspect:
+            self._search_for_good_row(rows, example)
+        # Many ranks cut a large dataset into small shares, each of which has the allowance of a
+        # small dataset. Too few rows cannot tell bad luck from a bad dataset, so more are tried.
+        needs_allowance = is_over_budget(failed, own_rows, self._max_failed)
+        could_break_budget = is_over_budget(len(states), _MIN_ROWS_FOR_BUDGET, self._max_failed)
+        if self.world_size > 1 and needs_allowance and could_break_budget:
+            self._count_more_rows(rows, example)
+
+    def _count_more_rows(self, rows: RowSource, example: str) -> None:
+        """Load rows from all over the dataset, until enough are known to apply the budget."""
+        states = as_numpy(self._row_states)
+        for number in spread_rows(len(states), _MIN_ROWS_FOR_BUDGET):
+            if states[number] == _UNSEEN:  # The other workers may be doing this too.
+                (outcome,) = rows.outcomes([number])
+                states[number] = _FAILED if is_failure(outcome) else _LOADED
+        failed = int(np.count_nonzero(states == _FAILED))
+        check_budget(failed, int(np.count_nonzero(states)), self._max_failed, example)
 
     def _search_for_good_row(self, rows: RowSource, example: str) -> None:
         """Tell a dataset in which nothing loads from a rank that has begun in a gap.

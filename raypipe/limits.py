@@ -5,6 +5,9 @@ from contextlib import suppress
 
 from raypipe.errors import ConfigError, DecodeError
 
+DEFAULT_MAX_FAILED = 0.25
+"""The share of the rows that may fail, in every entry point."""
+
 MAX_FRAME_PIXELS = 8192 * 8192
 MAX_CODED_PIXELS = 2 * MAX_FRAME_PIXELS  # libavcodec counts its padding too
 MAX_SAMPLE_FRAMES = 100_000

@@ -14,6 +14,7 @@ from raypipe import (
     ClipSpec,
     ConfigError,
     DecodingLoader,
+    JobError,
     StorageError,
     collate,
     read_manifest,
@@ -139,6 +140,39 @@ def test_a_rank_that_meets_every_failure_over_many_shuffled_epochs_goes_on():
     assert sum(number % 10 == 0 for number in met) > 0.25 * rows / ranks
 
 
+def count_one_rank(is_bad, rows, ranks, rank=0):
+    """Count one unshuffled epoch of a rank. Return how many rows were loaded out of turn."""
+    loaded = []
+
+    def load(numbers):
+        loaded.extend(numbers)
+        return [DecodeError("missing", "a.mp4", "gone") if is_bad(each) else {} for each in numbers]
+
+    counter = FailureCounter(0.25, np.zeros(rows, np.uint8), ranks)
+    for number in range(rank, rows, ranks):
+        error = "missing: gone" if is_bad(number) else ""
+        counter.add(number, error, RowSource(rows, request=int, load=load))
+    return len(loaded)
+
+
+@pytest.mark.parametrize(("rows", "ranks"), [(1000, 32), (400, 8), (120, 8)])
+def test_many_ranks_do_not_hide_a_bad_dataset(rows, ranks):
+    with pytest.raises(FailureBudgetError):
+        count_one_rank(lambda number: number > 0, rows, ranks, rank=3)
+    with pytest.raises(FailureBudgetError):
+        count_one_rank(lambda number: number // ranks % 3 > 0, rows, ranks, rank=3)
+
+
+def test_a_small_share_with_bad_luck_goes_on_after_one_look_at_the_dataset():
+    """Half of the first rank's rows fail, and no others."""
+    assert 0 < count_one_rank(lambda number: number % 64 == 0, rows=1000, ranks=32) <= 200
+
+
+@pytest.mark.parametrize("period", [5, 10, 20])
+def test_the_search_for_a_good_row_falls_in_with_no_period(period):
+    assert count_one_rank(lambda number: number < 50 or number % period == 0, 40_000, 1) < 10
+
+
 @pytest.mark.parametrize("max_failed", [-0.1, 25, "many"])
 def test_a_budget_that_is_no_share_is_refused(max_failed, paths):
     with pytest.raises(ConfigError, match="max_failed"):
@@ -172,6 +206,21 @@ def test_an_archive_that_has_vanished_is_no_bad_clip(kind, awkward, tmp_path):
     archive.unlink()
     with pytest.raises(StorageError, match=archive.name):
         dataset[0]
+
+
+@pytest.mark.parametrize("on_nvdec", [False, True])
+def test_a_lost_mount_is_no_bad_clip(on_nvdec, awkward, tmp_path, request):
+    videos = [shutil.copy(awkward / "plain.mp4", tmp_path / f"{at}.mp4") for at in range(3)]
+    samples = ClipDataset(videos, SPEC)
+    if on_nvdec:
+        request.getfixturevalue("standin")
+        samples = DecodingLoader(samples, decoder="nvdec")
+    videos.pop().unlink()
+    assert [bool(sample["ok"]) for sample in samples] == [True, True, False]
+    for video in videos:
+        video.unlink()
+    with pytest.raises(JobError, match="cannot see the videos"):
+        list(samples)
 
 
 def test_a_video_of_its_own_that_has_vanished_is_a_bad_clip(awkward, tmp_path):

@@ -51,7 +51,7 @@ RETURNED_TYPES = {"Frame", "ClipStream", "RankBatches"}
 # raypipe's own modules and Ray call these members, and users do not.
 _INTERNAL = {
     "ClipLoader": {"load", "load_each", "plan_each", "prepare", "prepare_audio", "blank"},
-    "ClipDataset": {"draw_for", "raises", "request", "store_health", "failure_counter"},
+    "ClipDataset": {"draw_for", "raises", "request", "store_health", "update_world_size"},
     "ClipStream": {"streaming_split"},
 }
 _SPECIAL_METHODS = ("__call__", "__getitem__", "__iter__", "__len__")

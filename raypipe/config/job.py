@@ -21,6 +21,7 @@ from raypipe.config.clip import ClipSpec
 from raypipe.config.pack import PackSpec
 from raypipe.config.yaml_file import read_yaml
 from raypipe.errors import ConfigError
+from raypipe.limits import DEFAULT_MAX_FAILED
 
 ShardFormat = Literal["parquet", "webdataset"]
 Role = Literal[
@@ -183,7 +184,7 @@ class Job(Settings):
     """The manifest rows in each shard. One actor writes a whole shard. The default is the number of
     rows over 64, from 1 to 256.
     """
-    max_failed: Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)] = 0.25
+    max_failed: Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)] = DEFAULT_MAX_FAILED
     """The share of the rows that may fail before `FailureBudgetError` is raised."""
     overwrite: bool = False
     """Remove the job that the output folder holds, and start afresh."""

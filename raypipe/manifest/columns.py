@@ -24,12 +24,17 @@ class Manifest:
 
     columns: dict[str, list[Any]]
     as_released: dict[str, list[Any]] = field(default_factory=dict, compare=False)
-    """The columns that an earlier release read otherwise. Its outputs and states hash these."""
+    """The columns that raypipe 0.1.0 read otherwise. Its outputs and states hash these."""
     as_given: dict[str, dict[int, Any]] = field(default_factory=dict, compare=False)
     """By column and row: the cells of a Python list that reading has changed or left out.
 
     They are keys that had to be made safe, relative paths, and None. `ClipLoader` and `ClipDataset`
     put them back into their samples.
+    """
+    listed_keys: list[str] | None = field(default=None, compare=False)
+    """A Python list's keys before they were made safe and unique, if that has changed any.
+
+    A `ClipSampler`'s state hashes these. The unique ones may depend on where the files are.
     """
 
     def __len__(self) -> int:
@@ -87,7 +92,7 @@ class FrozenManifest:
             blocks.append(pickle.dumps(block))
         self._buffer = b"".join(blocks)
         self._offsets = np.cumsum([0, *map(len, blocks)])
-        self._as_released = pickle.dumps(manifest.as_released)
+        self._listed_keys = pickle.dumps(manifest.listed_keys)
 
     def __len__(self) -> int:
         return self._row_count
@@ -102,7 +107,7 @@ class FrozenManifest:
         blocks = map(self._block, range(len(self._offsets) - 1))
         joined = Table.joined(Table(block.columns, range(len(block))) for block in blocks)
         columns = joined.columns or {"key": [], "path": []}
-        return Manifest(columns, pickle.loads(self._as_released))
+        return Manifest(columns, listed_keys=pickle.loads(self._listed_keys))
 
     def _block(self, number: int) -> Manifest:
         start, stop = self._offsets[number : number + 2]

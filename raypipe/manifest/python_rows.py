@@ -77,11 +77,9 @@ def manifest_from_list(
             as_given["key"][number] = listed_keys[number]
         if not has_root and listed_paths[number] != paths[number]:
             as_given["path"][number] = listed_paths[number]
-    # In raypipe 0.2.0, the state of a `ClipSampler` held a hash of the keys as they were listed.
-    as_released = {}
-    if listed_keys != keys:
-        as_released["key"] = list(map(str, listed_keys))
-    return Manifest(columns, as_released, dict(as_given))
+    if listed_keys == keys:
+        return Manifest(columns, as_given=dict(as_given))
+    return Manifest(columns, as_given=dict(as_given), listed_keys=list(map(str, listed_keys)))
 
 
 def as_if_listed(manifest: Manifest) -> Manifest:

@@ -15,12 +15,13 @@ from raypipe.config import ClipSpec, Job, ManifestOptions
 from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, DecodeError
 from raypipe.failures import BatchEntry, FailureCounter, RowSource, is_failure
+from raypipe.limits import DEFAULT_MAX_FAILED
 from raypipe.manifest import ManifestLike, ManifestReader
 from raypipe.manifest.columns import FrozenManifest
 from raypipe.sample import PADDING, ClipRequest, Row, Sample
 from raypipe.storage.health import StoreHealth
 from raypipe.training.order import Draw
-from raypipe.worker.shared_disk import find_videos
+from raypipe.worker.shared_disk import LocalVideos, find_videos
 
 
 def distributed_rank() -> tuple[int, int]:
@@ -78,7 +79,7 @@ class ClipDataset(Dataset[Sample]):
         root: str | os.PathLike[str] | None = None,
         options: ManifestOptions | dict[str, Any] | None = None,
         errors: Literal["flag", "raise"] = "flag",
-        max_failed: float = 0.25,
+        max_failed: float = DEFAULT_MAX_FAILED,
     ) -> None:
         if errors not in ("flag", "raise"):
             raise ConfigError(f"errors should be 'flag' or 'raise', not {errors!r}")
@@ -88,18 +89,19 @@ class ClipDataset(Dataset[Sample]):
         options = ManifestOptions(**dict(options or {}))
         reader = ManifestReader(root, options, audio_files=self.spec.frames == 0)
         rows = reader.read(manifest, may_be_empty=True)
+        self.local_videos: LocalVideos | None = None
         if errors == "flag" and rows:
-            find_videos(rows.columns["path"], max_failed, root_setting="root")
+            self.local_videos = find_videos(rows.columns["path"], max_failed, root_setting="root")
         self.frozen_rows = FrozenManifest(rows)
         self._loader.store_health = StoreHealth.of(rows.columns["path"])
         self._blank: Sample | None = None
         # These two are in shared memory, so a DataLoader's workers all have the same.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self._row_states = torch.zeros(len(rows), dtype=torch.uint8).share_memory_()
-        self._failures = FailureCounter(max_failed, self._row_states)
+        self.failure_counter = FailureCounter(max_failed, self._row_states)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.failure_counter()  # A spawned worker has no process group to tell it the world size.
+        self.update_world_size()  # A spawned worker has no process group to ask.
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -201,6 +203,7 @@ class ClipDataset(Dataset[Sample]):
             IndexError: There is no such row.
             DecodeError: The clip failed, and `errors` is "raise".
             FailureBudgetError: With this clip, more rows have failed than `max_failed` allows.
+            JobError: The folder that held all the videos is gone or empty, as after a lost mount.
             GpuError: The GPU failed, or NVDEC is required and cannot be used.
             StorageError: A server still fails after retries, or a pack's shard is gone.
         """
@@ -213,23 +216,21 @@ class ClipDataset(Dataset[Sample]):
             raise outcome
         entry = BatchEntry(draw.row, request, outcome)
         sample = entry.flagged(lambda: self._new_blank(request.row))
-        self.failure_counter().add(draw.row, sample["error"], self._row_source())
+        self.update_world_size()
+        self.failure_counter.add(draw.row, sample["error"], self._row_source())
         return sample
 
-    def failure_counter(self, world_size: int = 1) -> FailureCounter:
-        """Return the counter of failed rows, which from now on knows among how many ranks they are.
+    def update_world_size(self, world_size: int = 1) -> None:
+        """Tell the failure budget among how many ranks the rows are divided.
 
         A dataset is often made before the process group, so that is looked at on every call.
 
         Args:
             world_size: The number of ranks, if the caller knows it without a process group.
-
-        Returns:
-            The same counter each time.
         """
         _, group_size = distributed_rank()
-        self._failures.world_size = max(self._failures.world_size, world_size, group_size)
-        return self._failures
+        counter = self.failure_counter
+        counter.world_size = max(counter.world_size, world_size, group_size)
 
     def _load(self, requests: list[ClipRequest]) -> list[Sample | DecodeError]:
         outcomes: list[Sample | DecodeError] = []
@@ -237,6 +238,8 @@ class ClipDataset(Dataset[Sample]):
             try:
                 outcomes.append(self._loader.load(request))
             except DecodeError as error:
+                if self.local_videos:
+                    self.local_videos.check_failure(error)
                 outcomes.append(error)
         return outcomes
 

@@ -14,7 +14,7 @@ from raypipe.clips.loader import ClipLoader
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.decoder import check_decoder_name
 from raypipe.decode.forwarder import Forwarder
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, DecodeError
 from raypipe.failures import BatchEntry, RowSource, batch_entries
 from raypipe.sample import PADDING, ClipRequest
 from raypipe.training.batches import Batch, collate
@@ -53,7 +53,12 @@ class _Plans(Dataset[BatchEntry]):
         return batch_entries([draw.row for draw in draws], requests, self.plan(requests))
 
     def plan(self, requests: list[ClipRequest]) -> list[Any]:
-        return [outcome for _, outcome in self._loader.plan_each(requests, self._forwarder)]
+        outcomes = []
+        for _, outcome in self._loader.plan_each(requests, self._forwarder):
+            if self._dataset.local_videos and isinstance(outcome, DecodeError):
+                self._dataset.local_videos.check_failure(outcome)
+            outcomes.append(outcome)
+        return outcomes
 
 
 class DecodingLoader:
@@ -132,7 +137,7 @@ class DecodingLoader:
         if gpu := find_trainer_gpu(dataset.spec, settings, str(self.device), "workers"):
             plans = _Plans(dataset, gpu.forwarder)
             source = RowSource(len(dataset), dataset.request, plans.plan)
-            failures = None if dataset.raises else dataset.failure_counter()
+            failures = None if dataset.raises else dataset.failure_counter
             self._batcher = DecodingBatcher(dataset.spec, source, failures, gpu)
             self.loader = DataLoader(plans, collate_fn=list, **options)
         else:
@@ -165,7 +170,7 @@ class DecodingLoader:
     def _decoded_batches(self, batcher: DecodingBatcher) -> Iterator[Batch]:
         # A pass that was left early may still be reading from workers that this one will use.
         self._reader.submit(lambda: None).result()
-        self.dataset.failure_counter()  # The process group may be newer than this loader.
+        self.dataset.update_world_size()  # The process group may be newer than this loader.
         plans = iter(self.loader)
         started = deque[Future[Any]]()
         batch_size = sys.maxsize  # A batch sampler shows it only with its first batch.

@@ -85,12 +85,8 @@ class ClipSampler(Sampler[list[Draw]]):
             weights=probabilities,
             buckets=row_buckets(dataset.spec, manifest, survey),
         )
-        self._identity = self._order.identity(manifest.columns["key"])
-        self._released_identity = self._identity
-        """What the states of raypipe 0.2.0 hold, which hashed a list's keys as they were given."""
-        if "key" in manifest.as_released:
-            self._released_identity = self._order.identity(manifest.as_released["key"])
-        dataset.failure_counter(world_size)
+        self._identity = self._order.identity(manifest.listed_keys or manifest.columns["key"])
+        dataset.update_world_size(world_size)
         self._dataset = dataset
         self._loaded: Position | None = None
         """Where the next pass begins, if a state has been loaded and not yet used."""
@@ -157,5 +153,5 @@ class ClipSampler(Sampler[list[Draw]]):
         Raises:
             ConfigError: The state is malformed, or belongs to another manifest, seed or order.
         """
-        self._loaded = self._order.position_of(state, self._identity, self._released_identity)
+        self._loaded = self._order.position_of(state, self._identity)
         self.set_epoch(self._loaded.epoch)

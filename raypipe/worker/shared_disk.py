@@ -57,6 +57,7 @@ def find_videos(
     if found or is_in_memory or max_failed == 1 or len(paths) < _MIN_ROWS_FOR_ROOT_CHECK:
         return None
     remedy = f"set {root_setting} to the folder or the archives that the manifest's paths start at"
+    remedy += ". If nearly all of them really are missing, set max_failed to 1"
     try:
         remote.exists(files[0] if files else "")
     except StorageError as error:  # S3 answers alike for a wrong name and for wrong credentials.

@@ -126,3 +126,13 @@ def test_bad_arguments_are_refused(awkward, cell, settings, message):
     dataset = ClipDataset([{"key": "a", "path": awkward / "plain.mp4", "w": cell}])
     with pytest.raises(ConfigError, match=message):
         ClipSampler(dataset, **settings)
+
+
+def test_a_state_resumes_after_videos_with_clashing_keys_have_moved(tmp_path):
+    def sampler_in(folder):
+        rows = [{"key": "clip.1", "path": f"{folder}/{name}.mp4"} for name in "abcd"]
+        return ClipSampler(ClipDataset(rows, errors="raise"), 2)
+
+    first, moved = sampler_in(tmp_path / "here"), sampler_in(tmp_path / "there")
+    moved.load_state_dict(first.state_dict(1))
+    assert list(moved) == list(first)[1:]

@@ -16,7 +16,7 @@ from raypipe.sample import COMPUTED_COLUMNS, rename_reserved
 
 ROW_COLUMN = "_raypipe_row"
 """Holds each row, pickled, as its path may carry the place of its video."""
-_CANDIDATES = 64
+_CANDIDATES = 128
 _BLOCK_ROWS = 2048
 
 
