@@ -1,7 +1,11 @@
 """Fixtures. RAYPIPE_REQUIRE=standin or =gpu turns those tests' skips into failures."""
 
+import fcntl
 import functools
+import hashlib
 import os
+import pickle
+import tempfile
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,9 +13,10 @@ from pathlib import Path
 import pytest
 
 from tests import standin as standin_driver
-from tests.support import isolation
+from tests.support import isolation, speed
 
 isolation.close_off()
+speed.speed_up_processes()
 HAS_REAL_DRIVER = standin_driver.has_real_driver()
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 _running_head = ExitStack()
@@ -110,11 +115,28 @@ def nvdec(request):
 
 
 @pytest.fixture(scope="session")
-def _awkward_files(tmp_path_factory):
+def _make_once(tmp_path_factory):
+    """Gives what `make(folder)` returned for a name, whichever of pytest's workers ran it."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+
+    def make_once(name, make):
+        record = root / hashlib.sha256(name.encode()).hexdigest()
+        with record.open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not record.stat().st_size:
+                file.write(pickle.dumps(make(Path(tempfile.mkdtemp(prefix="made", dir=root)))))
+        return pickle.loads(record.read_bytes())
+
+    return make_once
+
+
+@pytest.fixture(scope="session")
+def _awkward_files(_make_once):
     from tests.support.media.awkward import make_all
 
-    folder = tmp_path_factory.mktemp("awkward")
-    return folder, make_all(folder)
+    return _make_once("awkward", lambda folder: (folder, make_all(folder)))
 
 
 @pytest.fixture(scope="session")
@@ -129,18 +151,11 @@ def truth(_awkward_files):
 
 
 @pytest.fixture(scope="session")
-def make_clip(tmp_path_factory):
+def make_clip(_make_once):
     """Writes a clip from a recipe, once for all the tests that ask for it. Leave it unchanged."""
     from tests.support.media import write
 
-    made = {}
-
-    def make(clip):
-        if repr(clip) not in made:
-            made[repr(clip)] = write(clip, tmp_path_factory.mktemp("clip"))
-        return made[repr(clip)]
-
-    return make
+    return lambda clip: _make_once(repr(clip), functools.partial(write, clip))
 
 
 @pytest.fixture(scope="session")

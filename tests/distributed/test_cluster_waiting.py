@@ -15,6 +15,7 @@ from raypipe.job.progress import FallbackWatch
 from raypipe.shards.receipts import Receipt
 from tests.support.clusters import fake_cloud, head
 from tests.support.jobs import PROGRAMS, SMALL, raypipe, started, wait_for, write_manifest
+from tests.support.speed import QUICK_STARTUP
 
 pytestmark = pytest.mark.xdist_group("waiting")
 REASON = "the autoscaler cannot start a node of type spot: Node Launch Exception (MaxSpot"
@@ -27,7 +28,7 @@ def _cluster(tmp_path_factory):
     node = {"resources": {"CPU": 1, "GPU": 1, "nvdec": 3}, "max_workers": 1}
     cloud = fake_cloud({"spot": node}) | {"idle_timeout_minutes": 10}
     cloud["provider"]["module"] = "refusing_cloud.Provider"
-    shared = {"PYTHONPATH": str(PROGRAMS), "REFUSE": str(folder / "refuse")}
+    shared = {"PYTHONPATH": f"{PROGRAMS}:{QUICK_STARTUP}", "REFUSE": str(folder / "refuse")}
     shared |= {"GATE": str(folder / "gate"), "CUDA_VISIBLE_DEVICES": "99"}
     # These have a lost node noticed within seconds.
     shared |= {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "500"}

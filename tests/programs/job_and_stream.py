@@ -1,7 +1,7 @@
 """Runs or resumes a job and a stream, with the calls of release 0.1.0.
 
 It prints the keys and frames of the stream's batches from the saved state on. The first run saves
-that state, after one batch. With "append" for the state's file, it only appends to the job.
+that state, after one batch.
 """
 
 import json
@@ -15,9 +15,6 @@ clip = raypipe.ClipSpec(sampler="segments", frames=2, size=32, audio="waveform")
 job = raypipe.Job(
     manifest=manifest, output=out, clip=clip, format=shard_format, split_seconds=2, decoder="cpu"
 )
-if state_file == "append":
-    raypipe.run(job.model_copy(update={"max_actors": 1, "append": True}))
-    sys.exit()
 batches = raypipe.stream(job, 2, actors_per_rank=1).iterator()
 if not Path(state_file).exists():
     next(iter(batches))

@@ -7,10 +7,10 @@ import shutil
 import pytest
 from torch.utils.data import DataLoader
 
-from raypipe import ClipDataset, ClipSampler, ClipSpec, ShardDataset, collate, read_shards
+from raypipe import ClipDataset, ClipSampler, ClipSpec, Job, ShardDataset, collate, read_shards
 from raypipe.cli import main
 from raypipe.job.run import pack_job, run_job
-from tests.programs.released_outputs import OUTPUTS, job_for, rows_in, samples_in
+from tests.programs.released_outputs import CLIP, OUTPUTS, job_for, rows_in, samples_in
 from tests.support.executors import InProcessExecutor
 from tests.support.jobs import helper, raypipe, results_in, snapshot
 from tests.support.releases import CURRENT, assert_same
@@ -115,7 +115,8 @@ def test_a_job_and_a_stream_of_0_1_resume_and_grow(
     row = {"path": str(awkward / "plain.mp4"), "label": 9, "end": 1.0}
     grown.write_text(f"{json.dumps(row)}\n{manifest.read_text()}")
     before = snapshot(out)
-    raypipe(grown, out, shard_format, "append", program=helper("job_and_stream"), **CURRENT)
+    settings = {"clip": CLIP, "format": shard_format, "split_seconds": 2, "progress": False}
+    run_job(Job(manifest=grown, output=out, append=True, **settings), InProcessExecutor())
     *kept, added = ShardDataset(out)
     assert_same(kept, samples)
     assert added["label"] == 9

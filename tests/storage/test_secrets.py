@@ -30,6 +30,7 @@ from raypipe.manifest.identity import hash_of
 from raypipe.storage.folder import open_folder
 from tests.support.jobs import PROGRAMS, SMALL, WITHOUT_RAY, failures_in, raypipe, write_manifest
 from tests.support.servers import http_server
+from tests.support.speed import QUICK_STARTUP
 
 SECRET = "hunter2"
 SPEC = ClipSpec(frames=1, size=32, audio=None)
@@ -236,7 +237,7 @@ def test_a_whole_output_and_its_logs_hold_no_secret_and_renewed_links_resume(
 
     out = tmp_path / "out"
     with tempfile.TemporaryDirectory() as logs:  # Ray's sockets need a short path.
-        environment = {"RAY_TMPDIR": logs, "PYTHONPATH": f"{PROGRAMS}"}
+        environment = {"RAY_TMPDIR": logs, "PYTHONPATH": f"{PROGRAMS}:{QUICK_STARTUP}"}
         server.refusals["id=4"] = 403, {}, b""  # This link has expired.
         printed = run(first_program, SECRET)
         assert [each["path"] for each in failures_in(out)] == [f"{server.url}/get?id=4"]

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from tests.support.jobs import REPOSITORY
+from tests.support.speed import QUICK_STARTUP
 
 RELEASES = {"0.1.0": "1a918ac", "0.2.0": "817807b"}
-CURRENT = {"environment": {"PYTHONPATH": str(REPOSITORY)}}
+CURRENT = {"environment": {"PYTHONPATH": f"{REPOSITORY}:{QUICK_STARTUP}"}}
 
 
 def check_out(version, folder):
@@ -23,7 +24,7 @@ def check_out(version, folder):
         pytest.skip(f"this checkout's history lacks {commit}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder, filter="data")
-    return {"environment": {"PYTHONPATH": str(folder)}, "cwd": folder}
+    return {"environment": {"PYTHONPATH": f"{folder}:{QUICK_STARTUP}"}, "cwd": folder}
 
 
 def assert_same(new, old, where=""):

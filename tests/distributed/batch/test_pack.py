@@ -42,7 +42,7 @@ def test_a_killed_or_retried_pack_has_the_same_bytes_and_is_a_manifest(awkward, 
         command.kill_all()
     assert json.loads(raypipe("status", out, "--json").stdout)["pending"]
     (tmp_path / "away").rename(late)
-    raypipe("pack", manifest, out, *flags, "--retry-failed")
+    raypipe("pack", manifest, out, *flags, "--retry-failed", program=WITHOUT_RAY)
     assert everything_in(out) == everything_in(whole)
     assert not (out / "_scratch").exists()
     assert "pack.crf was 22" in raypipe("pack", manifest, out, *flags, "--crf=30", expect=2).stderr

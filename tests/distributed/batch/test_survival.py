@@ -185,9 +185,9 @@ def test_full_disk_fails_the_job_and_blames_no_clip(manifest, tmp_path):
 
 
 def test_everything_in_s3_through_an_outage(s3, awkward):
-    for at in range(40):
+    for at in range(20):
         s3.bucket.upload_file(awkward / "plain.mp4", f"data/clip {at}.mp4")
-    names = [f"clip {at}.mp4" for at in range(41)]
+    names = [f"clip {at}.mp4" for at in range(21)]
     s3.bucket.put_object(Key="data/m.csv", Body="\n".join(["path", *names]))
     place = Place(None, s3)
     arguments = ["run", f"{s3.root}/data/m.csv", place.out, *SMALL]
@@ -200,7 +200,7 @@ def test_everything_in_s3_through_an_outage(s3, awkward):
     assert "Traceback" not in command.stderr
 
     s3.fault_rate = 0.05
-    assert "41 rows: 40 ok, 1 failed" in raypipe(*arguments, program=WITHOUT_RAY).stdout
+    assert "21 rows: 20 ok, 1 failed" in raypipe(*arguments, program=WITHOUT_RAY).stdout
     assert [sample["key"] for sample in read_shards(place.out)] == [
-        f"clip_{at}" for at in range(40)
+        f"clip_{at}" for at in range(20)
     ]

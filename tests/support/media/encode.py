@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -92,6 +93,7 @@ class Clip:
     title: str | None = None
 
 
+@functools.cache
 def yuv_palette(video: Video) -> NDArray[Any]:
     """Convert PALETTE by the textbook formula, so that no library's conversion is trusted."""
     red_weight, blue_weight, _ = MATRICES[video.matrix]
@@ -113,7 +115,7 @@ def make_frame(video: Video, number: int, size: tuple[int, int]) -> av.VideoFram
     for plane, levels in zip(frame.planes, yuv_palette(video), strict=True):
         across, down = 1 + (plane.width < frame.width), 1 + (plane.height < frame.height)
         padded = np.zeros((plane.height, plane.line_size // levels.itemsize), levels.dtype)
-        padded[:, : plane.width] = levels[stored[::down, ::across]]
+        padded[:, : plane.width] = levels.take(stored[::down, ::across])
         plane.update(padded.tobytes())
     return frame
 
