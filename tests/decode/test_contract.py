@@ -252,14 +252,15 @@ def test_result_does_not_depend_on_earlier_files(awkward, truth, decoder):
 
 def test_real_clips_give_the_frames_of_a_plain_decode(shared, decoder):
     for path in sorted((shared / "media" / "real").iterdir()):
-        plain = decode_in_order(path)
+        with av.open(str(path)) as container:
+            plain = list(container.decode(video=0))
         reader = VideoReader(path, decoder=decoder)
         assert len(reader) == len(plain)
         assert len(reader) == 299 or path.name != "KlsG1EnBEjc_000361.mp4"
         sample = ClipLoader(decoder=decoder)(path)
         assert (sample["video"].shape, sample["audio"].shape) == ((16, 3, 224, 224), (128, 1024))
         assert sample["decoder"] == decoder
-        wanted = plain[sample["frame_indices"]]
+        wanted = np.stack([plain[at].to_ndarray(format="rgb24") for at in sample["frame_indices"]])
         assert (sample["video"] - resized_by_torch(wanted, 224)).abs().mean() < 2
         difference = reader.get_batch(sample["frame_indices"]).numpy() - wanted.astype(np.int16)
         assert np.abs(difference).max() <= (0 if decoder == "cpu" else 4)
