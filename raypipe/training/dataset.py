@@ -49,7 +49,8 @@ class ClipDataset(Dataset[Sample]):
         errors: With "flag", a clip that fails has zeros for its arrays and is not `ok`, and each
             process warns of its first ten. With "raise", it raises `DecodeError`.
         max_failed: The share of this rank's rows that may be flagged before loading one more raises
-            `FailureBudgetError`. 1 means no limit. See docs/failures.md#the-failure-budget.
+            `FailureBudgetError`. The default is 0.25, and 1 means no limit. See
+            docs/failures.md#the-failure-budget.
 
     Raises:
         ConfigError: An argument or the manifest is invalid.
