@@ -11,10 +11,6 @@ def speed_up_processes():
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     os.environ.update(
         PYTHONPATH=os.pathsep.join(dict.fromkeys([str(QUICK_STARTUP), *inherited])),
-        # Page faults are slow in a virtual machine, so glibc keeps freed memory, in huge pages.
-        GLIBC_TUNABLES="glibc.malloc.hugetlb=1",
-        MALLOC_MMAP_THRESHOLD_=str(32 << 20),
-        MALLOC_TRIM_THRESHOLD_=str(256 << 20),
         # Ray lowers its workers' priority, and a test beside them would then starve them.
         RAY_worker_niceness="0",
     )
