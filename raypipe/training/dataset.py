@@ -240,7 +240,7 @@ class ClipDataset(Dataset[Sample]):
                 outcomes.append(self._loader.load(request))
             except DecodeError as error:
                 if self.local_videos:
-                    self.local_videos.check_failure(error)
+                    self.local_videos.check_outcome(error)
                 outcomes.append(error)
         return outcomes
 

@@ -14,7 +14,7 @@ from raypipe.clips.loader import ClipLoader
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.decoder import check_decoder_name
 from raypipe.decode.forwarder import Forwarder
-from raypipe.errors import ConfigError, DecodeError
+from raypipe.errors import ConfigError
 from raypipe.failures import BatchEntry, RowSource, batch_entries
 from raypipe.sample import PADDING, ClipRequest
 from raypipe.training.batches import Batch, collate
@@ -55,8 +55,8 @@ class _Plans(Dataset[BatchEntry]):
     def plan(self, requests: list[ClipRequest]) -> list[Any]:
         outcomes = []
         for _, outcome in self._loader.plan_each(requests, self._forwarder):
-            if self._dataset.local_videos and isinstance(outcome, DecodeError):
-                self._dataset.local_videos.check_failure(outcome)
+            if self._dataset.local_videos:
+                self._dataset.local_videos.check_outcome(outcome)
             outcomes.append(outcome)
         return outcomes
 

@@ -29,10 +29,12 @@ class LocalVideos(NamedTuple):
         if not os.path.exists(self.example):
             raise JobError(f"node {socket.gethostname()} does not see {self.example}; {_REMEDY}")
 
-    def check_failure(self, error: DecodeError) -> None:
-        """Raise `JobError` if a clip's failure is the mount's fault."""
-        is_local = not locations.scheme_of(error.path)
-        if is_local and error.kind == "missing" and _is_empty(self.folder):
+    def check_outcome(self, outcome: object) -> None:
+        """Raise `JobError` if a clip has failed through the mount's fault."""
+        if not isinstance(outcome, DecodeError):
+            return
+        is_local = not locations.scheme_of(outcome.path)
+        if is_local and outcome.kind == "missing" and _is_empty(self.folder):
             raise JobError(f"{socket.gethostname()} cannot see the videos in {self.folder}")
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.nvdec.driver import describe_machine_from_outside
-from raypipe.errors import DecodeError
 from raypipe.sample import ClipRequest
 from raypipe.storage.health import StoreHealth
 from raypipe.worker.messages import Answer
@@ -72,8 +71,8 @@ class Worker:
         return map(self._checked, self._supervisor.answers(requests))
 
     def _checked(self, answer: Answer) -> Answer:
-        if self._videos and isinstance(answer.outcome, DecodeError):
-            self._videos.check_failure(answer.outcome)
+        if self._videos:
+            self._videos.check_outcome(answer.outcome)
         if self._doubts_driver and isinstance(answer.outcome, dict):
             self._doubts_driver = False
             self._check_driver(answer.outcome.get("fallback_reason", ""))
