@@ -72,7 +72,6 @@ def test_sources_failures_and_other_operators(shared_head, awkward, tmp_path):
 
 
 @pytest.mark.ray
-@pytest.mark.slow
 def test_a_killed_actor_loses_and_doubles_no_row(shared_head, awkward, tmp_path):
     results = run(awkward, tmp_path, "killed_actor", environment=shared_head.environment)
     assert (tmp_path / "killed").exists()
