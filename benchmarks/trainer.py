@@ -114,7 +114,7 @@ def stalled(path: str) -> tuple[int, list[list[float]]]:
     """
 
     def megabytes_at_rest() -> list[float]:
-        futures.wait([each.batch for each in rank._prefetched])
+        futures.wait([each.batch for each in rank._prefetcher.queue])
         time.sleep(3)
         return [_resident_megabytes(field) for field in ("Pss_Anon", "Pss_Shmem")]
 
@@ -130,7 +130,7 @@ def stalled(path: str) -> tuple[int, list[list[float]]]:
         batch_megabytes = (batch["video"].nbytes + batch["audio"].nbytes) / 1e6
         pairs = zip(megabytes_at_rest(), at_first, strict=True)
         grown.append([(now - first) / batch_megabytes for now, first in pairs])
-    return len(rank._prefetched) + 1, grown
+    return len(rank._prefetcher.queue) + 1, grown
 
 
 def fed_share(path: str) -> list[float]:

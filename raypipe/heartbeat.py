@@ -44,6 +44,11 @@ def separate_thread() -> Heartbeat:
     return _thread.own
 
 
+def of_this_thread() -> Heartbeat:
+    """Return the heartbeat that `beat` moves, for a loop that cannot afford a call each time."""
+    return _thread.own or _current
+
+
 def beat() -> None:
     (_thread.own or _current).beats += 1
 

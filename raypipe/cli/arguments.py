@@ -117,6 +117,12 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
 
     doctor = add("doctor", "check the packages, the driver and each GPU's decoding")
     doctor.add_argument("--json", action="store_true")
+    text = "instead, time these videos on the CPU, on NVDEC and on both, and name the best settings"
+    doctor.add_argument("--speed", nargs="?", const="", metavar="MANIFEST", help=text)
+    text = "with --speed, how long to time each (default: 20)"
+    doctor.add_argument("--seconds", type=_positive, default=20, metavar="S", help=text)
+    engines_flag = next(flag for flag in _JOB_FLAGS if flag[0] == "--engines-per-gpu")
+    _add_job_flags(doctor, [_ROOT_FLAG, *_CLIP_FLAGS, engines_flag])
 
     demo = add("demo", "generate a few clips and run the main job on them")
     demo.add_argument("output", nargs="?", metavar="OUT", default="raypipe-demo")

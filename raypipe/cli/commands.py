@@ -61,6 +61,8 @@ def job_from(options: Namespace) -> Job:
         _assign(settings, name.strip(), text if is_text else parse_yaml(text, f"--set {name}"))
     if options.command == "preview" and "manifest" not in settings:
         raise ConfigError("preview needs OUT or MANIFEST, or a --config file that sets a manifest")
+    if options.command == "doctor" and "manifest" not in settings:
+        raise ConfigError("--speed needs MANIFEST, or a --config file that sets a manifest")
     if options.command == "probe" and "manifest" not in settings:
         raise ConfigError("probe needs VIDEO or MANIFEST, or a --config file that sets a manifest")
     if options.command in ("run", "pack") and not ("manifest" in settings and "output" in settings):

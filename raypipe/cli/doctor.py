@@ -16,10 +16,11 @@ from importlib import metadata
 from typing import Literal, NamedTuple
 
 from raypipe.decode.nvdec import driver
-from raypipe.errors import GpuError
+from raypipe.errors import ConfigError, GpuError
 
 Level = Literal["ok", "note", "FAIL"]
 _LEVEL_IF_MISSING: dict[str, Level] = {"av": "FAIL", "ray": "note"}
+_OWN_OPTIONS = ("command", "json", "seconds")
 _STABLE_TORCHAUDIO = (2, 11)  # from here on it works with any torch that is as new or newer
 # As users know it: PyNvVideoCodec's codec, chroma and depth, and how to make such a clip.
 _FORMATS = {
@@ -145,6 +146,14 @@ def examine() -> Iterator[Finding]:
 
 
 def doctor(options: Namespace) -> int:
+    if options.speed is not None:
+        from raypipe.cli.speed import doctor_speed
+
+        options.manifest = options.speed or None
+        return doctor_speed(options)
+    is_about_a_job = any(value for name, value in vars(options).items() if name not in _OWN_OPTIONS)
+    if is_about_a_job:
+        raise ConfigError("doctor takes a job's settings only with --speed")
     findings = []
     for finding in examine():
         findings.append(finding)

@@ -7,7 +7,7 @@ from raypipe.arrays import Array
 from raypipe.clips.video import Arrays, view_arrays
 from raypipe.config import ClipSpec
 from raypipe.decode.decoder import Frames
-from raypipe.decode.plan import DecodePlan
+from raypipe.decode.nvdec.plan import NvdecPlan
 from raypipe.errors import cuda_errors_as_gpu_errors
 from raypipe.sample import ClipRequest, Sample, check_no_column_is_replaced, plain_row, view_key
 
@@ -22,11 +22,18 @@ class Clip(NamedTuple):
 
     views: dict[str, Arrays]
     """Each view's arrays that need no decoding, such as `timestamps`."""
-    video: Frames | DecodePlan | None
+    video: Frames | NvdecPlan | None
     """It is still a plan if a trainer is to decode it, and None if the spec takes no frames."""
     frames_counted: bool
     audio: Arrays
     facts: dict[str, Any]
+
+    @property
+    def decoder(self) -> str:
+        """The decoder that has made its frames, or is to make them."""
+        if isinstance(self.video, NvdecPlan):
+            return "nvdec"
+        return self.video.decoder if self.video else "cpu"
 
 
 class Finisher:
@@ -60,7 +67,7 @@ class Finisher:
     def __call__(self, request: ClipRequest, clip: Clip) -> Sample:
         """Augment the arrays, add the row's columns, and apply the user's transforms."""
         transforms, frames = self.prepare(), clip.video
-        assert not isinstance(frames, DecodePlan)
+        assert not isinstance(frames, NvdecPlan)
         augmenting = transforms if self._changes_values else None
         arrays: Arrays = {}
         for name, own in (view_arrays(clip.views, frames) if frames else {}).items():
@@ -72,7 +79,7 @@ class Finisher:
         check_no_column_is_replaced(arrays, request.row)
         values = {
             "frames_counted": clip.frames_counted,
-            "decoder": frames.decoder if frames else "cpu",
+            "decoder": clip.decoder,
             "fallback_reason": frames.fallback_reason if frames else "",
         }
         sample = plain_row(request.row) | arrays | values | clip.facts

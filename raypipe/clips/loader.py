@@ -104,6 +104,7 @@ class ClipLoader:
             raise ConfigError(f"arrays should be 'torch' or 'numpy', not {arrays!r}")
         self.spec = ClipSpec() if spec is None else spec
         self._choice = decoder
+        self._given_decoder: Decoder | None = None
         self._device = str(device)
         self._arrays = arrays
         self._files = FileCache(self.spec)
@@ -196,7 +197,9 @@ class ClipLoader:
         Yields:
             Each request, in order, with its `Sample` or its `DecodeError`.
         """
-        decoder = self._choose_decoder()._replace(concurrency_limit=threading.Semaphore(threads))
+        decoder = self._choose_decoder()
+        if decoder.remote is None:  # A GPU's process has a limit of its own, for all its clients.
+            decoder = decoder._replace(concurrency_limit=threading.Semaphore(threads))
         # One CPU decoder fills its core, so threads could only hide the wait for storage.
         only_fetch_ahead = decoder.gpu is None and threads == 1
 
@@ -304,6 +307,14 @@ class ClipLoader:
             sample = self._finisher(request, clip)
             return map_arrays(as_numpy, sample) if self._arrays == "numpy" else sample
 
+    def use_decoder(self, decoder: Decoder) -> None:
+        """Decode with this, and look for no GPU. Workers use this to share a GPU's decoders.
+
+        Args:
+            decoder: Replaces the `decoder` that this loader was made with.
+        """
+        self._given_decoder = decoder
+
     def uses_nvdec(self) -> bool:
         """Tell whether this loader decodes on NVDEC.
 
@@ -379,7 +390,7 @@ class ClipLoader:
     def _choose_decoder(self) -> Decoder:
         if self.spec.frames == 0:
             return Decoder(None)
-        return choose_decoder(self._choice, self._device)
+        return self._given_decoder or choose_decoder(self._choice, self._device)
 
 
 def _check_size(path: str, *plans: VideoPlan | AudioPlan | None) -> None:

@@ -41,7 +41,7 @@ def open_packed(spec: ClipSpec, row: Row, source: Source) -> PackedMedia | None:
         stack.callback(source.close)
         table = ClipTable.read(source)
         # Taken out of its pack, and so without its row's span, it is an ordinary short video.
-        if table and table.source.span and not has_span(row) and not _is_in_pack(row["path"]):
+        if table and table.source.span and not has_span(row) and not is_in_pack(row["path"]):
             table = None
         if table:
             check_pack(spec, row, table, source.name)
@@ -49,7 +49,7 @@ def open_packed(spec: ClipSpec, row: Row, source: Source) -> PackedMedia | None:
     return PackedMedia(source, table, audio=spec.audio is not None) if table else None
 
 
-def _is_in_pack(path: str) -> bool:
+def is_in_pack(path: str) -> bool:
     """Whether a path is one that a pack's rows have, perhaps copied as plain text."""
     if isinstance(path, VideoPath):
         return isinstance(path.place, PackedMember)

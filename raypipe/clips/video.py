@@ -23,7 +23,7 @@ Arrays = dict[str, Array]
 
 
 class VideoPlan(NamedTuple):
-    """All that is known of a clip's video before it is decoded. It can be pickled."""
+    """All that is known of a clip's video before it is decoded."""
 
     decode: DecodePlan
     """It has one output for each view."""

@@ -235,6 +235,11 @@ class Job(Settings):
         """Return this job for work that writes a manifest, where labels stay as they were given."""
         return self.model_copy(update={"read": self.read.model_copy(update={"classes": None})})
 
+    def on_cpu(self) -> Self:
+        """Return this job for actors that have no GPU."""
+        settings = {"decoder": "cpu", "device": "cpu", "decoders_per_actor": 1, "hybrid": False}
+        return self.model_copy(update=settings)
+
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
         augments = [view.augment for view in self.clip.all_views.values()]

@@ -2,12 +2,10 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from raypipe import limits
-from raypipe.decode.demux.bitstream import CLOSED
 from raypipe.decode.demux.index import FrameIndex
-from raypipe.decode.demux.packets import CopiedPackets
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing
 
@@ -50,8 +48,7 @@ class Target(NamedTuple):
 class DecodePlan:
     """Everything that a decoder needs in order to fill some arrays of frames in one pass.
 
-    A plan can be pickled, and then takes along a copy of just the packets in `runs`. Until then
-    it refers to the open file, so planning an hour of video does not load that hour.
+    It refers to the open file, so planning an hour of video does not load that hour.
     """
 
     track: VideoTrack
@@ -59,20 +56,6 @@ class DecodePlan:
     targets: dict[int, list[Target]]
     """For the position of each wanted packet, the places that show its frame."""
     outputs: Sequence[OutputArray]
-
-    def needed_positions(self) -> list[int]:
-        """Return the packets that have to go along when the plan leaves its file, rising."""
-        index, runs = self.track.index, self.runs
-        # NVDEC may need the GOP before an H.264 key frame that is no IDR frame.
-        if self.track.codec == "h264" and not all(index.traits[run[0]] & CLOSED for run in runs):
-            runs = runs + plan_runs(index, self.targets, extra_gops=1)
-        return sorted(set().union(*runs))
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self.track.is_copy:
-            return vars(self)
-        packets = CopiedPackets.of(self.track.packets.fetch(self.needed_positions()))
-        return vars(self) | {"track": self.track.copy_with_packets(packets)}
 
 
 def plan_decode(track: VideoTrack, *outputs: OutputArray) -> DecodePlan:

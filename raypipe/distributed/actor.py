@@ -12,6 +12,7 @@ import ray
 import ray.cloudpickle
 from ray.util.metrics import Counter
 
+from raypipe.clips.finishing import Clip
 from raypipe.config import Job
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.nvdec.driver import describe_machine_from_outside, visible_gpus
@@ -19,6 +20,7 @@ from raypipe.distributed.capacity import NVDEC, own_node_id, own_resources
 from raypipe.distributed.placement import Hardware, Placement, place_actors
 from raypipe.failures import is_failure
 from raypipe.sample import ClipRequest
+from raypipe.worker.decoder_setup import DecoderSetup
 from raypipe.worker.messages import Answer, portable
 from raypipe.worker.work import Work
 from raypipe.worker.worker import Worker, WorkerSetup
@@ -33,20 +35,23 @@ class ActorConfig(NamedTuple):
     decoder: DecoderChoice
     """The decoder of the actors that get a GPU."""
     engines_per_gpu: int | None
+    engines_per_actor: int
+    is_hybrid: bool
 
     @classmethod
     def of(cls, job: Job, work: Work, setup: WorkerSetup, placement: Placement) -> Self:
         pickled = ray.cloudpickle.dumps(work)
-        return cls(pickled, setup, placement, job.decoder, job.engines_per_gpu)
+        engines = (job.engines_per_gpu, job.decoders_per_actor)
+        return cls(pickled, setup, placement, job.decoder, *engines, job.hybrid)
 
 
 class RayWorker(Worker):
     """An actor's worker. `gpu` overrides the config's placement."""
 
     def __init__(self, config: ActorConfig, gpu: str | None = None) -> None:
-        gpu = gpu or _find_gpu(config)
-        decoder = config.decoder if gpu else "cpu"
-        super().__init__(config.work, config.setup, decoder, gpu)
+        super().__init__(
+            config.work, config.setup, _decoder_setup(config, gpu or _find_gpu(config))
+        )
         self._clips = Counter("raypipe_clips", "Clips loaded, by decoder.", ("decoder",))
         self._failures = Counter("raypipe_failures", "Clips that failed, by kind.", ("kind",))
         self._seconds = Counter("raypipe_stage_seconds", "Actors' time, by stage.", ("stage",))
@@ -57,6 +62,8 @@ class RayWorker(Worker):
             self._failures.inc(tags={"kind": answer.outcome.kind})
         elif isinstance(answer.outcome, dict):
             self._clips.inc(tags={"decoder": answer.outcome["decoder"]})
+        elif isinstance(answer.outcome, Clip):
+            self._clips.inc(tags={"decoder": answer.outcome.decoder})
         for stage, seconds in answer.seconds.items():
             if seconds > 0:
                 self._seconds.inc(seconds, {"stage": stage})
@@ -87,6 +94,23 @@ class ClipActor:
             return portable(error)
 
 
+def _decoder_setup(config: ActorConfig, gpu: str | None) -> DecoderSetup:
+    if gpu is None:
+        return DecoderSetup()
+    resources = own_resources()
+    cores_per_gpu = int(resources.get("CPU", 0) / max(1, resources.get("GPU", 1)))
+    if config.is_hybrid:  # The spare cores have actors of their own.
+        cores_per_gpu = 0
+    return DecoderSetup(
+        config.decoder,
+        gpu,
+        own_node_id(),
+        config.engines_per_gpu,
+        config.engines_per_actor,
+        cores_per_gpu,
+    )
+
+
 def _find_gpu(config: ActorConfig) -> str | None:
     if config.placement == "cpu":
         return None
@@ -98,6 +122,8 @@ def _find_gpu(config: ActorConfig) -> str | None:
         count = 1
     if not count:
         return None
+    if count == 1 and config.placement == "engine":
+        return visible_gpus(count)[0]
     engines = config.engines_per_gpu or math.ceil(resources.get(NVDEC, 0) / count)
     engines = engines or describe_machine_from_outside().engines
     number = _claim_number()

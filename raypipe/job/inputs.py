@@ -4,6 +4,7 @@ from collections.abc import Container
 from typing import NamedTuple, Self
 
 from raypipe.clips.chunks import Chunking, Chunks, split_rows
+from raypipe.clips.opening import is_in_pack
 from raypipe.config import Job
 from raypipe.job.preflight import check_settings
 from raypipe.job.survey import Survey, survey_files
@@ -50,6 +51,16 @@ class JobInput(NamedTuple):
         job = job.model_copy(update={"manifest": job.manifest_name})
         chunking = Chunking.of(job.clip, job.split_seconds, len(manifest))
         return cls(job, manifest, chunking, StoreHealth.of(manifest.columns["path"]))
+
+    @property
+    def is_faster_on_cpu(self) -> bool:
+        """Whether `auto` is to take the CPU because all the rows are a pack's.
+
+        A pack's clips are so quick to decode that an actor for each core beats any GPU's process.
+        """
+        if self.job.decoder != "auto" or self.job.device != "cpu":
+            return False
+        return all(map(is_in_pack, self.manifest.columns["path"]))
 
     def with_rows(self, rows: Manifest) -> Self:
         return self._replace(manifest=rows)

@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raypipe.clips.chunks import Chunking
 from raypipe.config import ClipSpec, Job
@@ -67,6 +67,8 @@ def _run(job: Job, executor: Executor, is_pack: bool) -> Report:
         output.update_failures_file()
         return _final_report(job, output)
 
+    if inputs.is_faster_on_cpu and not _has_used_nvdec(output):
+        executor.keep_to_cpu("it is faster than NVDEC on a pack")
     executor.check()
     if output is None:
         inputs.find_videos()  # A wrong root is then refused before the folder is made.
@@ -94,6 +96,11 @@ def _with_earlier_chunking(inputs: JobInput, folder: Folder) -> JobInput:
     if earlier is None or not (job.append or earlier.appended):
         return inputs
     return inputs._replace(chunking=Chunking.of(job.clip, job.split_seconds, earlier.manifest_rows))
+
+
+def _has_used_nvdec(output: Output | None) -> bool:
+    """The two decoders' pixels differ a little, so an output goes on as it began."""
+    return output is not None and any("nvdec" in e.decoders for e in output.finished.values())
 
 
 def _has_nothing_to_do(job: Job, output: Output) -> bool:
@@ -203,7 +210,10 @@ class _PartWriter:
         for shard in shards:
             tasks.append(Task.of(shard, rows.take(self.part.rows_of(shard)), earlier.get(shard)))
         stored_as = RecordFormat.of(job)
-        work: Work = LoadClips.of(job, stored_as)
+        work: Work = replace(
+            LoadClips.of(job, stored_as),
+            keeps_packs_on_nvdec=self.inputs.is_faster_on_cpu and _has_used_nvdec(self.output),
+        )
         if self.part.is_pack:
             work = PackClips(job.clip, job.pack, folder.scratch_folder())
 

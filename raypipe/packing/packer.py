@@ -50,18 +50,22 @@ _MUXER_OPTIONS = {"fflags": "+bitexact", "strict": "experimental"}
 
 
 class Packer:
-    """Packs rows one by one. Frames and sound stream through, so memory does not grow with them."""
+    """Packs rows, on any thread. Frames and sound stream through, so memory stays bounded."""
 
     def __init__(self, clip: ClipSpec, pack: PackSpec, decoder: Decoder) -> None:
         self._spec = ClipSpec(audio="waveform", **clip_settings_of_pack(clip))
         self._pack, self._decoder = pack, decoder
         self._files = FileCache(self._spec)
-        self.seconds: defaultdict[str, float] = defaultdict(float)
 
-    def __call__(self, row: Row, source: Source, path: str) -> dict[str, Any]:
-        """Write a row's packed file, and return the facts about it. This takes over `source`."""
+    def __call__(
+        self, row: Row, source: Source, path: str, seconds: defaultdict[str, float]
+    ) -> dict[str, Any]:
+        """Write a row's packed file, and return the facts about it.
+
+        This takes over `source`, and adds the time of each stage to `seconds`.
+        """
         with ExitStack() as stack:
-            with timing(self.seconds, "read"):
+            with timing(seconds, "read"):
                 if ClipTable.read(source):
                     source.close()
                     raise DecodeError("unsupported", source.name, "it is packed; pack its source")
@@ -70,10 +74,10 @@ class Packer:
                 choice = (
                     choose_frames(self._spec, self._pack, row, media) if self._spec.frames else None
                 )
-            decoding_before = self.seconds["decode"]
+            decoding_before = seconds["decode"]
             try:
-                with timing(self.seconds, "encode"):
-                    return self._write(row, media, choice, path)
+                with timing(seconds, "encode"):
+                    return self._write(row, media, choice, path, seconds)
             except av.FFmpegError as error:
                 raise_if_out_of_memory(error)
                 if isinstance(error, OSError):  # such as a full disk
@@ -81,10 +85,15 @@ class Packer:
                 cause = f"it cannot be encoded for a pack: {error.strerror}"
                 raise DecodeError("unsupported", media.name, cause) from None
             finally:
-                self.seconds["encode"] -= self.seconds["decode"] - decoding_before
+                seconds["encode"] -= seconds["decode"] - decoding_before
 
     def _write(
-        self, row: Row, media: MediaFile, choice: FrameChoice | None, path: str
+        self,
+        row: Row,
+        media: MediaFile,
+        choice: FrameChoice | None,
+        path: str,
+        seconds: defaultdict[str, float],
     ) -> dict[str, Any]:
         start, end = whole_span(self._spec, row, media)
         end = math.inf if row.get("end") is None else end
@@ -97,7 +106,7 @@ class Packer:
                 times = np.append(track.index.timeline.timestamps[choice.held], choice.end_seconds)
                 frames = SourceFrames(track, choice.held, shape, self._decoder)
                 encoder, zero = VideoEncoder(container, self._pack, shape, times), origin + times[0]
-                streams.append(encoder.packets(frames, self.seconds))
+                streams.append(encoder.packets(frames, seconds))
             audio = add_audio(container, self._pack, media, zero, (origin + start, origin + end))
             streams += [audio.packets()] if audio else []
             if not streams:

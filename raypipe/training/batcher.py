@@ -1,7 +1,7 @@
 """Turns loaded clips into batches on the trainer's device, with a thread working ahead."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -84,10 +84,8 @@ class Batcher:
         assert isinstance(prepared, Collated)
         return prepared
 
-    def _collate(
-        self, entries: list[BatchEntry], device: torch.device, left_out: Collection[str] = ()
-    ) -> Collated:
-        """Flag the failures, and join all the keys but those that are `left_out`."""
+    def _collate(self, entries: list[BatchEntry], device: torch.device) -> Collated:
+        """Flag the failures, and join the samples."""
         for entry in entries:
             if self._failures is None and is_failure(entry.outcome):
                 raise entry.outcome
@@ -97,8 +95,7 @@ class Batcher:
             for name in self._spec.all_views:
                 key = view_key("video", name)
                 raw_shapes[name] = [each[key].shape if each["ok"] else None for each in samples]
-        kept = [{key: each[key] for key in each if key not in left_out} for each in samples]
-        batch = collate(kept, pin_memory=device.type == "cuda")
+        batch = collate(samples, pin_memory=device.type == "cuda")
         return Collated(batch, [entry.number for entry in entries], raw_shapes)
 
     def _to_model_input(self, collated: Collated) -> Batch:

@@ -1,9 +1,9 @@
 """`DecodingLoader`: a DataLoader whose workers only plan, while the training process decodes."""
 
+import itertools
 import sys
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from raypipe.training.batches import Batch, collate
 from raypipe.training.dataset import ClipDataset
 from raypipe.training.decoding_batcher import DecodingBatcher
 from raypipe.training.order import Draw, whole_number
+from raypipe.training.prefetcher import Prefetcher
 from raypipe.training.trainer_gpu import TrainerOptions, current_device, find_trainer_gpu
 
 
@@ -75,7 +76,7 @@ class DecodingLoader:
         batch_size: The number of clips in a batch. Leave it out if you give a `batch_sampler`.
         device: The GPU to decode on. "auto" is the current one, or the CPU if torch has no CUDA.
         decoder: "auto" uses NVDEC where it works, "nvdec" requires it, and "cpu" never uses it.
-        engines_per_gpu: The number of decoding threads. The default is the GPU's NVDEC engines.
+        engines_per_gpu: How many NVDEC engines to feed, with two threads each. The default is all.
         timeout_seconds: How long NVDEC may go without progress.
         **options: Arguments for the DataLoader, such as `num_workers`, `shuffle` or
             `batch_sampler`, but not `collate_fn`.
@@ -172,14 +173,13 @@ class DecodingLoader:
         self._reader.submit(lambda: None).result()
         self.dataset.update_world_size()  # The process group may be newer than this loader.
         plans = iter(self.loader)
-        started = deque[Future[Any]]()
+        loadings = (self._reader.submit(_next_entries, plans) for _ in itertools.count())
+        prefetcher = Prefetcher(batcher, loadings)
         batch_size = sys.maxsize  # A batch sampler shows it only with its first batch.
         while True:
-            while len(started) < batcher.max_started(batch_size):
-                entries = self._reader.submit(_next_entries, plans)
-                started.append(batcher.start(entries.result, self.device))
             try:
-                batch = batcher.take(started.popleft(), self.device)
+                # The DataLoader keeps its own workers busy.
+                batch = prefetcher.next_batch(self.device, batch_size, batches_loading=0)[0]
             except _EndOfPassError:
                 return
             batch_size = len(batch["error"])

@@ -1,13 +1,11 @@
 """What a training loop holds: one rank's batches, epoch after epoch."""
 
 import functools
-import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,9 +17,9 @@ from raypipe.failures import BatchEntry, FailureCounter, RowSource, batch_entrie
 from raypipe.manifest import Manifest
 from raypipe.sample import PADDING, ClipRequest
 from raypipe.training.order import BatchIndices, Order, Position, whole_number
+from raypipe.training.prefetcher import Prefetcher
 from raypipe.training.trainer_gpu import TrainerOptions, current_device, find_trainer_gpu
 from raypipe.worker.messages import Answer
-from raypipe.worker.work import PlannedRecord
 
 if TYPE_CHECKING:
     import torch
@@ -52,38 +50,35 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass
-class _Prefetched:
-    indices: BatchIndices
-    requests: list[ClipRequest]
-    calls: list[Future[list[Answer]]]
-    batch: Future[Any] | None = None
-    """Set once the batcher has started on it."""
+class _Calls:
+    """Sends one batch's rows to the actors."""
 
-    def entries(self, warn_once: WarnOnce) -> list[BatchEntry]:
+    def __init__(self, pool: Pool, warn_once: WarnOnce, indices: BatchIndices) -> None:
+        self.indices = indices
+        self._warn_once = warn_once
+        self._requests = [
+            pool.manifest.request(row, epoch) for row, epoch in indices.draws if row != PADDING
+        ]
+        starts = range(0, len(self._requests), _ROWS_PER_CALL)
+        self._calls = [pool.submit(self._requests[at : at + _ROWS_PER_CALL]) for at in starts]
+
+    def result(self) -> list[BatchEntry]:
         """Wait for the actors' answers. This can be called only once."""
-        answers = [answer for call in list(self.calls) for answer in call.result()]
-        self.calls.clear()  # Their arrays in the object store now go when the entries do.
+        answers = [answer for call in list(self._calls) for answer in call.result()]
+        self._calls.clear()  # Their arrays in the object store now go when the entries do.
         for answer in answers:
-            warn_once(answer.warnings)
+            self._warn_once(answer.warnings)
         numbers = [draw.row for draw in self.indices.draws]
-        return batch_entries(numbers, self.requests, map(_outcome_of, answers))
+        return batch_entries(numbers, self._requests, (answer.outcome for answer in answers))
 
     def cancel(self) -> None:
-        for future in filter(None, [self.batch, *self.calls]):
-            future.cancel()
-
-
-def _outcome_of(answer: Answer) -> Any:
-    """Return the sample or the error of a `LoadClips`, or the `Clip` of a `PlanClips`."""
-    if isinstance(answer.outcome, PlannedRecord):
-        return answer.outcome["clip"]
-    return answer.outcome
+        for call in list(self._calls):
+            call.cancel()
 
 
 def _load_now(pool: Pool, requests: list[ClipRequest]) -> list[Any]:
     calls = [pool.submit([request]) for request in requests]
-    return [_outcome_of(call.result()[0]) for call in calls]
+    return [call.result()[0].outcome for call in calls]
 
 
 class RankBatches:
@@ -112,8 +107,7 @@ class RankBatches:
         self._pool = pool
         self._position = Position(0)
         self._is_in_epoch = False
-        self._upcoming: Iterator[BatchIndices] | None = None
-        self._prefetched: deque[_Prefetched] = deque()
+        self._prefetcher: Prefetcher[_Calls] | None = None
         self._batcher: Batcher | None = None
         self._forwarder: Forwarder | None = None
         self._warn_once = WarnOnce()
@@ -242,38 +236,23 @@ class RankBatches:
         return Batcher(spec, source, failures)
 
     def _move_to(self, position: Position) -> None:
-        for prefetched in self._prefetched:
-            prefetched.cancel()
-        self._prefetched.clear()
+        if self._prefetcher is not None:
+            self._prefetcher.cancel()
+        self._prefetcher = None
         self._position = position
         self._is_in_epoch = False
-        self._upcoming = None
 
     def _next_batch(self, batcher: "Batcher", device: "torch.device") -> "Batch":
         batch_size = self._order.batch_size
         calls_at_once = self._pool.start(min(batch_size, _ROWS_PER_CALL), self._forwarder)
-        self._upcoming = self._upcoming or self._order.batches(self._position)
-        # Enough is prefetched to keep every actor busy and no more, which bounds the memory. With
-        # 7 actors of 2 calls and 4 calls to a batch, 4 batches are with the actors and 2 are here.
-        max_started = batcher.max_started(batch_size)
+        if self._prefetcher is None:
+            send = functools.partial(_Calls, self._pool, self._warn_once)
+            self._prefetcher = Prefetcher(batcher, map(send, self._order.batches(self._position)))
+        # With 7 actors of 2 calls and 4 calls to a batch, 4 batches are with the actors.
         with_actors = math.ceil(calls_at_once / math.ceil(batch_size / _ROWS_PER_CALL))
-        while len(self._prefetched) < (max_started or 2) + with_actors:
-            self._prefetch(next(self._upcoming))
-        for each in itertools.islice(self._prefetched, max_started):
-            if each.batch is None:
-                each.batch = batcher.start(functools.partial(each.entries, self._warn_once), device)
-        first = self._prefetched[0]
-        assert first.batch is not None
-        batch = batcher.take(first.batch, device) | {"epoch": first.indices.after.epoch}
-        self._position = self._prefetched.popleft().indices.after
-        return batch
-
-    def _prefetch(self, indices: BatchIndices) -> None:
-        manifest = self._pool.manifest
-        requests = [manifest.request(row, epoch) for row, epoch in indices.draws if row != PADDING]
-        starts = range(0, len(requests), _ROWS_PER_CALL)
-        calls = [self._pool.submit(requests[at : at + _ROWS_PER_CALL]) for at in starts]
-        self._prefetched.append(_Prefetched(indices, requests, calls))
+        batch, calls = self._prefetcher.next_batch(device, batch_size, with_actors)
+        self._position = calls.indices.after
+        return batch | {"epoch": self._position.epoch}
 
     def close(self) -> None:
         """End the actors without waiting for this object to go. A later pass starts new ones."""

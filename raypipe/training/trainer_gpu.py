@@ -7,7 +7,6 @@ from raypipe.config import ClipSpec
 from raypipe.config.base import DecoderChoice
 from raypipe.decode.decoder import find_decoder
 from raypipe.decode.forwarder import Forwarder
-from raypipe.decode.nvdec import driver
 from raypipe.decode.nvdec.support import capability_table
 from raypipe.errors import warn
 
@@ -25,9 +24,10 @@ class TrainerOptions(NamedTuple):
 class TrainerGpu(NamedTuple):
     """A GPU that a trainer decodes on."""
 
+    number: int
     forwarder: Forwarder
     """For the processes that plan."""
-    engines: int
+    engines_per_gpu: int | None
     timeout_seconds: float
 
 
@@ -38,13 +38,15 @@ def find_trainer_gpu(
 
     Call this on the trainer's own thread. With `decoder="nvdec"`, no NVDEC raises `GpuError`.
     """
-    if not (reason := _why_not_on_gpu(spec, options.decoder)):
-        gpu, reason, _ = find_decoder(options.decoder, device)
-        if gpu is not None:
-            engines = driver.capabilities(driver.SurfaceFormat(gpu)).engines
-            engines = options.engines_per_gpu or max(1, engines)
-            forwarder = Forwarder(gpu, capability_table(gpu))
-            return TrainerGpu(forwarder, engines, options.timeout_seconds)
+    reason = _why_not_on_gpu(spec, options.decoder)
+    if not reason:
+        decoder = find_decoder(options.decoder, device)
+        if decoder.gpu is not None:
+            forwarder = Forwarder(decoder._replace(table=capability_table(decoder.gpu)))
+            return TrainerGpu(
+                decoder.gpu, forwarder, options.engines_per_gpu, options.timeout_seconds
+            )
+        reason = decoder.why_not_nvdec
     _say_once(f"decoding in the {planners} and not in the trainer: {reason}")
     return None
 

@@ -1,6 +1,5 @@
 """The process in which native decoders run, so that a crash or a hang there costs one clip."""
 
-import ctypes
 import gc
 import itertools
 import mmap
@@ -19,14 +18,13 @@ from typing import IO
 from raypipe import heartbeat
 from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec
-from raypipe.config.base import DecoderChoice
 from raypipe.sample import ClipRequest
 from raypipe.storage.health import StoreHealth
 from raypipe.synthetic import write_clip
 from raypipe.worker import messages
+from raypipe.worker.decoder_setup import DecoderSetup
+from raypipe.worker.process import end_with_parent
 from raypipe.worker.work import Work
-
-_PR_SET_PDEATHSIG = 1
 
 
 class _Inbox(Iterator[ClipRequest]):
@@ -88,16 +86,17 @@ def _write(answer: messages.Answer, buffer: IO[bytes]) -> None:
     buffer.flush()
 
 
-def _decode_generated_clip(decoder: DecoderChoice) -> None:
+def _decode_generated_clip(decoder: DecoderSetup) -> None:
     with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
         write_clip(file.name, seconds=0.2, height=144, width=256)
-        ClipLoader(ClipSpec(audio=None), decoder, arrays="numpy")(file.name)
+        loader = ClipLoader(ClipSpec(audio=None), arrays="numpy")
+        loader.use_decoder(decoder.connect().decoder)
+        loader(file.name)
 
 
 def main() -> None:
     socket_descriptor, heartbeat_descriptor, *buffer_descriptors = map(int, sys.argv[1:])
-    if sys.platform == "linux":  # The kernel ends an orphan even while a decoder holds the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor handles Ctrl-C.
     heartbeat.share(mmap.mmap(heartbeat_descriptor, 0))
     connection = Connection(socket_descriptor)

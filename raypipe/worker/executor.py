@@ -8,6 +8,7 @@ it on threads of this process.
 import os
 import pickle
 import queue
+import uuid
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,7 @@ from raypipe.manifest import Manifest
 from raypipe.sample import ClipRequest
 from raypipe.shards.receipts import Receipt
 from raypipe.storage.archives.indexer import BuildElsewhere
+from raypipe.worker.decoder_setup import DecoderSetup
 from raypipe.worker.messages import portable
 from raypipe.worker.work import Work
 from raypipe.worker.worker import Worker, WorkerSetup
@@ -153,6 +155,9 @@ class Executor(Protocol):
     def index_builder(self) -> BuildElsewhere | None:
         """Return a way to index archives on other machines, if there are any."""
 
+    def keep_to_cpu(self, reason: str) -> None:
+        """Use no GPU, whatever the job's settings allow. Call this before `check`."""
+
     def check(self) -> None:
         """Raise what can be known to fail without starting, before an output folder is made."""
 
@@ -171,10 +176,13 @@ class LocalExecutor:
     def __init__(self, max_workers: int | None = None, decoder: DecoderChoice = "cpu") -> None:
         cores = os.cpu_count() or 1
         self._max_workers = min(cores, _MAX_LOCAL_WORKERS, max_workers or cores)
-        self._decoder = decoder
+        self._decoder = DecoderSetup(decoder, group=uuid.uuid4().hex)
 
     def index_builder(self) -> None:
         return None
+
+    def keep_to_cpu(self, reason: str) -> None:
+        self._decoder = DecoderSetup()
 
     def check(self) -> None:
         pass

@@ -16,7 +16,6 @@ import traceback
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, GpuError, JobError, StorageError
 from raypipe.sample import ClipRequest
 from raypipe.storage.health import StoreHealth
@@ -28,7 +27,8 @@ ANSWER_BUFFERS = 2
 class Start(NamedTuple):
     work: bytes
     """A pickled `Work`. Only the child unpickles it, so no actor imports the user's code."""
-    decoder: DecoderChoice
+    decoder: Any
+    """A `DecoderSetup`, whose module imports this one."""
     store_health: StoreHealth
     sys_path: list[str]
     """The supervisor's, so that the user's modules are found."""

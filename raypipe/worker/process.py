@@ -17,32 +17,62 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Literal
 
+from raypipe.errors import DecodeError
 from raypipe.heartbeat import Heartbeat
 from raypipe.sample import ClipRequest
 from raypipe.worker import messages
 
-_How = Literal["crashed", "timeout", "killed", "storage"]
+How = Literal["crashed", "timeout", "killed", "storage"]
 POLL_SECONDS = 0.2
-_KEPT_BUFFER_BYTES = 64 << 20
+START_SECONDS = 600  # Importing torch from a cold network disk can take minutes.
+MAX_OUTSIDE_KILLS = 4
+KEPT_BUFFER_BYTES = 64 << 20
 _USER_CODE_TIMEOUTS = 10  # The user's code cannot beat, so it gets this many times as long.
 _STORAGE_STALL_SECONDS = 300
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # glibc would return each clip's frames to the kernel, and fault them in again for the next.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
-# Imports make many objects and no garbage, so the collector is off until the child is ready.
-_PROGRAM = f"""# raypipe decoder
+_PR_SET_PDEATHSIG = 1
+
+
+def program_for(module: str, title: str) -> str:
+    """Return the code for `python -c` that calls a module's `main`. `ps` shows the title."""
+    # Imports make many objects and no garbage, so the collector is off until `main` is ready.
+    return f"""# {title}
 import gc, sys; gc.disable(); sys.path.append({str(Path(__file__).parents[2])!r})
-from raypipe.worker.child import main; main()"""
+from {module} import main; main()"""
+
+
+def end_with_parent() -> None:
+    """Have the kernel end this process with its parent, even while a decoder holds the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class ChildLostError(Exception):
     """The child died or hung. `killed` means by a signal from outside, as when memory runs out."""
 
-    def __init__(self, how: _How, cause: str) -> None:
+    def __init__(self, how: How, cause: str) -> None:
         super().__init__(cause)
         self.how = how
         self.user_code = ""
         """The name of the user's code that was running then, if any was."""
+
+    def blamed_on(self, path: str) -> DecodeError:
+        """Return the failure of a clip that has brought this about when it was tried alone."""
+        return DecodeError("timeout" if self.how == "timeout" else "crashed", path, str(self))
+
+
+def loss_by_status(status: int, process: str) -> ChildLostError:
+    """Describe a death by its exit status, which is negative for a signal."""
+    if status in (-signal.SIGKILL, -signal.SIGTERM):
+        return ChildLostError("killed", f"{process} was killed, perhaps for lack of memory")
+    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return ChildLostError("crashed", f"{process} crashed ({how})")
+
+
+def loss_by_silence(quiet_seconds: float) -> ChildLostError:
+    return ChildLostError("timeout", f"decoding made no progress for {quiet_seconds:.0f} s")
 
 
 def _memory_file() -> IO[bytes]:
@@ -66,9 +96,10 @@ class ChildProcess:
             shared.truncate(ctypes.sizeof(Heartbeat))
             self._heartbeat = Heartbeat.from_buffer(mmap.mmap(shared.fileno(), 0))
             descriptors = [theirs.fileno(), *(each.fileno() for each in (shared, *self._buffers))]
+            program = program_for("raypipe.worker.child", title="raypipe decoder")
             self._process = self._sender.submit(
                 subprocess.Popen,
-                [sys.executable, "-c", _PROGRAM, *map(str, descriptors)],
+                [sys.executable, "-c", program, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env={**_ALLOCATOR, **os.environ, **_ONE_THREAD, **environment},
@@ -92,7 +123,7 @@ class ChildProcess:
         buffer = self._buffers[message.buffer_number]
         with mmap.mmap(buffer.fileno(), 0, access=mmap.ACCESS_READ) as data:
             answer: messages.Answer = pickle.loads(data)
-            is_large = len(data) > _KEPT_BUFFER_BYTES
+            is_large = len(data) > KEPT_BUFFER_BYTES
         if is_large:
             buffer.truncate(0)
         self._send(messages.BufferIsFree())
@@ -112,13 +143,13 @@ class ChildProcess:
                 quiet_seconds = 0
             if heartbeat.user_code_calls:
                 if quiet_seconds > _USER_CODE_TIMEOUTS * timeout_seconds:
-                    raise self._lost("timeout", f"it did not return within {quiet_seconds:.0f} s")
+                    cause = f"it did not return within {quiet_seconds:.0f} s"
+                    raise self._naming_user_code(ChildLostError("timeout", cause))
             elif heartbeat.storage_waits:
                 if quiet_seconds > max(timeout_seconds, _STORAGE_STALL_SECONDS):
                     raise ChildLostError("storage", f"no data came for {quiet_seconds:.0f} s")
             elif quiet_seconds > timeout_seconds + heartbeat.allowance_seconds:
-                cause = f"decoding made no progress for {quiet_seconds:.0f} s"
-                raise ChildLostError("timeout", cause)
+                raise loss_by_silence(quiet_seconds)
         try:
             message: object = self._connection.recv()
         except (EOFError, OSError):
@@ -130,15 +161,10 @@ class ChildProcess:
     def _cause_of_death(self) -> ChildLostError:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(30)  # Writing a core dump takes a while.
-        status = self._process.returncode or 0
         process = "its process" if self._heartbeat.user_code_calls else "the decoder"
-        if status in (-signal.SIGKILL, -signal.SIGTERM):
-            return self._lost("killed", f"{process} was killed, perhaps for lack of memory")
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return self._lost("crashed", f"{process} crashed ({how})")
+        return self._naming_user_code(loss_by_status(self._process.returncode or 0, process))
 
-    def _lost(self, how: _How, cause: str) -> ChildLostError:
-        error = ChildLostError(how, cause)
+    def _naming_user_code(self, error: ChildLostError) -> ChildLostError:
         if self._heartbeat.user_code_calls:
             error.user_code = self._heartbeat.user_code_name.decode(errors="replace")
         return error

@@ -5,30 +5,34 @@ import socket
 import sys
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from raypipe.config.base import DecoderChoice
-from raypipe.errors import DecodeError, GpuError, JobError, printable
+from raypipe.errors import GpuError, JobError, printable
 from raypipe.sample import ClipRequest
 from raypipe.storage.health import StoreHealth
+from raypipe.worker.decoder_setup import DecoderSetup
 from raypipe.worker.messages import Answer, Start
-from raypipe.worker.process import POLL_SECONDS, ChildLostError, ChildProcess
+from raypipe.worker.process import (
+    MAX_OUTSIDE_KILLS,
+    POLL_SECONDS,
+    START_SECONDS,
+    ChildLostError,
+    ChildProcess,
+)
 
-_START_SECONDS = 600  # Importing torch from a cold network disk can take minutes.
-_MAX_OUTSIDE_KILLS = 4
 _MAX_REQUESTS_AHEAD = 256
 
 
 class Supervisor:
-    """Keeps one child, and with it the decoders, from shard to shard.
+    """Keeps one child from shard to shard.
 
     Args:
         work: A pickled `Work`.
         timeout_seconds: How long a clip may go without progress.
         store_health: What the child knows of the stores that hold the videos.
         decoder: The decoder that the child uses.
-        gpu: The only GPU that the child sees, as CUDA_VISIBLE_DEVICES names it.
     """
 
     def __init__(
@@ -36,14 +40,15 @@ class Supervisor:
         work: bytes,
         timeout_seconds: float,
         store_health: StoreHealth,
-        decoder: DecoderChoice = "cpu",
-        gpu: str | None = None,
+        decoder: DecoderSetup,
     ) -> None:
+        group = decoder.group or uuid.uuid4().hex
+        decoder = decoder._replace(group=group, timeout_seconds=timeout_seconds)
         self._start = Start(work, decoder, store_health, sys.path, self_test=False)
         self._timeout_seconds = timeout_seconds
         self._environment = {}
-        if gpu is not None:
-            self._environment["CUDA_VISIBLE_DEVICES"] = gpu
+        if decoder.gpu is not None:
+            self._environment["CUDA_VISIBLE_DEVICES"] = decoder.gpu
         self._queue: deque[ClipRequest] = deque()
         self._queue_lock = threading.Lock()
         self._is_closed = False
@@ -92,7 +97,7 @@ class Supervisor:
             raise
 
     def _ask_alone(self, request: ClipRequest) -> Answer:
-        for _ in range(_MAX_OUTSIDE_KILLS):
+        for _ in range(MAX_OUTSIDE_KILLS):
             try:
                 return self._ask([request])
             except ChildLostError as error:
@@ -109,8 +114,7 @@ class Supervisor:
             raise JobError(f"reading {path} stalled: {lost}")
         # A clip is blamed only if this machine can still decode a good one.
         self._ready_child(self_test=True)
-        failure = DecodeError("timeout" if lost.how == "timeout" else "crashed", path, str(lost))
-        return Answer(failure, {})
+        return Answer(lost.blamed_on(path), {})
 
     def _ready_child(self, self_test: bool = False) -> ChildProcess:
         """Return the child once it is ready, starting one if there is none."""
@@ -123,7 +127,7 @@ class Supervisor:
             self._child = child
             problem = "the decoder process does not start"
             try:
-                child.receive(_START_SECONDS)
+                child.receive(START_SECONDS)
                 if self_test:
                     problem = f"{socket.gethostname()} cannot decode even a generated clip"
                     child.receive(max(self._timeout_seconds, 20))
@@ -132,7 +136,7 @@ class Supervisor:
                 kills += 1
                 if lost.user_code:
                     problem = f"{lost.user_code} cannot be built"
-                if lost.how != "killed" or kills == _MAX_OUTSIDE_KILLS:
+                if lost.how != "killed" or kills == MAX_OUTSIDE_KILLS:
                     raise JobError(f"{problem}: {lost}") from None
             finally:
                 if not child.is_ready:

@@ -2,21 +2,19 @@
 
 import os
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from raypipe.clips.chunks import Length, measure_length
-from raypipe.clips.finishing import Clip
 from raypipe.clips.loader import ClipLoader
 from raypipe.clips.ordered_map import ordered_map
 from raypipe.clips.survey import Facts, survey_file
 from raypipe.config import ClipSpec, Job, PackSpec
-from raypipe.config.base import DecoderChoice
-from raypipe.decode.decoder import Decoder, Frames, choose_decoder
 from raypipe.decode.demux.source import Source
 from raypipe.decode.forwarder import Forwarder
 from raypipe.errors import DecodeError
@@ -24,13 +22,17 @@ from raypipe.packing.packer import Packer
 from raypipe.sample import ClipRequest, Row, plain_row
 from raypipe.shards.records import Record, RecordFormat, encode_sample
 from raypipe.storage.health import StoreHealth
+from raypipe.worker.decoder_setup import DecoderSetup
 from raypipe.worker.messages import Answer
 
+# More threads than this would only wait for the GIL, or for a pack take more decoders' memory.
+_MAX_CORES = 4
 
-def _take_seconds(timed: ClipLoader | Packer) -> dict[str, float]:
+
+def _take_seconds(loader: ClipLoader) -> dict[str, float]:
     """Return the time spent on each stage since the last call."""
-    seconds = timed.seconds
-    timed.seconds = defaultdict(float)
+    seconds = loader.seconds
+    loader.seconds = defaultdict(float)
     return dict(seconds)
 
 
@@ -40,27 +42,40 @@ class LoadClips:
 
     spec: ClipSpec
     device: str = "cpu"
-    nvdec_threads: int = 1
     stored_as: RecordFormat | None = None
     raw_frames: bool = False
     """As `ClipLoader` takes it."""
+    keeps_packs_on_nvdec: bool = False
+    """Whether `auto` gives NVDEC a pack's clips, for an output that was begun in that way."""
 
     @classmethod
     def of(cls, job: Job, stored_as: RecordFormat | None = None) -> Self:
-        return cls(job.clip, job.device, job.decoders_per_actor, stored_as)
+        return cls(job.clip, job.device, stored_as)
 
-    def prepare(self, decoder: DecoderChoice, store_health: StoreHealth) -> None:
-        device = "cpu" if decoder == "cpu" else self.device
+    def prepare(self, decoder: DecoderSetup, store_health: StoreHealth) -> None:
+        if self.spec.frames == 0:
+            decoder = DecoderSetup()
+        device = "cpu" if decoder.choice == "cpu" else self.device
+        connected = decoder.connect(device)
+        chosen = connected.decoder
+        if self.keeps_packs_on_nvdec:
+            chosen = chosen._replace(takes_packs=True)
+        self._threads = max(connected.decoders, min(connected.cores, _MAX_CORES))
+        if not all(
+            view.frames and (view.size or view.buckets) for view in self.spec.all_views.values()
+        ):
+            # Such a sample can be gigabytes, so as few as will do are in work at once.
+            self._threads = decoder.engines_per_worker if chosen.gpu is not None else 1
         self._loader = ClipLoader(
-            self.spec, decoder, device, arrays="numpy", raw_frames=self.raw_frames
+            self.spec, "cpu", device, arrays="numpy", raw_frames=self.raw_frames
         )
+        self._loader.use_decoder(chosen)
         self._loader.store_health = store_health
         self._why_not_nvdec = self._loader.prepare()
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
         loader = self._loader
-        threads = self.nvdec_threads if loader.uses_nvdec() else 1
-        for request, outcome in loader.load_each(requests, threads):
+        for request, outcome in loader.load_each(requests, self._threads):
             start = time.perf_counter()
             if not isinstance(outcome, DecodeError):
                 outcome["fallback_reason"] = outcome["fallback_reason"] or self._why_not_nvdec
@@ -72,32 +87,21 @@ class LoadClips:
             del outcome  # It may be hundreds of megabytes, and the next clip is about to load.
 
 
-class PlannedRecord(dict[str, Any]):
-    """A `clip`, with the `decoder` and the `fallback_reason` that Ray's metrics count."""
-
-    @classmethod
-    def of(cls, clip: Clip) -> Self:
-        if isinstance(clip.video, Frames):
-            return cls(clip=clip, decoder="cpu", fallback_reason=clip.video.fallback_reason)
-        return cls(clip=clip, decoder="nvdec", fallback_reason="")
-
-
 @dataclass
 class PlanClips:
-    """Answers with a `PlannedRecord` for each clip, which a trainer is to decode and finish."""
+    """Answers with a `Clip` for each row, which a trainer is to decode and finish."""
 
     spec: ClipSpec
     forwarder: Forwarder
 
-    def prepare(self, decoder: DecoderChoice, store_health: StoreHealth) -> None:
+    def prepare(self, decoder: DecoderSetup, store_health: StoreHealth) -> None:
         self._loader = ClipLoader(self.spec, "cpu", arrays="numpy")
         self._loader.store_health = store_health
         self._loader.prepare_audio()
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
         loader = self._loader
-        for _, clip in loader.plan_each(requests, self.forwarder):
-            outcome = clip if isinstance(clip, DecodeError) else PlannedRecord.of(clip)
+        for _, outcome in loader.plan_each(requests, self.forwarder):
             yield Answer(outcome, _take_seconds(loader), dict(loader.warnings.given))
 
 
@@ -110,30 +114,40 @@ class PackClips:
     scratch_folder: str | None
     """Where those files go. The default is the node's temporary folder."""
 
-    def prepare(self, decoder: DecoderChoice, store_health: StoreHealth) -> None:
-        chosen = Decoder(None) if self.spec.frames == 0 else choose_decoder(decoder, "cpu")
-        self._packer = Packer(self.spec, self.pack, chosen)
-        self._why_not_nvdec = chosen.why_not_nvdec
+    def prepare(self, decoder: DecoderSetup, store_health: StoreHealth) -> None:
+        if self.spec.frames == 0:
+            decoder = DecoderSetup()
+        connected = decoder.connect()
+        self._packer = Packer(self.spec, self.pack, connected.decoder)
+        self._why_not_nvdec = connected.decoder.why_not_nvdec
+        # Encoding takes a core for each clip, and a GPU's workers may have several each.
+        self._threads = min(connected.cores, _MAX_CORES * decoder.engines_per_worker)
         self._store_health = store_health
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
-        def open_source(request: ClipRequest) -> Source:
-            return Source(request.row["path"], store_health=self._store_health)
+        cores = threading.Semaphore(self._threads)
 
-        for request, source in ordered_map(open_source, requests, max_in_flight=2):
+        def pack_row(request: ClipRequest) -> Answer:
+            seconds: defaultdict[str, float] = defaultdict(float)
             outcome: Record | DecodeError
             try:
-                outcome = self._pack(request.row, source.result())
+                source = Source(request.row["path"], store_health=self._store_health)
+                with cores:
+                    outcome = self._pack(request.row, source, seconds)
             except DecodeError as error:
                 outcome = error
-            yield Answer(outcome, _take_seconds(self._packer))
+            return Answer(outcome, dict(seconds))
 
-    def _pack(self, row: Row, source: Source) -> Record:
+        # The one further thread fetches the next file.
+        for _, answer in ordered_map(pack_row, requests, max_in_flight=self._threads + 1):
+            yield answer.result()
+
+    def _pack(self, row: Row, source: Source, seconds: defaultdict[str, float]) -> Record:
         descriptor, path = tempfile.mkstemp(".mp4", "raypipe-", self.scratch_folder)
         os.close(descriptor)
         with ExitStack() as stack:
             stack.callback(os.unlink, path)
-            facts = self._packer(row, source, path)
+            facts = self._packer(row, source, path, seconds)
             stack.pop_all()
         facts["fallback_reason"] = facts["fallback_reason"] or self._why_not_nvdec
         return facts | {"row": plain_row(row), "media": path}
@@ -156,7 +170,7 @@ class SurveyFiles:
     long_above_seconds: float | None = None
     """If this is set, the files that are longer get their length measured."""
 
-    def prepare(self, decoder: DecoderChoice, store_health: StoreHealth) -> None:
+    def prepare(self, decoder: DecoderSetup, store_health: StoreHealth) -> None:
         self._store_health = store_health
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:

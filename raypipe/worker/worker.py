@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from raypipe.config.base import DecoderChoice
 from raypipe.decode.nvdec.driver import describe_machine_from_outside
 from raypipe.sample import ClipRequest
 from raypipe.storage.health import StoreHealth
+from raypipe.worker.decoder_setup import DecoderSetup
 from raypipe.worker.messages import Answer
 from raypipe.worker.shared_disk import LocalVideos
 from raypipe.worker.supervisor import Supervisor
@@ -41,7 +41,6 @@ class Worker:
         work: A pickled `Work`.
         setup: What is known of the videos.
         decoder: The decoder that the child uses.
-        gpu: The only GPU that the child sees, as CUDA_VISIBLE_DEVICES names it.
 
     Attributes:
         name: Where it runs, for receipts.
@@ -49,18 +48,16 @@ class Worker:
         note_progress: Where `report_progress` sends its counts, if anywhere.
     """
 
-    def __init__(
-        self, work: bytes, setup: WorkerSetup, decoder: DecoderChoice, gpu: str | None = None
-    ) -> None:
+    def __init__(self, work: bytes, setup: WorkerSetup, decoder: DecoderSetup) -> None:
         self.name = f"{socket.gethostname()} process {os.getpid()}"
-        if gpu:
-            self.name += f" gpu {gpu}"
+        if decoder.gpu:
+            self.name += f" gpu {decoder.gpu}"
         self.warnings: dict[str, str] = {}
         self.note_progress: NoteProgress | None = None
-        self._supervisor = Supervisor(work, setup.timeout_seconds, setup.store_health, decoder, gpu)
+        self._supervisor = Supervisor(work, setup.timeout_seconds, setup.store_health, decoder)
         self._videos = setup.videos
         self._has_seen_videos = False
-        self._doubts_driver = decoder == "auto"
+        self._doubts_driver = decoder.choice == "auto"
         self._reported_at = 0.0
 
     def answers(self, requests: Sequence[ClipRequest]) -> Iterator[Answer]:

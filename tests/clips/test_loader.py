@@ -13,10 +13,12 @@ from raypipe.arrays import as_numpy
 from raypipe.clips.ordered_map import ordered_map
 from raypipe.clips.sampling import select_frames
 from raypipe.clips.video import plan_video
-from raypipe.decode.decoder import choose_decoder
+from raypipe.decode.decoder import Decoder, Frames
 from raypipe.decode.demux.media import MediaFile
-from raypipe.decode.demux.packets import NotInPlanError
-from raypipe.decode.plan import plan_in_order
+from raypipe.decode.forwarder import Forwarder
+from raypipe.decode.nvdec import backend
+from raypipe.decode.nvdec.plan import NvdecPlan
+from raypipe.decode.nvdec.support import capability_table
 from raypipe.sample import ClipRequest
 from tests.support.media import Clip, Video, numbers_in
 
@@ -63,32 +65,33 @@ def test_ordered_map_takes_up_items_that_come_after_a_gap():
     assert [number for number, _ in results] == [1, 2, 3]
 
 
-def pickled_plan(path, spec):
+def sent_to_a_trainer(path, spec):
+    """Return the pickle of what a process that only plans gives for a file's video."""
     request = ClipRequest({"key": "a", "path": str(path)})
+    forwarder = Forwarder(Decoder(0, table=capability_table(0)))
     with MediaFile(path, audio=False) as media:
         selection = select_frames(spec, request, media.video.index)
-        return pickle.dumps(plan_video(spec, request, media.video, selection))
+        plan = plan_video(spec, request, media.video, selection).decode
+        return pickle.dumps(forwarder.decode(plan))
 
 
-def test_a_pickled_plan_gives_the_same_frames_without_its_file(awkward, truth, decoder):
+def test_a_pickled_plan_gives_the_same_frames_without_its_file(awkward, truth, nvdec):
     spec = ClipSpec(sampler="segments", frames=3, size=48, audio=None, augment={"flip": 0.5})
     for path in (awkward / name for name in truth if not truth[name]["error"]):
-        frames = choose_decoder(decoder, "cpu").decode(
-            pickle.loads(pickled_plan(path, spec)).decode
-        )
-        expected = ClipLoader(spec, decoder)({"key": "a", "path": path})
+        frames = pickle.loads(sent_to_a_trainer(path, spec))
+        if isinstance(frames, NvdecPlan):
+            frames = Frames.of_nvdec(backend.decode_frames(frames))
+        expected = ClipLoader(spec, nvdec)({"key": "a", "path": path})
         assert frames.decoder == expected["decoder"], path.name
         assert np.array_equal(as_numpy(frames.pixels()), expected["video"]), path.name
 
 
-def test_a_pickled_plan_holds_only_the_packets_that_it_needs(make_clip):
+def test_a_pickled_plan_holds_only_the_packets_that_it_needs(make_clip, nvdec):
     path = make_clip(Clip("a.mp4", video=Video("mpeg4", gop=5), audio=None))
-    data = pickled_plan(path, ClipSpec(frames=1, size=None, audio=None))
+    data = sent_to_a_trainer(path, ClipSpec(frames=1, size=None, audio=None))
     assert len(data) < path.stat().st_size / 5
-    plan = pickle.loads(data).decode
-    assert numbers_in(torch.from_numpy(choose_decoder("cpu", "cpu").decode(plan).pixels())) == [37]
-    with pytest.raises(NotInPlanError):
-        list(plan.track.decode(plan_in_order(plan.track.index, plan.targets)[0], set()))
+    (pixels,) = backend.decode_frames(pickle.loads(data))
+    assert numbers_in(pixels.hand_over()) == [37]
 
 
 class Lookup:

@@ -12,7 +12,7 @@ _CALLS = {
     "destroyed": b"cuvidDestroyDecoder",
     "reconfigured": b"cuvidReconfigureDecoder",
     "decoded": b"cuvidDecodePicture",
-    "copied": b"cuvidMapVideoFrame64",
+    "checked": b"cuvidGetDecodeStatus",
     "contexts": b"cuCtxCreate_v2",
 }
 

@@ -33,7 +33,7 @@
 enum { SLOTS = 32, PICTURE_HANDLE = 1020 /* unused words of CodecReserved that carry a Picture* */ };
 
 /* Shared by the parser that made it and the decoder it was submitted to. */
-typedef struct { int owners, surfaces_needed; bool waiting; int64_t timestamp; AVFrame *frame; } Picture;
+typedef struct { int owners, surfaces_needed; bool waiting, rejected; int64_t timestamp; AVFrame *frame; } Picture;
 
 typedef struct {
     CUVIDPARSERPARAMS client;
@@ -77,6 +77,7 @@ static AVCodecContext *open_codec(cudaVideoCodec type) {
     AVCodecContext *context = avcodec_alloc_context3(codec);
     context->thread_count = 1;
     context->log_level_offset = AV_LOG_TRACE; /* silence */
+    if (type == cudaVideoCodec_HEVC) context->err_recognition |= AV_EF_EXPLODE; /* or it hides all damage */
     if (!codec || avcodec_open2(context, codec, NULL) < 0) abort();
     return context;
 }
@@ -211,7 +212,7 @@ static bool decode_packet(Parser *p, AVPacket *packet) {
     if (!p->client.pfnDecodePicture(p->client.pUserData, &params)) return false;
 
     packet->pts = slot;
-    avcodec_send_packet(p->codec, packet);
+    picture->rejected = avcodec_send_packet(p->codec, packet) < 0;
     return collect(p);
 }
 
@@ -389,8 +390,9 @@ int cuvidDecodePicture(CUvideodecoder handle, CUVIDPICPARAMS *params) {
 }
 
 int cuvidGetDecodeStatus(CUvideodecoder handle, int slot, CUVIDGETDECODESTATUS *status) {
+    NOTE("slot=%d", slot);
     Picture *picture = ((Decoder *)handle)->slots[slot];
-    bool damaged = picture && picture->frame && picture->frame->decode_error_flags;
+    bool damaged = picture && picture->frame && (picture->rejected || picture->frame->decode_error_flags);
     status->decodeStatus = damaged ? cuvidDecodeStatus_Error_Concealed : cuvidDecodeStatus_Success;
     return OK;
 }

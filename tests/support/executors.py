@@ -3,6 +3,7 @@
 from raypipe import Job
 from raypipe.job.run import pack_job, run_job
 from raypipe.worker.executor import LocalExecutor
+from tests.support.ranks import InProcessDecoder
 
 
 class InProcessWorker:
@@ -13,7 +14,7 @@ class InProcessWorker:
     def __init__(self, assignment, decoder):
         self.warnings = {}
         self._work = assignment.work
-        self._work.prepare(decoder, assignment.setup.store_health)
+        self._work.prepare(InProcessDecoder(decoder), assignment.setup.store_health)
 
     def answers(self, requests):
         return self._work.answers(iter(requests))
@@ -35,7 +36,7 @@ class InProcessExecutor(LocalExecutor):
         super().__init__(max_workers=1, decoder=decoder)
 
     def start_worker(self, assignment):
-        return InProcessWorker(assignment, self._decoder)
+        return InProcessWorker(assignment, self._decoder.choice)
 
 
 def run_locally(manifest, out, *, workers=1, **settings):

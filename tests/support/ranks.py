@@ -4,11 +4,13 @@ import pickle
 import threading
 from concurrent.futures import Future
 
+from raypipe.decode.decoder import choose_decoder
 from raypipe.manifest import Manifest
 from raypipe.storage.health import StoreHealth
 from raypipe.training.order import Order
 from raypipe.training.rank import RankBatches, StreamConfig
 from raypipe.training.trainer_gpu import TrainerOptions
+from raypipe.worker.decoder_setup import Connected, DecoderSetup
 from raypipe.worker.work import LoadClips, PlanClips
 
 
@@ -17,6 +19,13 @@ def through_object_store(value):
     buffers = []
     pickled = pickle.dumps(pickle.loads(pickle.dumps(value)), 5, buffer_callback=buffers.append)
     return pickle.loads(pickled, buffers=[bytes(each) for each in buffers])
+
+
+class InProcessDecoder(DecoderSetup):
+    """Decodes in the test's own process, which has the stand-in driver and counts its calls."""
+
+    def connect(self, device="cpu"):
+        return Connected(choose_decoder(self.choice, device))
 
 
 class LocalPool:
@@ -30,7 +39,7 @@ class LocalPool:
         if self._work is None:
             loading = LoadClips(self._spec, raw_frames=True)
             self._work = PlanClips(self._spec, forwarder) if forwarder else loading
-            self._work.prepare(self._decoder, StoreHealth())
+            self._work.prepare(InProcessDecoder(self._decoder), StoreHealth())
         return 1
 
     def submit(self, requests):

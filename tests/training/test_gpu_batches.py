@@ -32,7 +32,7 @@ def first_batch(cuda, batches):
     """Return one batch once all that was prefetched is done too, and the number of those."""
     with cuda.active():
         batch = next(batches.iter_torch_batches(device="cuda:0"))
-    started = [each.batch.result() for each in batches._prefetched if each.batch]
+    started = [each.batch.result() for each in batches._prefetcher.queue if each.batch]
     return batch, 1 + len(started)
 
 
@@ -51,7 +51,7 @@ def test_no_frame_leaves_the_gpu_and_launches_keep_to_a_budget(augment, cuda, aw
     assert 16 < launches / (4 * count) <= MAX_LAUNCHES_PER_CLIP
 
 
-def test_the_decoders_write_into_the_batch_and_never_wait_for_the_trainer(cuda, awkward):
+def test_the_decoders_never_wait_for_the_trainer(cuda, awkward):
     paths = [awkward / name for name in ("plain.mp4", "odd_size.webm", "empty.mp4", "hevc.mp4")]
     batches, _ = local_rank(paths, ClipSpec(frames=2, audio=None), "trainer", "nvdec")
     _, count = first_batch(cuda, batches)
@@ -61,12 +61,11 @@ def test_the_decoders_write_into_the_batch_and_never_wait_for_the_trainer(cuda, 
     # The trainer's stream records no event, so nothing can wait for it.
     assert set(by_stream.pop(cuda.default_stream)) == {"wait_event", "record_stream"}
     (of_batcher,) = (names for names in by_stream.values() if "upload" in names)
-    # It copies no frames, and only clears the failed clip's.
-    assert Counter(each for each in of_batcher if each not in (*SYNCHRONISING, "upload")) == {
-        "zero_": count
-    }
+    # It waits for the two decoded clips, and copies those and the CPU's into the batch.
+    assert [of_batcher.count(name) for name in ("wait_event", "copy_")] == [2 * count, 3 * count]
     for of_decoder in (names for names in by_stream.values() if names is not of_batcher):
-        assert (of_decoder[:2], of_decoder[-1]) == (["wait_event", "record_stream"], "record_event")
+        assert "wait_event" not in of_decoder
+        assert of_decoder[-1] == "record_event"
     assert len(by_stream) >= 3
 
 
@@ -85,11 +84,11 @@ def test_a_stalled_trainer_has_a_bounded_number_of_batches_on_its_gpu(
     paths = [awkward / "plain.mp4"] * 40
     batches, pool = local_rank(paths, spec, "trainer", "nvdec", engines=3, batch_size=2)
     next(iter(batches))
-    # That is 2 + ceil(engines / batch_size) batches, and one more is with the actor.
-    wait_for(lambda: len(decoded) >= 4 * 2, "the prefetched batches")
-    assert [each.batch is not None for each in batches._prefetched] == [True] * 3 + [False]
-    assert (len(decoded), len(pool.answers)) == (4 * 2, 5 * 2)
-    assert len(threads) <= 3
+    # That is 2 + ceil(2 * engines / batch_size) batches, and one more is with the actor.
+    wait_for(lambda: len(decoded) >= 5 * 2, "the prefetched batches")
+    assert [each.batch is not None for each in batches._prefetcher.queue] == [True] * 4 + [False]
+    assert (len(decoded), len(pool.answers)) == (5 * 2, 6 * 2)
+    assert len(threads) <= 6
 
 
 def test_from_actors_uint8_is_uploaded_from_pinned_memory_and_then_normalised(cuda, awkward):

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from raypipe import ClipDataset, ClipSpec, collate, limits, read_manifest
-from raypipe.decode.nvdec import backend, session
 from raypipe.decode.nvdec.engines import EngineThreads
 from raypipe.errors import GpuError
 from raypipe.heartbeat import beat
@@ -154,14 +153,14 @@ def test_the_loops_autocast_does_not_reach_the_users_code(nvdec, awkward):
     assert batch["product"].dtype == torch.float32
 
 
-def test_each_engine_has_its_decoder_by_the_first_batch(standin, awkward):
+def test_each_engine_has_its_two_decoders_by_the_first_batch(standin, awkward):
     paths = [awkward / name for name in ("plain.mp4", "b_frames.mp4", "vfr.mp4")] * 4
     batches, _ = local_rank(paths, NUMBERED, "trainer", "nvdec", engines=7, batch_size=1)
     with standin.counting() as at_first:
         next(rest := iter(batches))
     with standin.counting() as later:
         assert [batch["decoder"] for batch in rest] == [["nvdec"]] * 11
-    assert (at_first["created"], at_first["contexts"], later["created"]) == (7, 0, 0)
+    assert (at_first["created"], at_first["contexts"], later["created"]) == (14, 0, 0)
 
 
 def test_a_damaged_file_sends_no_other_to_the_cpu(standin, awkward, spoilt):
@@ -172,24 +171,9 @@ def test_a_damaged_file_sends_no_other_to_the_cpu(standin, awkward, spoilt):
 
 def test_an_actor_decodes_what_nvdec_gives_up_on(standin, awkward, monkeypatch):
     monkeypatch.setenv("STANDIN_DECODE_ERROR", "1")
-    monkeypatch.setattr(session, "_MAX_FAILURES_IN_A_ROW", 99)  # Prefetched clips fail too.
     (batch,), _ = local_rank([awkward / "plain.mp4"], NUMBERED, "trainer", "nvdec", batch_size=1)
     assert (batch["decoder"], batch["fallback_reason"]) == (["cpu"], ["NVDEC reported an error"])
     assert numbers_in(batch["video"][0]) == batch["frame_indices"][0].tolist()
-
-
-def test_an_actor_decodes_a_clip_that_needs_more_packets_than_were_sent(
-    standin, awkward, monkeypatch
-):
-    decode_run = backend._decode_run
-
-    def withhold_unless_from_the_top(decoder, track, run, missing):
-        yield from decode_run(decoder, track, run, missing if run[0] == 0 else set())
-
-    monkeypatch.setattr(backend, "_decode_run", withhold_unless_from_the_top)
-    spec = ClipSpec(frames=1, size=(48, 64), audio=None)
-    (batch,), _ = local_rank([awkward / "plain.mp4"], spec, "trainer", "nvdec", batch_size=1)
-    assert (batch["decoder"], numbers_in(batch["video"][0])) == (["cpu"], [37])
 
 
 def test_actors_know_what_this_gpu_lacks_and_send_no_huge_plan(standin, awkward, monkeypatch):
@@ -200,9 +184,9 @@ def test_actors_know_what_this_gpu_lacks_and_send_no_huge_plan(standin, awkward,
         (batch,), pool = local_rank(paths, NUMBERED, "trainer", "nvdec", batch_size=2)
     assert [reason[-25:] for reason in batch["fallback_reason"]] == [
         "not decode av1 as yuv420p",
-        "ge to send to the trainer",
+        "send to the GPU's process",
     ]
-    assert ({answer.outcome["decoder"] for answer in pool.answers}, calls["created"]) == (
+    assert ({answer.outcome.decoder for answer in pool.answers}, calls["created"]) == (
         {"cpu"},
         0,
     )

@@ -18,6 +18,7 @@ from raypipe.clips import loader
 from raypipe.sample import ClipRequest
 from raypipe.storage.health import StoreHealth
 from raypipe.worker import process
+from raypipe.worker.decoder_setup import DecoderSetup
 from raypipe.worker.supervisor import Supervisor
 from raypipe.worker.work import LoadClips
 from tests.support.jobs import started, wait_for
@@ -75,7 +76,9 @@ FAULTY_SAMPLER = LoadClips(ClipSpec(sampler=misbehave, size=32, audio=None))
 
 
 def supervising(work, timeout_seconds, decoder="cpu"):
-    return closing(Supervisor(pickle.dumps(work), timeout_seconds, StoreHealth(), decoder))
+    return closing(
+        Supervisor(pickle.dumps(work), timeout_seconds, StoreHealth(), DecoderSetup(decoder))
+    )
 
 
 @pytest.fixture
@@ -125,7 +128,7 @@ def test_decoder_threads_start_on_the_next_call_before_this_one_ends(
     for name, value in standin.environment().items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("TRIES", str(tmp_path / "started"))
-    work = LoadClips(ClipSpec(sampler=meet_the_next_call, size=32, audio=None), nvdec_threads=2)
+    work = LoadClips(ClipSpec(sampler=meet_the_next_call, size=32, audio=None))
     names = [GOOD] * 4 + ["b_frames.mp4", ODD]
     queue = [ClipRequest({"key": name, "path": str(awkward / name)}) for name in names]
     with supervising(work, 60, "nvdec") as supervisor:

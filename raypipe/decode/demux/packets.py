@@ -1,9 +1,9 @@
 """One stream's packets, by position in decode order."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, dropwhile
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import av
 from av.container import InputContainer
@@ -39,38 +39,6 @@ def new_packet(data: bytes) -> Packet:
     packet: Packet = av.Packet(len(data))
     packet.update(data)
     return packet
-
-
-class NotInPlanError(LookupError):
-    """A plan that was pickled lacks a packet. Execute the original, which has the whole file."""
-
-
-class CopiedPackets:
-    """Some of a `PacketStore`'s packets as plain bytes, which need no file and can be pickled."""
-
-    def __init__(self, data: dict[int, bytes]) -> None:
-        self._data = data
-
-    @classmethod
-    def of(cls, packets: Iterable[tuple[int, Packet]]) -> Self:
-        """Copy (position, packet) pairs, for libavcodec or NVDEC."""
-        copied = {
-            position: bytes(packet)
-            for position, packet in packets
-            # PyAV cannot put side data back into a packet, and frames would be wrong without this.
-            if not (packet.has_sidedata("palette") or packet.has_sidedata("new_extradata"))
-        }
-        return cls(copied)
-
-    def fetch_bytes(self, positions: Sequence[int]) -> Iterator[tuple[int, bytes]]:
-        for position in positions:
-            if position not in self._data:
-                raise NotInPlanError(f"packet {position} was not copied with the plan")
-            heartbeat.beat()
-            yield position, self._data[position]
-
-    def fetch(self, positions: Sequence[int]) -> Iterator[tuple[int, Packet]]:
-        return ((position, new_packet(data)) for position, data in self.fetch_bytes(positions))
 
 
 class PacketStore:

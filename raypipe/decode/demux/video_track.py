@@ -1,6 +1,5 @@
 """A demuxed video stream: its packets, its format and its index."""
 
-import copy
 import math
 from bisect import bisect_right
 from collections import deque
@@ -8,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property, reduce
 from operator import itemgetter, or_
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -25,12 +24,7 @@ from raypipe.decode.demux.index import (
     is_rising,
 )
 from raypipe.decode.demux.orientation import Orientation, declared_orientation, frame_orientation
-from raypipe.decode.demux.packets import (
-    CopiedPackets,
-    Packet,
-    PacketStore,
-    new_packet,
-)
+from raypipe.decode.demux.packets import Packet, PacketStore, new_packet
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.sps import usual_format
 from raypipe.decode.geometry import Framing, Shape, displayed_shape
@@ -41,11 +35,6 @@ _FINE_TICK = Fraction(1, 1000)
 _PROGRESSIVE = (0, 1)  # field orders: unknown, progressive
 _LEFT_SITED = ("h264", "hevc", "mpeg2video", "mpeg4")
 _NO_DISPLAY_TIMES = ("avi", "asf")
-# What a container tells libavcodec about a stream, and so what a copy of a track has to tell it.
-_SETTINGS = (
-    *("extradata", "width", "height", "pix_fmt", "codec_tag", "bits_per_coded_sample"),
-    *("colorspace", "color_range", "reorder_depth", "thread_count", "options"),
-)
 
 
 class DecoderOptions(NamedTuple):
@@ -61,7 +50,6 @@ class VideoTrack:
 
     is_lossy_copy = False
     """Whether its frames only resemble the source's, so that they may be scaled inexactly."""
-    _packets_for_hardware: CopiedPackets | None = None
 
     def __init__(
         self,
@@ -119,8 +107,6 @@ class VideoTrack:
             context.options["flags2"] = "+export_mvs"
         if min(self._declared) >= options.deblock_below_side:
             context.options["skip_loop_filter"] = "all"
-        self._decoder_name = context.name
-        self._context_settings = {name: copy.copy(getattr(context, name)) for name in _SETTINGS}
 
     def add(self, packet: Packet) -> None:
         position = len(self.packets)
@@ -374,40 +360,3 @@ class VideoTrack:
     def scaled_shape(self, framing: Framing, stored: Shape) -> Shape:
         """Return the size to which a frame of the `stored` size is scaled under a framing."""
         return framing.scaled_shape(stored, self.pixel_aspect(stored))
-
-    def hardware_packets(self, positions: Sequence[int]) -> Iterator[tuple[int, bytes]]:
-        """Yield (position, packet) for rising positions, in the form that NVDEC's parser takes."""
-        if self._packets_for_hardware is not None:
-            return self._packets_for_hardware.fetch_bytes(positions)
-        convert = self.bitstream.for_hardware
-        return ((at, convert(bytes(packet))) for at, packet in self.packets.fetch(positions))
-
-    @property
-    def is_copy(self) -> bool:
-        """Whether this comes from `copy_with_packets`."""
-        return isinstance(vars(self)["packets"], CopiedPackets)
-
-    def copy_with_packets(
-        self, packets: CopiedPackets, for_hardware: CopiedPackets | None = None
-    ) -> Self:
-        """Return a picklable copy that has only these packets, and needs no open file.
-
-        `for_hardware` holds results of `hardware_packets`, so that NVDEC needs no others.
-        """
-        duplicate = copy.copy(self)
-        # The orientation is worked out now, as that needs the container.
-        vars(duplicate).update(packets=packets, orientation=self.orientation)
-        duplicate._packets_for_hardware = for_hardware
-        for name in ("_stream", "_context", "_first_frame", "pts", "dts"):
-            vars(duplicate).pop(name, None)
-        return duplicate
-
-    @cached_property
-    def _context(self) -> av.VideoCodecContext:
-        """A new decoder, for a copy. The original track uses the one that its container made."""
-        context = av.CodecContext.create(self._decoder_name, "r")
-        assert isinstance(context, av.VideoCodecContext)
-        for name, value in self._context_settings.items():
-            if value:
-                setattr(context, name, value)
-        return context

@@ -1,27 +1,26 @@
-"""Executes a plan on NVDEC."""
+"""Executes a plan on NVDEC, in this process."""
 
-from collections.abc import Container, Generator, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from itertools import groupby, islice
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, suppress
+from itertools import accumulate, groupby, islice
 from typing import NamedTuple
 
 import torch
 
-from raypipe.decode.demux.packets import NotInPlanError
-from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing
 from raypipe.decode.nvdec.damage import listen_for_damage
-from raypipe.decode.nvdec.driver import RefusedError
-from raypipe.decode.nvdec.session import CodedFrame, Session, borrow_session
+from raypipe.decode.nvdec.driver import DamageError, RefusedError
+from raypipe.decode.nvdec.plan import CodedRun, NvdecPlan
+from raypipe.decode.nvdec.session import Session, borrow_session
 from raypipe.decode.nvdec.streams import hand_over
-from raypipe.decode.nvdec.support import surface_for_plan, surface_format
 from raypipe.decode.nvdec.surfaces import surface_layout, to_rgb
-from raypipe.decode.plan import BLACK, DecodePlan, Run, Target, plan_runs
+from raypipe.decode.plan import BLACK, Target
 from raypipe.errors import cuda_errors_as_gpu_errors
 
 # On a GPU, frames are converted in batches of about this many pixels, to save kernel launches.
 _BATCH_PIXELS = 16 * 1280 * 720
-_NOT_RETURNED = "NVDEC did not return the frames that were asked for"
+_MAX_STREAMED_BATCH_FRAMES = 16  # A reader that stops early has decoded this many in vain.
 
 
 class GpuPixels(NamedTuple):
@@ -35,87 +34,139 @@ class GpuPixels(NamedTuple):
         """Return the frames, safe to use on the calling thread's current stream."""
         return hand_over(self.tensor, self.ready)
 
+    def download_to(self, host: torch.Tensor) -> None:
+        """Copy the frames into host memory, and return once they have arrived."""
+        # All threads copy on the default stream. A wait there would hold up the others' copies.
+        if self.ready is not None:
+            self.ready.synchronize()
+        host.copy_(self.tensor)
+
 
 @cuda_errors_as_gpu_errors()
-def decode_frames(
-    plan: DecodePlan, gpu: int, channels_last: bool = False, into: Sequence[GpuPixels] = ()
-) -> list[GpuPixels]:
+def decode_frames(plan: NvdecPlan, channels_last: bool = False) -> list[GpuPixels]:
     """Give uint8 (T, 3, H, W) for each output, or raise `RefusedError` to leave it to the CPU.
 
-    `into` holds the tensors to fill, if they are not to be new ones. After an error the decoder's
-    stream may still be writing to those, so they must not be used again.
+    Every frame that is decoded is checked for damage, whether it is wanted or not.
     """
-    surface = surface_for_plan(plan, gpu)
-    if not (plan.targets or into):
+    if not plan.targets:
         return [GpuPixels(torch.zeros(e.shape, dtype=torch.uint8), None) for e in plan.outputs]
+    with suppress(RefusedError), listen_for_damage():
+        return _decode(plan, channels_last)
+    # The damage may have been another thread's, or an earlier file may have broken the decoder.
+    # The CPU's pixels differ, so only a file that fails by itself may be left to it.
+    with listen_for_damage(alone=True):
+        return _decode(plan._replace(runs=plan.longer_runs or plan.runs), channels_last)
+
+
+def _decode(plan: NvdecPlan, channels_last: bool) -> list[GpuPixels]:
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    with borrow_session(surface, plan.track.stored_shape) as session, session.stream.current():
+    with borrow_session(plan.surface, plan.picture.stored) as session, session.stream.current():
         device = session.stream.device
-        arrays = [each.hand_over() for each in into] or [
-            torch.empty(output.shape, dtype=torch.uint8, device=device, memory_format=layout)
-            for output in plan.outputs
-        ]
-        for output, array in zip(plan.outputs, arrays, strict=True):
+        arrays = []
+        for output in plan.outputs:
+            array = torch.empty(
+                output.shape, dtype=torch.uint8, device=device, memory_format=layout
+            )
             if BLACK in output.numbers:
                 array.zero_()
-        with listen_for_damage():
-            _fill(session, plan, arrays)
+            arrays.append(array)
+        for ranks, surfaces in _surface_batches(session, plan, len(plan.targets)):
+            _convert_into(arrays, plan, ranks, surfaces)
         ready = session.stream.record_event()
         return [GpuPixels(array, ready) for array in arrays]
 
 
 @cuda_errors_as_gpu_errors()
-def make_decoders(plan: DecodePlan, gpu: int, count: int) -> None:
+def make_decoders(plan: NvdecPlan, count: int) -> None:
     """See that `count` decoders are kept for files like this plan's, which NVDEC has executed."""
-    track, surface = plan.track, surface_format(plan.track, gpu)
-    with suppress(RefusedError), ExitStack() as borrowed, listen_for_damage():
+    run = plan.runs[0]
+    # The hardware's decoder is only made when its first packet comes.
+    key_frame = CodedRun(run.ranks[:1], list(islice(run.packets, 1)))
+    with suppress(RefusedError), listen_for_damage(alone=True), ExitStack() as borrowed:
         for _ in range(count):
-            session = borrowed.enter_context(borrow_session(surface, track.stored_shape))
-            # The hardware's decoder is only made when its first packet comes.
+            session = borrowed.enter_context(borrow_session(plan.surface, plan.picture.stored))
             with session.stream.current():
-                list(_decode_run(session, track, plan.runs[0][:1], set()))
+                list(session.decode(key_frame, wanted_ranks=()))
 
 
-def stream_frames(plan: DecodePlan, gpu: int) -> Generator[tuple[int, GpuPixels], None, None]:
-    """Yield (position, uint8 (3, H, W)) in display order. It holds a decoder until it is closed."""
-    track, surface = plan.track, surface_format(plan.track, gpu)
-    with cuda_errors_as_gpu_errors(), borrow_session(surface, track.stored_shape) as session:
-        surfaces = _wanted_surfaces(session, plan)
-        while True:
-            # The caller's own work, between two frames, must not run on the decoder's stream.
-            with session.stream.current(), listen_for_damage():
-                if (found := next(surfaces, None)) is None:
-                    return
-                rgb = to_rgb(found[1][None], surface, track, plan.outputs[0].framings[0])[0]
-            try:
-                yield found[0], GpuPixels(rgb, session.stream.record_event())
-            except GeneratorExit:
-                session.flush()
-                return
+def stream_frames(plan: NvdecPlan) -> Generator[GpuPixels, None, None]:
+    """Yield the frames of a plan with one framing, in display order and a few at a time.
 
-
-def _fill(session: Session, plan: DecodePlan, arrays: list[torch.Tensor]) -> None:
-    stored, device = plan.track.stored_shape, session.stream.device
-    shape, dtype = surface_layout(session.surface, stored)
-    capacity = (
-        1 if device.type == "cpu" else max(1, _BATCH_PIXELS // (stored.height * stored.width))
-    )
-    batch = torch.empty((min(capacity, len(plan.targets)), *shape), dtype=dtype, device=device)
-    surfaces = _wanted_surfaces(session, plan, retry=True)
-    while True:
-        # For each framing: which surfaces of the batch go to which places.
-        targets: dict[Framing, list[tuple[int, Target]]] = {}
-        for at, (position, surface) in enumerate(islice(surfaces, capacity)):
-            batch[at] = surface
-            for target in plan.targets[position]:
-                targets.setdefault(target.framing, []).append((at, target))
-        if not targets:
+    Each item is uint8 (T, 3, H, W). The generator holds a decoder until it is closed. It ends early
+    at a report of damage, which may be another file's, and leaves the verdict to `decode_frames`.
+    """
+    (framing,) = plan.scaled_shapes
+    # Damage is reported when a frame comes out, and a reference frame can come out after those
+    # that predict from it. So a frame is held back until all that was fed before it has come out.
+    highest_rank_fed: dict[int, int] = {}
+    for run in plan.runs:
+        highest_rank_fed.update(zip(run.ranks, accumulate(run.ranks, max), strict=True))
+    held: deque[tuple[int, GpuPixels]] = deque()
+    with ExitStack() as stack:
+        stack.enter_context(cuda_errors_as_gpu_errors())
+        session = stack.enter_context(borrow_session(plan.surface, plan.picture.stored))
+        batches = _surface_batches(session, plan, _MAX_STREAMED_BATCH_FRAMES)
+        stack.enter_context(closing(batches))
+        try:
+            while True:
+                # The caller's own work, between two batches, must not run on the decoder's stream.
+                with listen_for_damage(), session.stream.current():
+                    batch = next(batches, None)
+                    if batch is None:
+                        break
+                    ranks, surfaces = batch
+                    rgb = to_rgb(surfaces, plan, framing)
+                pixels = GpuPixels(rgb, session.stream.record_event())
+                held.append((max(highest_rank_fed[rank] for rank in ranks), pixels))
+                while held and held[0][0] <= ranks[-1]:
+                    yield held.popleft()[1]
+        except (GeneratorExit, DamageError):
+            session.flush()
             return
-        for framing, pairs in targets.items():
-            first, last = pairs[0][0], pairs[-1][0]
-            rgb = to_rgb(batch[first : last + 1], session.surface, plan.track, framing)
-            for at, (output, row, _), count in _stretches(pairs):
-                arrays[output][row : row + count] = rgb[at - first : at - first + count]
+    for _, pixels in held:
+        yield pixels
+
+
+def _surface_batches(
+    session: Session, plan: NvdecPlan, max_frames: int
+) -> Generator[tuple[list[int], torch.Tensor], None, None]:
+    """Yield the wanted frames' ranks and surfaces (T, rows, width). The next overwrites those."""
+    stored = plan.picture.stored
+    device = session.stream.device
+    shape, dtype = surface_layout(plan.surface, stored)
+    capacity = min(max_frames, max(1, _BATCH_PIXELS // (stored.height * stored.width)))
+    if device.type == "cpu":  # One frame at a time stays in the processor's cache.
+        capacity = 1
+    batch = torch.empty((capacity, *shape), dtype=dtype, device=device)
+    places = batch.unbind()
+    ranks: list[int] = []
+    for run in plan.runs:
+        for rank, surface in session.decode(run, plan.targets):
+            if (surface.shape, surface.dtype) != (shape, dtype):
+                raise RefusedError("NVDEC returned a frame of another size or depth")
+            places[len(ranks)].copy_(surface)
+            ranks.append(rank)
+            if len(ranks) == capacity:
+                yield ranks, batch
+                ranks = []
+    if ranks:
+        yield ranks, batch[: len(ranks)]
+
+
+def _convert_into(
+    arrays: list[torch.Tensor], plan: NvdecPlan, ranks: list[int], surfaces: torch.Tensor
+) -> None:
+    # For each framing, this lists which surfaces of the batch go to which places.
+    targets: dict[Framing, list[tuple[int, Target]]] = {}
+    for at, rank in enumerate(ranks):
+        for target in plan.targets[rank]:
+            targets.setdefault(target.framing, []).append((at, target))
+    for framing, pairs in targets.items():
+        first = pairs[0][0]
+        last = pairs[-1][0]
+        rgb = to_rgb(surfaces[first : last + 1], plan, framing)
+        for at, (output, row, _), count in _stretches(pairs):
+            arrays[output][row : row + count] = rgb[at - first : at - first + count]
 
 
 def _stretches(pairs: list[tuple[int, Target]]) -> Iterator[tuple[int, Target, int]]:
@@ -132,53 +183,3 @@ def _stretches(pairs: list[tuple[int, Target]]) -> Iterator[tuple[int, Target, i
     for _, group in groupby(enumerate(ordered), offsets):
         stretch = [pair for _, pair in group]
         yield *stretch[0], len(stretch)
-
-
-def _wanted_surfaces(
-    session: Session, plan: DecodePlan, retry: bool = False
-) -> Iterator[tuple[int, torch.Tensor]]:
-    """Yield (position, surface) once for each wanted frame. The next overwrites the surface."""
-    missing = set(plan.targets)
-    try:
-        for run in plan.runs:
-            yield from _decode_run(session, plan.track, run, missing)
-        # NVIDIA's parser is closed, and a parser may withhold the first frames after an open GOP's
-        # key frame. Whatever has not arrived is tried again from further back.
-        for extra_gops in (1, 8) if retry else ():
-            for run in plan_runs(plan.track.index, missing, extra_gops):
-                yield from _decode_run(session, plan.track, run, missing)
-    except NotInPlanError:
-        raise RefusedError(_NOT_RETURNED) from None
-    if missing:
-        raise RefusedError(_NOT_RETURNED)
-
-
-def _decode_run(
-    session: Session, track: VideoTrack, run: Run, missing: set[int]
-) -> Iterator[tuple[int, torch.Tensor]]:
-    """Yield the run's surfaces whose positions are in `missing`, and remove those from it."""
-    ranks = track.index.ranks
-    wanted = {ranks[position]: position for position in run if position in missing}
-    last_rank, layout = -1, surface_layout(session.surface, track.stored_shape)
-    for rank, surface in session.decode(_coded_frames(track, run, wanted), len(ranks)):
-        if rank <= last_rank:
-            raise RefusedError("NVDEC returned the frames in another order")
-        last_rank = rank
-        if rank not in wanted:  # A driver may ignore the discard mark.
-            continue
-        if (surface.shape, surface.dtype) != layout:
-            raise RefusedError("NVDEC returned a frame of another size or depth")
-        missing.remove(wanted[rank])
-        yield wanted[rank], surface
-
-
-def _coded_frames(
-    track: VideoTrack, run: Run, wanted_ranks: Container[int]
-) -> Iterator[CodedFrame]:
-    ranks = track.index.ranks
-    for position, data in track.hardware_packets(run):
-        if position == run[0]:
-            # A flush makes the parser forget the headers, and key frames need not repeat them.
-            data = track.bitstream.for_hardware(track.headers_at(position)) + data
-        if data:  # Empty data would flush.
-            yield CodedFrame(data, ranks[position], ranks[position] in wanted_ranks)

@@ -10,6 +10,7 @@ from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.nvdec import backend
 from raypipe.decode.nvdec.driver import RefusedError
+from raypipe.decode.nvdec.plan import plan_for_nvdec
 from raypipe.decode.plan import OutputArray, plan_decode
 from raypipe.errors import GpuError, cuda_errors_as_gpu_errors
 from raypipe.synthetic import clip_bytes
@@ -31,9 +32,10 @@ def compare_decoders(clip: bytes, gpu: int) -> tuple[str, float]:
         cpu.decode_frames(
             plan_decode(track, OutputArray.of(range(count), framing)), [every], [None]
         )
-        # Every third frame, so that frames are left out and discarded, as they are in real work.
+        # Every third frame, so that frames are left out and passed over, as they are in real work.
         numbers = range(1, count, 3)
-        (pixels,) = backend.decode_frames(plan_decode(track, OutputArray.of(numbers, framing)), gpu)
+        plan = plan_decode(track, OutputArray.of(numbers, framing))
+        (pixels,) = backend.decode_frames(plan_for_nvdec(plan, gpu))
     worst = 0.0
     for number, frame in zip(numbers, as_numpy(pixels.hand_over()).astype(np.int16), strict=True):
         levels = np.abs(every - frame).mean(axis=(1, 2, 3))

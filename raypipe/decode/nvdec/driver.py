@@ -10,7 +10,8 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from raypipe.errors import GpuError
@@ -25,7 +26,7 @@ class RefusedError(Exception):
 
 
 class DamageError(RefusedError):
-    """NVDEC reported a damaged frame, which is the file's fault and not the driver's."""
+    """NVDEC reported a damaged frame, or left one out. Its decoder still works."""
 
 
 class SurfaceFormat(NamedTuple):
@@ -89,10 +90,11 @@ def _summary(error: Exception) -> str:
     return " ".join(str(error).split("\n\n")[0].split())[:300]
 
 
-def call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """Call PyNvVideoCodec. It raises `GpuError`, or `RefusedError` if the file may be to blame."""
+@contextmanager
+def library_errors_as_ours() -> Iterator[None]:
+    """Raise PyNvVideoCodec's errors as `GpuError`, or `RefusedError` if a file may be to blame."""
     try:
-        return function(*args, **keywords)
+        yield
     except _library_errors() as error:
         codes = re.findall(r"(?:Error code|returned error)\D{0,4}(\d+)", str(error))
         if _MACHINE_FAULTS.intersection(map(int, codes)) or "OUT_OF_MEMORY" in str(error):

@@ -1,4 +1,4 @@
-"""A thread for each NVDEC engine of a GPU, in a process that no supervisor watches."""
+"""The threads that feed a GPU's NVDEC engines, in the one process that holds its decoders."""
 
 import atexit
 import functools
@@ -11,9 +11,12 @@ from concurrent import futures
 from typing import Any, NamedTuple, TypeVar
 
 from raypipe import heartbeat
+from raypipe.decode.nvdec import driver
 from raypipe.errors import GpuError
 
 _Result = TypeVar("_Result")
+DECODERS_PER_ENGINE = 2
+"""One decoder has work for the engine while the other's frames are being taken."""
 _POLL_SECONDS = 0.2
 _EXIT_SECONDS = 5
 
@@ -21,9 +24,15 @@ _EXIT_SECONDS = 5
 class _Task(NamedTuple):
     name: str
     work: Callable[[], Any]
-    engines: int
-    """How many engines it keeps from other tasks."""
     future: futures.Future[Any]
+
+
+class Progress(NamedTuple):
+    """How far a running task has come. It stays equal for as long as that task hangs."""
+
+    thread_number: int
+    task_name: str
+    beats: int
 
 
 class EngineThreads:
@@ -36,7 +45,7 @@ class EngineThreads:
     def __init__(self, count: int) -> None:
         self.count = count
         self._tasks: queue.SimpleQueue[_Task] = queue.SimpleQueue()
-        self._turn, self._free_engines = threading.Lock(), threading.Semaphore(count)
+        self._idle_threads = threading.Semaphore(count)
         self._running: dict[int, tuple[str, heartbeat.Heartbeat]] = {}
         self._is_exiting = False
         for number in range(count):
@@ -44,13 +53,14 @@ class EngineThreads:
             threading.Thread(target=self._serve, args=(number,), name=name, daemon=True).start()
         atexit.register(self._let_running_tasks_end)
 
-    def submit(
-        self, name: str, work: Callable[[], _Result], *, alone: bool = False
-    ) -> futures.Future[_Result]:
-        """Queue a task. With `alone`, no other runs at the same time."""
-        task = _Task(name, work, self.count if alone else 1, futures.Future())
+    def submit(self, name: str, work: Callable[[], _Result]) -> futures.Future[_Result]:
+        task = _Task(name, work, futures.Future())
         self._tasks.put(task)
         return task.future
+
+    def progress(self) -> set[Progress]:
+        running = self._running.copy()
+        return {Progress(number, name, own.beats) for number, (name, own) in running.items()}
 
     def wait(self, tasks: Collection[futures.Future[Any]], timeout_seconds: float) -> None:
         """Wait for tasks, or raise `GpuError` if any thread's heartbeat stops for that long.
@@ -58,15 +68,14 @@ class EngineThreads:
         That may be another caller's task, behind which these would wait for ever.
         """
         # Polls are counted, not seconds, so that a suspended machine times no clip out.
-        quiet_polls = Counter[tuple[int, str, int]]()
+        quiet_polls = Counter[Progress]()
         while futures.wait(tasks, _POLL_SECONDS).not_done:
-            now = [(at, name, own.beats) for at, (name, own) in self._running.copy().items()]
-            quiet_polls = Counter({state: quiet_polls[state] + 1 for state in now})
-            for (_, name, _), polls in quiet_polls.items():
+            quiet_polls = Counter({state: quiet_polls[state] + 1 for state in self.progress()})
+            for state, polls in quiet_polls.items():
                 if (polls - 1) * _POLL_SECONDS > timeout_seconds:
                     raise GpuError(
-                        f"NVDEC made no progress for {timeout_seconds:g} s on {name}; restart "
-                        "this process, and if it hangs there again, leave that clip out"
+                        f"NVDEC made no progress for {timeout_seconds:g} s on {state.task_name}; "
+                        "restart this process, and if it hangs there again, leave that clip out"
                     )
 
     def _serve(self, number: int) -> None:
@@ -76,9 +85,8 @@ class EngineThreads:
             self._run(self._tasks.get(), number, own)
 
     def _run(self, task: _Task, number: int, own: heartbeat.Heartbeat) -> None:
-        with self._turn:
-            for _ in range(task.engines):
-                self._free_engines.acquire()
+        self._idle_threads.acquire()
+        own.beats += 1
         self._running[number] = task.name, own
         try:
             if self._is_exiting:
@@ -89,12 +97,12 @@ class EngineThreads:
             task.future.set_exception(error)
         finally:
             del self._running[number]
-            self._free_engines.release(task.engines)
+            self._idle_threads.release()
 
     def _let_running_tasks_end(self) -> None:
         """A thread that came back from the driver while Python shuts down would abort it."""
         self._is_exiting = True
-        all(self._free_engines.acquire(timeout=_EXIT_SECONDS) for _ in range(self.count))
+        all(self._idle_threads.acquire(timeout=_EXIT_SECONDS) for _ in range(self.count))
 
 
 @functools.cache
@@ -102,6 +110,10 @@ def _threads(process_id: int, gpu: int, count: int) -> EngineThreads:
     return EngineThreads(count)
 
 
-def engine_threads(gpu: int, count: int) -> EngineThreads:
-    """Return a GPU's threads. Training and evaluation share them, and so their decoders."""
-    return _threads(os.getpid(), gpu, count)
+def engine_threads(gpu: int, engines_per_gpu: int | None) -> EngineThreads:
+    """Return a GPU's threads. Training and evaluation share them, and so their decoders.
+
+    By default there are enough for the engines that the driver reports.
+    """
+    engines = engines_per_gpu or max(1, driver.capabilities(driver.SurfaceFormat(gpu)).engines)
+    return _threads(os.getpid(), gpu, DECODERS_PER_ENGINE * engines)

@@ -5,32 +5,23 @@ import ctypes
 import math
 import os
 import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
 import torch
 from torch.utils import dlpack
 
+from raypipe import heartbeat
 from raypipe.decode.geometry import Shape
 from raypipe.decode.nvdec import driver
 from raypipe.decode.nvdec.damage import listen_for_damage
 from raypipe.decode.nvdec.driver import DamageError, RefusedError, SurfaceFormat
+from raypipe.decode.nvdec.plan import CodedRun
 from raypipe.decode.nvdec.streams import SideStream
 
 _MAX_IDLE_SESSIONS = 6  # and one more for each further thread that decodes
 _USUAL_MAX_SIDE = 1920  # GPU memory grows with this; it admits 1080p, landscape or portrait
-_MAX_FAILURES_IN_A_ROW = 3
-_FILES_BETWEEN_TRIES = 100
-
-
-class CodedFrame(NamedTuple):
-    """One packet for the hardware, and whether its frame is to be copied out."""
-
-    data: bytes
-    rank: int
-    wanted: bool
+_NOT_RETURNED = "NVDEC did not return the frames that it was given, in their order"
 
 
 def _padded(shape: Shape) -> Shape:
@@ -52,17 +43,17 @@ class Session:
         # Only this stream's order keeps the decoder from overwriting a surface that is in use.
         self.stream = SideStream(surface.gpu)
         self._nvc = driver.library()
-        self._decoder = driver.call(
-            self._nvc.CreateDecoder,
-            gpuid=surface.gpu,
-            codec=getattr(self._nvc.cudaVideoCodec, surface.codec),
-            cudacontext=0,  # the primary context, which is torch's too
-            cudastream=self.stream.handle,
-            usedevicememory=self.stream.handle != 0,
-            maxwidth=self._limit.width,
-            maxheight=self._limit.height,
-        )
-        # PyNvVideoCodec remembers discarded frames by timestamp, even across files.
+        with driver.library_errors_as_ours():
+            self._decoder = self._nvc.CreateDecoder(
+                gpuid=surface.gpu,
+                codec=getattr(self._nvc.cudaVideoCodec, surface.codec),
+                cudacontext=0,  # the primary context, which is torch's too
+                cudastream=self.stream.handle,
+                usedevicememory=self.stream.handle != 0,
+                maxwidth=self._limit.width,
+                maxheight=self._limit.height,
+            )
+        # Timestamps only ever rise, so no frame of an earlier run can pass for a later one's.
         self._next_timestamp = 1
 
     def can_resize_to(self, shape: Shape) -> bool:
@@ -76,37 +67,71 @@ class Session:
         Two files that show the same size can be coded at different sizes. Without this call,
         PyNvVideoCodec would silently scale the second to the first one's coded size.
         """
-        driver.call(self._decoder.setReconfigParams, shape.width, shape.height)
+        with driver.library_errors_as_ours():
+            self._decoder.setReconfigParams(shape.width, shape.height)
         self.shape = shape
 
     def decode(
-        self, run: Iterable[CodedFrame], rank_count: int
+        self, run: CodedRun, wanted_ranks: Container[int]
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Yield (rank, surface) for the wanted frames, then leave the decoder flushed.
 
         A surface is uint8 or uint16 (rows, width) and is **borrowed**: copy it, on `stream`,
         before taking the next.
+
+        PyNvVideoCodec looks for damage only in the frames that it puts out, so none is marked as
+        discardable. The unwanted ones are only counted. If any is missing, this raises
+        `RefusedError`, as later frames may predict from it.
         """
         # Timestamps rise in display order, so a parser that sorts them changes nothing.
-        base = self._next_timestamp
-        self._next_timestamp += rank_count
-        # A trainer holds the GIL for this loop, so nothing in it is made anew for each packet.
-        packet, feed = self._nvc.PacketData(), self._decoder.Decode
+        expected_ranks = sorted(run.ranks)
+        base = self._next_timestamp - expected_ranks[0]
+        self._next_timestamp = base + expected_ranks[-1] + 1
+        wanted_places = [at for at, rank in enumerate(expected_ranks) if rank in wanted_ranks]
+        wanted_places.reverse()
+        frames_out = 0
+        with driver.library_errors_as_ours():
+            for count in self._feed(run, base):
+                next_place = frames_out
+                frames_out += count
+                while wanted_places and wanted_places[-1] < frames_out:
+                    place = wanted_places.pop()
+                    for _ in range(next_place, place + 1):
+                        frame = self._decoder.GetFrame()
+                    next_place = place + 1
+                    if frame.timestamp != base + expected_ranks[place]:
+                        self.flush()
+                        raise DamageError(_NOT_RETURNED)
+                    yield expected_ranks[place], dlpack.from_dlpack(frame)
+        if frames_out == 0:  # This may be the decoder's fault, so it is not kept.
+            raise RefusedError(_NOT_RETURNED)
+        if frames_out != len(expected_ranks):
+            raise DamageError(_NOT_RETURNED)
+
+    def _feed(self, run: CodedRun, timestamp_base: int) -> Iterator[int]:
+        """Feed a run and flush. After each step, yield how many frames `GetFrame` now has."""
+        # One interpreter runs this loop for all the engines, so it makes no object for a packet.
+        # `Decode` would make one for each frame, which takes three times as long.
+        feed = self._decoder.GetNumDecodedFrame
+        packet = self._nvc.PacketData()
         pointer = ctypes.c_char_p()
         address = ctypes.c_void_p.from_buffer(pointer)
-        for data, rank, wanted in run:
+        own_heartbeat = heartbeat.of_this_thread()
+        for rank, data in zip(run.ranks, run.packets, strict=True):
+            if not data:  # It would flush.
+                continue
             pointer.value = data
-            packet.bsl_data, packet.bsl = address.value, len(data)
-            packet.pts, packet.discardable = base + rank, not wanted
-            for frame in driver.call(feed, packet):
-                yield frame.timestamp - base, dlpack.from_dlpack(frame)
-        for frame in driver.call(feed, self._nvc.PacketData()):  # An empty packet flushes.
-            yield frame.timestamp - base, dlpack.from_dlpack(frame)
+            packet.bsl_data = address.value
+            packet.bsl = len(data)
+            packet.pts = timestamp_base + rank
+            own_heartbeat.beats += 1
+            yield feed(packet)
+        yield feed(self._nvc.PacketData())  # An empty packet flushes.
 
     def flush(self) -> None:
         """Abandon a run. Damage in the frames that are left does not matter."""
-        with suppress(DamageError), listen_for_damage():
-            driver.call(self._decoder.Decode, self._nvc.PacketData())
+        with suppress(DamageError), listen_for_damage(), driver.library_errors_as_ours():
+            self._decoder.GetNumDecodedFrame(self._nvc.PacketData())
 
 
 class _Pool:
@@ -115,8 +140,6 @@ class _Pool:
         self.idle: list[Session] = []  # least recently used first
         self._inherited: list[Session] = []
         self._in_use = self.most_in_use = 0
-        self.failures: Counter[SurfaceFormat] = Counter()
-        """The files in a row that each kind of decoder has failed on or has been spared."""
 
     def take(self, surface: SurfaceFormat, shape: Shape) -> Session | None:
         with self.lock:
@@ -150,7 +173,6 @@ def release_idle_sessions() -> None:
     """Destroy the kept decoders. At exit, this must happen before CUDA shuts down."""
     with _pool.lock:
         _pool.idle.clear()
-        _pool.failures.clear()
         _pool.most_in_use = 1
 
 
@@ -158,23 +180,17 @@ def release_idle_sessions() -> None:
 def borrow_session(surface: SurfaceFormat, shape: Shape) -> Iterator[Session]:
     """Lend one thread a flushed decoder for frames of this format and size.
 
-    After an error the decoder is destroyed, as it can stay broken. A new one costs more than a
-    clip, so once a kind of decoder keeps failing, it is tried only now and then.
+    After an error the decoder is destroyed, as it can stay broken.
     """
-    beyond_limit = _pool.failures[surface] - _MAX_FAILURES_IN_A_ROW + 1
-    if beyond_limit > 0 and beyond_limit % _FILES_BETWEEN_TRIES:
-        _pool.failures[surface] += 1
-        raise RefusedError("NVDEC has failed on several such files in a row")
-    idle, reusable = _pool.take(surface, shape), None
+    idle = _pool.take(surface, shape)
+    reusable = None
     try:
         session = idle or Session(surface, shape)
         session.configure(shape)
         yield session
         reusable = session
-        _pool.failures[surface] = 0
-    except RefusedError as refusal:
-        if not isinstance(refusal, DamageError):
-            _pool.failures[surface] += 1
+    except DamageError:  # The decoder has been flushed, and only the file is at fault.
+        reusable = session
         raise
     finally:
         _pool.give_back(reusable)

@@ -9,7 +9,6 @@ from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.matrices import LUMA_WEIGHTS
 from raypipe.decode.nvdec import driver
 from raypipe.decode.nvdec.driver import Capabilities, RefusedError, SurfaceFormat
-from raypipe.decode.plan import DecodePlan
 
 CapabilityTable = Mapping[SurfaceFormat, Capabilities]
 
@@ -33,16 +32,6 @@ def capability_table(gpu: int) -> CapabilityTable:
     kinds = itertools.product(map(_codec_name, _CODECS), ("420", "444"), (8, 10, 12))
     surfaces = [SurfaceFormat(gpu, *kind) for kind in kinds]
     return {surface: driver.capabilities(surface) for surface in surfaces}
-
-
-def surface_for_plan(
-    plan: DecodePlan, gpu: int, table: CapabilityTable | None = None
-) -> SurfaceFormat:
-    """Do as `surface_format` does, and also refuse what a plan asks for and NVDEC lacks."""
-    surface = surface_format(plan.track, gpu, table)
-    if any(output.motion_block_pixels for output in plan.outputs):
-        raise RefusedError("motion vectors come from libavcodec")
-    return surface
 
 
 def surface_format(

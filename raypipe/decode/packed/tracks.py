@@ -85,7 +85,7 @@ class PackedVideo(VideoTrack):
         self.index = _index_from(table, facts)
 
     @property
-    def _context(self) -> av.VideoCodecContext:
+    def _context(self) -> av.VideoCodecContext:  # type: ignore[override]
         return _decoders.for_headers(self._facts.extradata)
 
     @property

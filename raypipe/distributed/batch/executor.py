@@ -22,11 +22,16 @@ class RayExecutor:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._is_checked = False
+        self._why_cpu = ""
         self._machine: Machine | None = None
         """This machine's GPUs if Ray is to be embedded, and None on a cluster."""
 
     def index_builder(self) -> BuildElsewhere | None:
         return index_builder_for(self._job)
+
+    def keep_to_cpu(self, reason: str) -> None:
+        self._job = self._job.on_cpu()
+        self._why_cpu = reason
 
     def check(self) -> None:
         if self._is_checked:
@@ -46,6 +51,7 @@ class RayExecutor:
             from raypipe.distributed.batch.sizing import size_pool
 
             size = size_pool(self._job, self._machine, task_count, say)
+            size = size._replace(reason=self._why_cpu or size.reason)
             if self._machine:
                 ray_private.skip_helper_actors(stack)
             yield RayPool(self._job, size)

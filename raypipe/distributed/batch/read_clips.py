@@ -100,7 +100,7 @@ def read_clips(
     else:
         job = _job_for(source, spec, settings)
         inputs = JobInput.load(job, index_builder_for(job))
-        job = inputs.job
+        job = inputs.job.on_cpu() if inputs.is_faster_on_cpu else inputs.job
         setup = inputs.worker_setup(inputs.find_videos(root_setting="root"))
         rows = inputs.split()
     machine = None

@@ -18,6 +18,7 @@ import ray
 from raypipe.config import Job
 from raypipe.decode.forwarder import Forwarder
 from raypipe.decode.nvdec.driver import visible_gpus
+from raypipe.decode.nvdec.engines import DECODERS_PER_ENGINE
 from raypipe.distributed import capacity
 from raypipe.distributed.actor import ActorConfig, ClipActor
 from raypipe.distributed.placement import Hardware, Placement, place_actors, share_of_rank
@@ -74,14 +75,16 @@ class DecoderPool:
         work: Work
         if forwarder:
             work = PlanClips(job.clip, forwarder)
-            on_cpu = {"decoder": "cpu", "device": "cpu", "decoders_per_actor": 1}
-            job = job.model_copy(update=on_cpu)
+            job = job.on_cpu()
         else:
             work = replace(LoadClips.of(job), raw_frames=True)
         gpus, placement, ray_options = self._place(job)
         count = self._options.actors_per_rank or min(len(gpus), job.max_actors or len(gpus))
         # One call is on its way back, while the others hold two clips for every decoder.
-        calls_per_actor = 1 + math.ceil((2 * job.decoders_per_actor - 1) / rows_per_call)
+        decoders = 1
+        if any(gpus) or placement != "cpu":
+            decoders = DECODERS_PER_ENGINE * job.decoders_per_actor
+        calls_per_actor = 1 + math.ceil((2 * decoders - 1) / rows_per_call)
         ray_options["max_concurrency"] = calls_per_actor
         ray_options["max_task_retries"] = _MAX_DEATHS_PER_CALL
         remote_class: Any = ray.remote(max_restarts=-1, **ray_options)(ClipActor)

@@ -120,7 +120,8 @@ def stream(
     packed_manifest = [ray.put(zlib.compress(pickle.dumps(manifest), level=1))]
     identity = order.identity(manifest.columns["key"])
     config = StreamConfig(job.clip, job.max_failed, identity, trainer)
-    pool_options = PoolOptions(inputs.job, packed_manifest, setup, actors, request)
+    actors_job = inputs.job.on_cpu() if inputs.is_faster_on_cpu else inputs.job
+    pool_options = PoolOptions(actors_job, packed_manifest, setup, actors, request)
     return ClipStream(config, order, pool_options)
 
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from raypipe import ClipLoader, ClipSpec, GpuError, VideoReader
+from raypipe.decode import decoder
 from raypipe.decode.nvdec import backend, check, driver, session
+from raypipe.decode.nvdec.plan import plan_for_nvdec
 from tests.support.fake_cuda import FakeCuda
 from tests.support.media import numbers_in
 
@@ -99,13 +101,13 @@ def test_a_reader_hands_frames_to_the_callers_stream(request_, cuda, awkward):
 
 
 def test_map_decodes_on_the_callers_gpu(standin, awkward, monkeypatch):
-    caller, decode, gpus = threading.current_thread(), backend.decode_frames, []
+    caller, gpus = threading.current_thread(), []
 
-    def note_gpu(plan, gpu, *more):
+    def note_gpu(plan, gpu, table):
         gpus.append(gpu)
-        return decode(plan, 0, *more)  # The stand-in has only that one.
+        return plan_for_nvdec(plan, 0)  # The stand-in has only that one.
 
-    monkeypatch.setattr(backend, "decode_frames", note_gpu)
+    monkeypatch.setattr(decoder, "plan_for_nvdec", note_gpu)
     monkeypatch.setattr(driver, "why_unavailable", lambda gpu: "")
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(

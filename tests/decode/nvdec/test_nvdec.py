@@ -5,6 +5,7 @@ import itertools
 import pickle
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from raypipe.decode.demux import audio_track
 from raypipe.decode.demux.orientation import Orientation
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.nvdec import backend, driver, session
+from raypipe.decode.nvdec.plan import CodedRun, plan_for_nvdec
+from raypipe.decode.plan import OutputArray, plan_decode
 from tests.support.jobs import raypipe
 from tests.support.media import Clip, Video, numbers_in, remux
 
@@ -69,11 +72,16 @@ def test_one_size_coded_in_two_ways(codec, one, other, nvdec, make_clip):
             assert_matches_cpu(path)
 
 
-def test_only_needed_pictures_are_decoded_and_only_wanted_ones_copied(standin, make_clip):
+def test_only_needed_pictures_are_decoded_and_only_wanted_ones_become_tensors(
+    standin, make_clip, monkeypatch
+):
+    from_dlpack = Mock(wraps=session.dlpack.from_dlpack)
+    monkeypatch.setattr(session.dlpack, "from_dlpack", from_dlpack)
     path = make_clip(Clip("b.mp4", video=Video(gop=25, b_frames=2, params="b-pyramid=0")))
     with standin.counting() as calls:
         assert numbers_in(VideoReader(path, "nvdec").get_batch([8, 53, 8])) == [8, 53, 8]
-    assert (calls["decoded"], calls["copied"]) == (len([0, 3, 6, 9, 8, 50, 53]), 2)
+    assert calls["decoded"] == calls["checked"] == len([0, 3, 6, 9, 8, 50, 53])
+    assert from_dlpack.call_count == 2
 
 
 def test_another_size_reconfigures_the_decoder(standin, make_clip):
@@ -110,12 +118,12 @@ def test_idle_decoders_are_bounded(standin, make_clip):
     assert calls["created"] - calls["destroyed"] == session._MAX_IDLE_SESSIONS
 
 
-def test_discard_mark_of_a_lost_picture_swallows_no_later_frame(standin, awkward):
-    surface = driver.SurfaceFormat(0)
-    junk = [session.CodedFrame(b"\0\0\1\x41\x9a" + bytes(20), rank, False) for rank in range(75)]
+def test_a_lost_picture_is_noticed_and_spoils_no_later_file(standin, awkward):
+    junk = CodedRun(range(75), [b"\0\0\1\x41\x9a" + bytes(20)] * 75)
     assert_matches_cpu(awkward / "plain.mp4")
-    with session.borrow_session(surface, Shape(240, 320)) as kept:
-        assert not list(kept.decode(junk, 75))
+    borrowed = session.borrow_session(driver.SurfaceFormat(0), Shape(240, 320))
+    with borrowed as kept, pytest.raises(driver.RefusedError, match="did not return"):
+        list(kept.decode(junk, wanted_ranks=()))
     assert_matches_cpu(awkward / "plain.mp4", range(75))
 
 
@@ -157,23 +165,16 @@ def test_decoder_is_discarded_after_an_error(standin, awkward, monkeypatch):
             fault.setenv("STANDIN_DECODE_ERROR", "1")  # an invalid value, which a file can cause
             assert loader(awkward / "plain.mp4")["decoder"] == "cpu"
         assert loader(awkward / "plain.mp4")["decoder"] == "nvdec"
-    assert (calls["created"], calls["destroyed"]) == (2, 1)
+    assert (calls["created"], calls["destroyed"]) == (3, 2)  # The file is tried twice.
 
 
-def test_an_error_on_every_file_stops_making_decoders(standin, awkward, monkeypatch):
-    monkeypatch.setattr(session, "_FILES_BETWEEN_TRIES", 10)
-    loader, paths = (
-        ClipLoader(ClipSpec(frames=1, size=8, audio=None), "nvdec"),
-        [awkward / "plain.mp4"],
-    )
-    with standin.counting() as calls, monkeypatch.context() as fault:
+def test_errors_on_other_files_send_no_good_one_to_the_cpu(standin, awkward, monkeypatch):
+    loader = ClipLoader(ClipSpec(frames=1, size=8, audio=None), "nvdec")
+    with monkeypatch.context() as fault:
         fault.setenv("STANDIN_DECODE_ERROR", "1")
-        samples = [loader(path) for path in paths * 20]
-        assert loader(awkward / "hevc.mp4")["fallback_reason"] == "NVDEC reported an error"
-    assert {sample["decoder"] for sample in samples} == {"cpu"}
-    assert "in a row" in samples[-1]["fallback_reason"]
-    assert calls["created"] == 3 + 1 + 1  # the limit, one more try, and HEVC's own
-    assert [loader(path)["decoder"] for path in paths * 10][-5:] == ["nvdec"] * 5
+        reasons = {loader(awkward / "plain.mp4")["fallback_reason"] for _ in range(5)}
+    assert reasons == {"NVDEC reported an error"}
+    assert loader(awkward / "plain.mp4")["decoder"] == "nvdec"
 
 
 @pytest.mark.parametrize("code", [2, 214, 700, 719])
@@ -216,11 +217,12 @@ def test_device_frames_are_made_on_our_stream_in_the_primary_context(standin, aw
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: SimpleNamespace(cuda_stream=handle.value))
     monkeypatch.setattr(session.dlpack, "from_dlpack", lambda frame: frame.__dlpack_device__())
-    track = VideoReader(awkward / "plain.mp4", "cpu", size=None)
+    reader = VideoReader(awkward / "plain.mp4", "cpu", size=None)
+    plan = plan_for_nvdec(plan_decode(reader._track, OutputArray.of([2], reader._framing)), 0)
     synchronised = standin.cuda.standin_count(b"cuStreamSynchronize")
     with standin.counting() as calls:
         made = session.Session(driver.SurfaceFormat(0), Shape(240, 320))
-        found = list(made.decode(backend._coded_frames(track._track, [0, 1, 2], {2}), 75))
+        found = list(made.decode(plan.runs[0], plan.targets))
     assert [(rank, tuple(device)) for rank, device in found] == [(2, (2, 0))]  # CUDA device 0
     assert calls["contexts"] == 0
     assert standin.cuda.standin_count(b"cuStreamSynchronize") == synchronised
@@ -321,7 +323,6 @@ def test_threads_keep_one_decoder_each_and_the_rows_order(standin, awkward):
     with standin.counting() as calls:
         outcomes = list(loader.map([awkward / name for name in names], threads=3))
     assert 1 <= calls["created"] <= 3
-    assert calls["copied"] == 4 * 15
     for name, outcome in zip(names, outcomes, strict=True):
         if name == "empty.mp4":
             assert outcome.kind == "empty"
