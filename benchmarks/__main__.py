@@ -13,9 +13,11 @@ from pathlib import Path
 
 PARTS = {
     "clips": "per-clip work against torchcodec, decord2, OpenCV, SPDL and the floor",
-    "gpu": "NVDEC: kept and fresh decoders, engines, memory, and the GPU peers (needs no Ray)",
+    "gpu": "one clip on NVDEC: kept and fresh decoders, and the GPU peers (needs no Ray)",
+    "gpu_rates": "a whole GPU: threads against processes, torchcodec, and a job if there is Ray",
     "beside": "decoding beside a real training step on a GPU, in three ways (needs no Ray)",
-    "trainer": "host figures for a stream's two modes: CPU, bytes, memory and fed decoders",
+    "trainer": "host figures for a stream's two modes: CPU, bytes and memory",
+    "engines": "host figures for the GPU's process: its CPU, and how busy a job keeps the engines",
     "jobs": "a whole job and a stream, against a DataLoader, plain Ray Data and bare loaders",
     "ray_data": "read_clips against bare loaders and Ray Data's map with torchcodec; its memory",
     "packs": "a pack against the originals: samples, size, loss, cost and a stream",
@@ -29,7 +31,7 @@ PARTS = {
 
 
 def main() -> None:
-    listing = "\n".join(f"  {name:8} {text}" for name, text in PARTS.items())
+    listing = "\n".join(f"  {name:9} {text}" for name, text in PARTS.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,

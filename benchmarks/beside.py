@@ -4,11 +4,11 @@ Over the stand-in driver it takes a few steps of a tiny model, and prints no tim
 """
 
 import itertools
+import math
 import statistics
-import threading
 import time
+import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +17,13 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.common import CORES, heading, row
-from benchmarks.gpu import ask_nvidia_smi, is_standin
-from raypipe import ClipDataset, ClipLoader, ClipSpec, DecodingLoader, collate
+from benchmarks.gpu import is_standin
+from raypipe import ClipDataset, ClipSpec, DecodingLoader, collate
 from raypipe.decode.nvdec import driver, session
+from raypipe.decode.nvdec.usage import typical_usage, watching_usage
+from raypipe.storage.health import StoreHealth
+from raypipe.worker.decoder_setup import DecoderSetup
+from raypipe.worker.work import LoadClips
 
 _ROWS, _CLASSES = 100_000, 400
 # A rank's share of a large node. With a worker for every core, the warm-up alone would overrun.
@@ -43,20 +47,23 @@ class Result(NamedTuple):
     decoders: set[str]
 
 
-class LoadedAsInAnActor(Dataset):
-    """Loads a batch with `ClipLoader.map`, which demuxes other clips while NVDEC decodes one.
-
-    A `ClipDataset` takes one clip at a time, and would leave its engine idle in between.
-    """
+class ThroughTheGpusProcess(Dataset):
+    """Loads a batch as a stream's actor does, with the decoders in the GPU's own process."""
 
     def __init__(self, dataset: ClipDataset) -> None:
-        self._dataset, self._loader = dataset, ClipLoader(dataset.spec, "nvdec")
+        self._dataset = dataset
+        self._decoder = DecoderSetup("nvdec", group=uuid.uuid4().hex)
+        self._work: LoadClips | None = None
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitems__(self, numbers: list[int]) -> list[dict[str, Any]]:
-        samples = list(self._loader.map(map(self._dataset.row, numbers)))
+        if self._work is None:
+            self._work = LoadClips(self._dataset.spec)
+            self._work.prepare(self._decoder, StoreHealth())
+        requests = (self._dataset.request(number) for number in numbers)
+        samples = [answer.outcome for answer in self._work.answers(requests)]
         for error in (each for each in samples if isinstance(each, Exception)):
             raise error
         return [sample | {"row": number} for sample, number in zip(samples, numbers, strict=True)]
@@ -87,22 +94,6 @@ class Trainer:
         loss.item()  # This waits for the trainer's own stream, and not for the decoders'.
 
 
-@contextmanager
-def _watching_the_gpu() -> Iterator[list[tuple[float, float]]]:
-    readings, is_done = [], threading.Event()
-
-    def watch() -> None:
-        while not is_done.wait(1):
-            readings.append(ask_nvidia_smi())
-
-    (thread := threading.Thread(target=watch)).start()
-    try:
-        yield readings
-    finally:
-        is_done.set()
-        thread.join()
-
-
 def measure(
     source: Iterable[dict[str, Any]], trainer: Trainer | None, setup: Setup, workers: int
 ) -> Result:
@@ -119,12 +110,13 @@ def measure(
 
     for _ in range(2 * workers + 4):
         take_step()
-    with _watching_the_gpu() as readings:
+    gpu = driver.visible_gpus(1)[0]
+    with watching_usage(gpu) as readings:
         began = time.perf_counter()
         while not steps or time.perf_counter() < began + setup.seconds:
             steps += [take_step() for _ in range(workers)]
         rate = len(steps) * setup.batch_size / (time.perf_counter() - began)
-    use, used = map(statistics.median, zip(*(readings or [ask_nvidia_smi()]), strict=True))
+    use, used = typical_usage(readings) or (math.nan, math.nan)
     return Result(rate, statistics.median(steps), use, used, decoders)
 
 
@@ -133,7 +125,7 @@ def compare(paths: list[str], setup: Setup, engines: int) -> Iterator[tuple[str,
     rows = [{"key": str(at), "path": paths[at % len(paths)]} for at in range(_ROWS)]
     # A failed clip costs next to nothing, so flagging it would flatter the rates.
     on_cpu = ClipDataset(rows, setup.spec, errors="raise")
-    on_nvdec = LoadedAsInAnActor(on_cpu)
+    on_nvdec = ThroughTheGpusProcess(on_cpu)
     trainer, size = Trainer(setup), setup.batch_size
     cores = min(max(1, CORES - 1), _MAX_WORKERS)
     batch = collate([on_cpu[0]] * size)
@@ -143,10 +135,9 @@ def compare(paths: list[str], setup: Setup, engines: int) -> Iterator[tuple[str,
     options = {"collate_fn": collate, "pin_memory": setup.device == "cuda"}
     loader = DataLoader(on_cpu, size, num_workers=cores, **options)
     yield f"The CPU, {cores} workers", measure(loader, trainer, setup, cores)
-    loader = DataLoader(
-        on_nvdec, size, num_workers=engines, multiprocessing_context="spawn", **options
-    )
-    yield "A process for each engine", measure(loader, trainer, setup, engines)
+    loader = DataLoader(on_nvdec, size, num_workers=engines, **options)
+    yield "The GPU's process", measure(loader, trainer, setup, engines)
+    del loader
     in_trainer = DecodingLoader(on_cpu, size, decoder="nvdec", num_workers=cores)
     yield "Threads in the trainer", measure(in_trainer, trainer, setup, cores)
     yield "Threads in the trainer, with no step", measure(in_trainer, None, setup, cores)
@@ -169,7 +160,7 @@ def report(paths: list[str], scratch: Path) -> None:
         columns = ("Clips/s", "Step, ms", "Slowdown", "Engine use, %", "More GPU MB", "Decoders")
         heading("Batches of 16", *columns)
         alone = None
-        for name, result in compare(paths, Setup("cuda", 16, 12, ClipSpec(), 12), machine.engines):
+        for name, result in compare(paths, Setup("cuda", 16, 12, ClipSpec(), 8), machine.engines):
             alone = alone or result
             step = [
                 f"{1000 * result.step_seconds:.1f}",

@@ -1,34 +1,27 @@
-"""NVDEC on 16 uniform frames at 224 with no audio, in wall-clock time. Needs no Ray.
+"""One clip at a time on NVDEC: 16 uniform frames at 224 with no audio, in wall-clock time.
 
 Over the stand-in driver it prints counts of driver calls, and no time.
 """
 
 import ctypes
 import functools
-import itertools
-import multiprocessing
-import shutil
-import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
-from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
 import torch
 
 from benchmarks import peers
-from benchmarks.common import CORES, heading, paired_milliseconds, row
+from benchmarks.common import heading, paired_milliseconds, row
 from raypipe import ClipLoader, ClipSpec, VideoReader
 from raypipe.decode.nvdec import driver, session
 
 SPEC = ClipSpec(audio=None)
-_SCALING_SECONDS = 8
 _CALLS = {
     "Decoders created": b"cuvidCreateDecoder",
     "Pictures decoded": b"cuvidDecodePicture",
-    "Pictures copied": b"cuvidMapVideoFrame64",
+    "Pictures checked": b"cuvidGetDecodeStatus",
     "Synchronisations": b"cuStreamSynchronize",
 }
 
@@ -123,71 +116,6 @@ def compare(paths: list[str], device: str) -> None:
         )
 
 
-def _work(
-    paths: list[str],
-    threads: int,
-    ready: Barrier,
-    counts: "multiprocessing.Queue[int]",
-    decoder: str,
-) -> None:
-    loader = ClipLoader(ClipSpec(), decoder, arrays="numpy")
-    list(loader.map(paths * threads, threads=threads))
-    ready.wait()
-    stop, done = time.monotonic() + _SCALING_SECONDS, 0
-    for _ in loader.map(itertools.cycle(paths), threads=threads):
-        if time.monotonic() > stop:
-            break
-        done += 1
-    counts.put(done)
-
-
-def ask_nvidia_smi() -> tuple[float, float]:
-    """The engines' use in percent, and the megabytes taken, on the first visible GPU."""
-    if not shutil.which("nvidia-smi"):
-        return float("nan"), float("nan")
-    query = [
-        "--query-gpu=utilization.decoder,memory.used",
-        "--format=csv,noheader,nounits",
-        f"--id={driver.visible_gpus(1)[0]}",
-    ]
-    answer = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True).stdout
-    cells = [each.strip() for each in answer.split(",")] if "," in answer else ["", ""]
-    use, used = (float(each) if each.isdecimal() else float("nan") for each in cells)
-    return use, used
-
-
-def scale(paths: list[str], engines: int) -> None:
-    spawn = multiprocessing.get_context("spawn")
-    heading("The standard clip job", "Clips/s", "Engine use, %", "GPU MB a process")
-    # The last pool is the baseline: the CPU decoder on every core.
-    pools = [
-        ("nvdec", count, 1) for count in sorted({1, min(2, engines), (engines + 1) // 2, engines})
-    ]
-    for decoder, processes, threads in [*pools, ("nvdec", 1, engines), ("cpu", CORES, 1)]:
-        ready, counts, idle = spawn.Barrier(processes + 1), spawn.Queue(), ask_nvidia_smi()[1]
-        workers = [
-            spawn.Process(target=_work, args=(paths, threads, ready, counts, decoder))
-            for _ in range(processes)
-        ]
-        for worker in workers:
-            worker.start()
-        ready.wait(300)
-        readings = []
-        for _ in range(_SCALING_SECONDS // 2):
-            time.sleep(1)
-            readings.append(ask_nvidia_smi())
-        rate = sum(counts.get(timeout=120) for _ in workers) / _SCALING_SECONDS
-        for worker in workers:
-            worker.join()
-        use, used = map(statistics.median, zip(*readings, strict=True))
-        row(
-            f"{processes} x {threads} decoders, {decoder}",
-            f"{rate:.1f}",
-            f"{use:.0f}",
-            f"{(used - idle) / processes:.0f}",
-        )
-
-
 def count_calls(paths: list[str], count: Callable[[bytes], int]) -> None:
     heading("Over the stand-in driver", "Frames", *_CALLS)
     for path in paths:
@@ -214,4 +142,3 @@ def report(paths: list[str], scratch: Path) -> None:
         name = torch.cuda.get_device_name() if has_cuda else "No CUDA in torch"
         print(f"{name}, {machine.engines} engines")
         compare(paths, "cuda" if has_cuda else "cpu")
-        scale(paths, machine.engines)

@@ -57,10 +57,11 @@ def main(wheels: str, report: str, *videos: str) -> int:
     if not files:
         sys.exit(f"{wheels} holds no wheels. Run `make gpu-wheels` where there is a network.")
     deadline = time.monotonic() + _TOTAL_SECONDS
-    workers = str(min(4, os.cpu_count() or 1))
+    workers = str(min(8, os.cpu_count() or 1))
     videos = tuple(map(os.path.abspath, videos))
     with tempfile.TemporaryDirectory() as packages:
-        search = os.pathsep.join(filter(None, [packages, str(REPOSITORY), os.getenv("PYTHONPATH")]))
+        # The repository comes first, as PyNvVideoCodec installs a package called `benchmarks`.
+        search = os.pathsep.join(filter(None, [str(REPOSITORY), packages, os.getenv("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": search, "RAYPIPE_REQUIRE": "gpu"}
         offline = ["--no-index", "--no-deps", "--no-compile", "--disable-pip-version-check"]
         # Each step has a limit of its own, so that one that hangs leaves time for the others.
@@ -72,8 +73,9 @@ def main(wheels: str, report: str, *videos: str) -> int:
                 ["-m", "pytest", "-q", "--tb=short", "-n", workers, "-m", "gpu", *GPU_TESTS],
                 240,
             ),
-            ("Beside a trainer", ["-m", "benchmarks", *videos, "--parts", "beside"], 200),
-            ("Benchmark", ["-m", "benchmarks", *videos, "--parts", "gpu"], _TOTAL_SECONDS),
+            ("A whole GPU", ["-m", "benchmarks", *videos, "--parts", "gpu_rates"], 240),
+            ("Beside a trainer", ["-m", "benchmarks", *videos, "--parts", "beside"], 150),
+            ("One clip", ["-m", "benchmarks", *videos, "--parts", "gpu"], _TOTAL_SECONDS),
         ]
         parts, has_passed = ["# raypipe on this GPU\n"], True
         for title, arguments, limit_seconds in steps:

@@ -98,6 +98,20 @@ def steady_rate(events: list[tuple[float, int]]) -> float:
     return float(np.polyfit(moments[middle] - moments[0], counts.cumsum()[middle], 1)[0])
 
 
+def rate_of_job(out: Path) -> float:
+    """The steady clips a second of a finished job, from the times of its receipts."""
+    receipts = (out / "_receipts").iterdir()
+    return steady_rate(
+        [(e.stat().st_mtime, sum(json.loads(e.read_text())["decoders"].values())) for e in receipts]
+    )
+
+
+def repeated_manifest(file: Path, paths: list[str], rows: int) -> Path:
+    lines = (json.dumps({"path": paths[at % len(paths)]}) + "\n" for at in range(rows))
+    file.write_text("".join(lines))
+    return file
+
+
 def _one_round(manifest: Path, out: Path) -> tuple[dict[str, float], dict[str, float]]:
     """Each contestant's seconds with start-up, and the steady clips a second."""
 
@@ -113,11 +127,7 @@ def _one_round(manifest: Path, out: Path) -> tuple[dict[str, float], dict[str, f
     seconds = {_DATA_LOADER: contest("data_loader")[0]}
     shutil.rmtree(out)
     seconds = {_OURS: timed(*job(manifest, out, "--decoder=cpu"))[0], **seconds}
-    finished = [
-        (each.stat().st_mtime, json.loads(each.read_text())["decoders"].get("cpu", 0))
-        for each in (out / "_receipts").iterdir()
-    ]
-    rates = {_OURS: steady_rate(finished), _BARE: rate_of("bare"), "`stream`": rate_of("streaming")}
+    rates = {_OURS: rate_of_job(out), _BARE: rate_of("bare"), "`stream`": rate_of("streaming")}
     seconds["Ray Data, torchcodec, Parquet"] = contest("ray_data")[0]
     return seconds, rates
 
@@ -135,9 +145,7 @@ def medians(rounds: Sequence[dict[str, float]], base: str) -> dict[str, float]:
 
 
 def report(paths: list[str], scratch: Path) -> list[Headline]:
-    manifest = scratch / "m.jsonl"
-    rows = ({"path": paths[at % len(paths)]} for at in range(CLIPS))
-    manifest.write_text("".join(json.dumps(each) + "\n" for each in rows))
+    manifest = repeated_manifest(scratch / "m.jsonl", paths, CLIPS)
     rounds = [_one_round(manifest, scratch / "out") for _ in range(_ROUNDS)]
     heading(f"{CLIPS} clips", "Seconds, with start-up", "Over raypipe's", "Range")
     ratios = medians([seconds for seconds, _ in rounds], _OURS)

@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 import re
-import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -19,16 +18,15 @@ from typing import Any
 import psutil
 
 from benchmarks.common import heading, row, timed
-from raypipe import ClipLoader, ClipSpec, Job, stream
+from raypipe import ClipSpec, Job, stream
 from raypipe.sample import ClipRequest
 from raypipe.synthetic import write_clip
 
 _BATCH_SIZE, _WARM_BATCHES, _TIMED_BATCHES = 32, 3, 6
-_PICTURE_MICROSECONDS = 4000
 _NORMALIZED = ClipSpec(augment={"normalize": True})
 
 
-def _use_a_gpu_that_does_no_work() -> None:
+def use_a_gpu_that_does_no_work() -> None:
     """Put frames on torch's meta device, where each operator is dispatched and computes nothing."""
     import torch
     from torch import _meta_registrations
@@ -58,16 +56,9 @@ def _cpu_milliseconds(samples: Iterator[Any], warm: int, count: int) -> float:
     return 1000 * (time.process_time() - start) / count
 
 
-def whole_path(*paths: str) -> list[float]:
-    """All the steps of a clip in one process, as an NVDEC actor runs them."""
-    _use_a_gpu_that_does_no_work()
-    loader = ClipLoader(ClipSpec(), "nvdec", "meta")
-    return [_cpu_milliseconds(loader.map(itertools.repeat(path)), 5, 40) for path in paths]
-
-
 def rank_only(*paths: str) -> list[float]:
     """The rank of a real stream, with Ray's threads in it."""
-    _use_a_gpu_that_does_no_work()
+    use_a_gpu_that_does_no_work()
     found = []
     for path in paths:
         rank = _endless(path, ClipSpec(), _BATCH_SIZE, {"decoder": "nvdec"}, decode_in="trainer")
@@ -80,7 +71,7 @@ def rank_only(*paths: str) -> list[float]:
 
 def stored_bytes(*paths: str) -> list[list[int]]:
     """The size of one clip's answer in the object store, from actors and for a trainer."""
-    _use_a_gpu_that_does_no_work()
+    use_a_gpu_that_does_no_work()
     found = []
     for decoder, decode_in in (("cpu", "actors"), ("nvdec", "trainer")):
         options = {"decode_in": decode_in, "actors_per_rank": 1}
@@ -133,27 +124,6 @@ def stalled(path: str) -> tuple[int, list[list[float]]]:
     return len(rank._prefetcher.queue) + 1, grown
 
 
-def fed_share(path: str) -> list[float]:
-    """The share of the time in which decoders are at work, if each picture is a fixed wait."""
-    spec = ClipSpec(sampler="linspace", frames=2, size=16, audio=None)
-    loader = ClipLoader(spec, "nvdec")
-    loader(path)
-    seconds = []
-    for _ in range(5):
-        loader.seconds.clear()
-        loader(path)
-        seconds.append(loader.seconds["decode"])
-    shares = []
-    for decode_in in ("actors", "trainer"):
-        job = {"decoder": "nvdec", "decoders_per_actor": 7}
-        batches = iter(rank := _endless(path, spec, _BATCH_SIZE, job, decode_in=decode_in))
-        moments = [time.perf_counter() for _ in itertools.islice(batches, 16)][2:]
-        rate = _BATCH_SIZE * (len(moments) - 1) / (moments[-1] - moments[0])
-        shares.append(rate * statistics.median(seconds) / 7)
-        rank.close()
-    return shares
-
-
 def _measure(name: str, *paths: object, **environment: str) -> Any:
     before = dict(os.environ)
     os.environ.update(environment)
@@ -174,13 +144,11 @@ def report(paths: list[str], scratch: Path) -> None:
         print(f"Left out: {error}.")
         return
     idle = environment_for(scratch, IDLE=1)
-    whole, rank = (_measure(name, *paths, **idle) for name in ("whole_path", "rank_only"))
+    rank = _measure("rank_only", *paths, **idle)
     from_actors, for_trainer = _measure("stored_bytes", *paths, **idle)
-    columns = ("CPU ms, all steps", "CPU ms, the rank", "MB from actors", "MB for a trainer")
+    columns = ("CPU ms, the rank", "MB from actors", "MB for a trainer")
     heading("A standard clip, on the host only", *columns)
-    for path, *times, loaded, planned in zip(
-        paths, whole, rank, from_actors, for_trainer, strict=True
-    ):
+    for path, *times, loaded, planned in zip(paths, rank, from_actors, for_trainer, strict=True):
         sizes = (f"{size / 1e6:.2f}" for size in (loaded, planned))
         row(f"`{Path(path).stem[:13]}`", *(f"{each:.1f}" for each in times), *sizes)
 
@@ -189,10 +157,6 @@ def report(paths: list[str], scratch: Path) -> None:
     heading("A stalled trainer, in batches", "Prefetch", "First stall", "Second", "Third")
     row("Growth of all processes' own memory", depth, *(f"{own:.1f}" for own, _ in grown))
     row("Object store pages ever used", "", *(f"{shared:.1f}" for _, shared in grown))
-
-    waiting = environment_for(scratch, IDLE=1, PICTURE_MICROSECONDS=_PICTURE_MICROSECONDS)
-    heading("Seven decoder threads that only wait", "In an actor", "In the trainer")
-    row("Share of their full rate", *(f"{e:.0%}" for e in _measure("fed_share", small, **waiting)))
 
 
 if __name__ == "__main__":

@@ -15,10 +15,13 @@
  * STANDIN_SORT_PTS=1 (hand out timestamps in rising order, as NVIDIA's open Vulkan parser can);
  * STANDIN_PICTURE_PTS=0 (no timestamp in the decode callback, as in the SDK 11 header).
  * STANDIN_IDLE=1 does no work: it shows 8-bit 4:2:0 H.264 or HEVC pictures by their timestamps, with
- * no decoding and no pixels. STANDIN_PICTURE_MICROSECONDS is a sleep for each picture.
+ * no decoding and no pixels. STANDIN_PICTURE_MICROSECONDS is a sleep for each picture,
+ * of which a process can have as many at once as there are engines.
  * Faults: STANDIN_DECODE_ERROR (a CUresult for every picture), and STANDIN_CRASH_WIDTH and
  * STANDIN_HANG_WIDTH (a segfault, or no return, for pictures of that coded width; -1 for all).
  */
+#include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <unistd.h>
@@ -373,11 +376,26 @@ static bool hits(const char *setting, CUvideodecoder handle) {
     return width == -1 || width == (int)((Decoder *)handle)->info.ulWidth;
 }
 
+static sem_t free_engines;
+static int picture_microseconds;
+
+static void count_engines(void) {
+    sem_init(&free_engines, 0, standin_setting("STANDIN_ENGINES", 7));
+    picture_microseconds = standin_setting("STANDIN_PICTURE_MICROSECONDS", 0);
+}
+
+static void occupy_an_engine(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, count_engines);
+    if (!picture_microseconds) return;
+    while (sem_wait(&free_engines)) continue; /* a signal has interrupted it */
+    usleep(picture_microseconds);
+    sem_post(&free_engines);
+}
+
 int cuvidDecodePicture(CUvideodecoder handle, CUVIDPICPARAMS *params) {
     NOTE("slot=%d ref=%d", params->CurrPicIdx, params->ref_pic_flag);
-    static int microseconds = -1;
-    if (microseconds < 0) microseconds = standin_setting("STANDIN_PICTURE_MICROSECONDS", 0);
-    if (microseconds) usleep(microseconds);
+    occupy_an_engine();
     if (standin_is_idle()) return OK;
     if (hits("STANDIN_CRASH_WIDTH", handle)) raise(SIGSEGV);
     while (hits("STANDIN_HANG_WIDTH", handle)) pause();

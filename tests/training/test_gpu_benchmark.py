@@ -24,4 +24,4 @@ def test_each_way_feeds_the_step(standin, awkward, tmp_path):
     options = {"program": ("-m", "benchmarks"), "environment": standin.environment(ENGINES=1)}
     printed = raypipe(manifest, "--parts", "beside", **options).stdout
     assert "workers | cpu |" in printed
-    assert "| A process for each engine | nvdec |\n| Threads in the trainer | nvdec |" in printed
+    assert "| The GPU's process | nvdec |\n| Threads in the trainer | nvdec |" in printed
