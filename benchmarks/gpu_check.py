@@ -19,6 +19,7 @@ REPOSITORY = Path(__file__).parents[1]
 GPU_TESTS = [
     *(f"tests/{name}" for name in ("audio", "clips", "compat", "decode", "training", "transforms")),
     "tests/cli/test_doctor_and_preview.py",
+    "tests/worker/test_gpu_process.py",
     "--ignore=tests/training/test_shard_dataset.py",
 ]
 _TOTAL_SECONDS = 570

@@ -158,6 +158,20 @@ def make_clip(_make_once):
     return lambda clip: _make_once(repr(clip), functools.partial(write, clip))
 
 
+@pytest.fixture
+def bad_reference(make_clip, tmp_path):
+    """Frame 28 is damaged. Frames 26 and 27 predict from it, and are shown before it."""
+    from tests.support.media import Clip, Video, remux
+
+    def spoil(packet):
+        if round(packet.pts * packet.time_base * 25) == 28:
+            packet.update(bytes(packet)[: packet.size // 2].ljust(packet.size, b"\xff"))
+        return packet
+
+    video = Video(gop=25, b_frames=2, params="b-pyramid=0")
+    return remux(make_clip(Clip("b.mp4", video=video, audio=None)), tmp_path / "bad.mp4", spoil)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Third-party files that are kept beside the checkout, never in it."""

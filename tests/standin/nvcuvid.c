@@ -24,6 +24,7 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include <ffnvcodec/dynlink_cuda.h>
@@ -352,6 +353,11 @@ int cuvidCreateDecoder(CUvideodecoder *handle, CUVIDDECODECREATEINFO *info) {
          info->display_area.right, info->display_area.bottom);
     if (!standin_has_context()) return INVALID_CONTEXT;
     if (!known(info->CodecType) || !size_fits(info, info->ulWidth, info->ulHeight)) return INVALID_VALUE;
+    FILE *log = getenv("STANDIN_DECODER_LOG") ? fopen(getenv("STANDIN_DECODER_LOG"), "a") : NULL;
+    if (log) {
+        fprintf(log, "%d\n", getpid());
+        fclose(log);
+    }
     Decoder *d = *handle = calloc(1, sizeof *d);
     d->info = *info;
     return OK;

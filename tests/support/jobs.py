@@ -34,6 +34,12 @@ def at_startup(name):
     return {"PYTHONPATH": str(PROGRAMS / "startup" / name)}
 
 
+def _mapped_files(process):
+    with suppress(OSError):  # It has just ended.
+        return Path(f"/proc/{process.pid}/maps").read_text()
+    return ""
+
+
 class Command:
     """`raypipe ...` in a process whose descendants can be found even after it has died."""
 
@@ -64,6 +70,9 @@ class Command:
 
     def decoders(self):
         return self.family("# raypipe decoder")
+
+    def with_nvdec_loaded(self):
+        return [each for each in self.family() if "libnvcuvid" in _mapped_files(each)]
 
     def actors(self):
         return self.family("ray::MapWorker")

@@ -118,6 +118,18 @@ def test_a_pack_is_decoded_in_the_trainer(nvdec, awkward, tmp_path):
     assert [numbers_in(video) for video in batch["video"]] == batch["frame_indices"].tolist()
 
 
+@pytest.mark.parametrize("decode_in", ["actors", "trainer"])
+def test_auto_decodes_a_packs_clips_on_the_cpu(decode_in, nvdec, awkward, tmp_path):
+    pytest.importorskip("pyarrow")
+    from tests.support.executors import make_pack
+
+    make_pack([awkward / "plain.mp4"], tmp_path / "pack")
+    paths = [read_manifest(tmp_path / "pack")[0]["path"], awkward / "plain.mp4"]
+    (batch,), _ = local_rank(paths, NUMBERED, decode_in, "auto", batch_size=2)
+    assert (batch["decoder"], batch["fallback_reason"]) == (["cpu", "nvdec"], ["", ""])
+    assert [numbers_in(video) for video in batch["video"]] == batch["frame_indices"].tolist()
+
+
 def test_frames_travel_as_uint8_unless_a_transform_needs_them_sooner(awkward):
     for transform, dtype in ((None, np.uint8), (draw_or_drop, np.float32)):
         spec = ClipSpec(frames=1, audio=None, augment={"normalize": True}, transform=transform)

@@ -3,13 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
+import av
+from av.bitstream import BitStreamFilterContext
+
 from raypipe import limits
 from raypipe.decode.demux.bitstream import CLOSED
+from raypipe.decode.demux.packets import new_packet
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.nvdec.driver import RefusedError, SurfaceFormat
 from raypipe.decode.nvdec.support import CapabilityTable, surface_format
 from raypipe.decode.plan import DecodePlan, OutputArray, Run, Target, plan_runs
+from raypipe.errors import raise_if_out_of_memory
 
 
 class PictureFormat(NamedTuple):
@@ -77,6 +82,11 @@ class _PacketsInFile:
         self._run = run
 
     def __iter__(self) -> Iterator[bytes]:
+        if self._track.codec == "hevc":
+            return _with_headers_checked(self._packets())
+        return self._packets()
+
+    def _packets(self) -> Iterator[bytes]:
         track = self._track
         convert = track.bitstream.for_hardware
         # A flush makes the parser forget the headers, and key frames need not repeat them.
@@ -84,6 +94,22 @@ class _PacketsInFile:
         for _, packet in track.packets.fetch(self._run):
             yield headers + convert(bytes(packet))
             headers = b""
+
+
+def _with_headers_checked(hevc_packets: Iterator[bytes]) -> Iterator[bytes]:
+    """Raise `RefusedError` at a slice header that FFmpeg rejects.
+
+    HEVC slices with such a header can still decode, to wrong pixels and with no report.
+    """
+    # This filter parses every header and passes nothing on, so no packet is written again.
+    parser = BitStreamFilterContext("filter_units=discard=all", "hevc")
+    for packet in hevc_packets:
+        try:
+            parser.filter(new_packet(packet))
+        except av.FFmpegError as error:
+            raise_if_out_of_memory(error)
+            raise RefusedError("a packet's headers do not parse") from None
+        yield packet
 
 
 def plan_for_nvdec(plan: DecodePlan, gpu: int, table: CapabilityTable | None = None) -> NvdecPlan:

@@ -147,19 +147,17 @@ class GpuClient:
         is_suspect = False
         kills = 0
         while True:
-            lost_process_id = None
+            was_alone = False
             try:
                 with self._link() as link:
                     link.send(messages.Decode(link.put_plan(plan), alone=is_suspect))
-                    answer = link.receive()
-                    if isinstance(answer, messages.StartedAlone):
-                        lost_process_id = link.welcome.process_id
-                        answer = link.receive()
+                    while isinstance(answer := link.receive(), messages.IsAlone):
+                        was_alone = answer.is_alone
                     return link.take_frames(answer)
             except _LostError:
                 is_suspect = True
-            if lost_process_id is not None:
-                loss = self._loss_of(lost_process_id)
+            if was_alone:
+                loss = self._loss_of(link.welcome.process_id)
                 kills += 1
                 if loss.how != "killed" or kills == MAX_OUTSIDE_KILLS:
                     raise loss.blamed_on(plan.name)

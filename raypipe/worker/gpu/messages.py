@@ -4,7 +4,7 @@
     Connect, and a buffer ----------->
                           <-----------  Welcome, or Failed
     Decode                ----------->
-                          <-----------  StartedAlone, if that was asked for
+                          <-----------  IsAlone, before and after, if that was asked for
                           <-----------  FramesInBuffer, Refused or Failed
     Stream                ----------->
                           <-----------  FramesInBuffer, or else StreamEnded, Refused or Failed
@@ -67,8 +67,10 @@ class WantMore(NamedTuple):
     is_wanted: bool
 
 
-class StartedAlone(NamedTuple):
-    """From now until the answer, only this plan can be to blame for a crash or a hang."""
+class IsAlone(NamedTuple):
+    """While this is true, only this connection's plan can be to blame for a crash or a hang."""
+
+    is_alone: bool
 
 
 class FramesInBuffer(NamedTuple):

@@ -118,15 +118,18 @@ class _Server:
     def _decode(
         self, plan: NvdecPlan, alone: bool, connection: Connection, buffer: SharedBuffer
     ) -> None:
-        def decode_with_others() -> messages.FramesInBuffer:
+        def decode() -> messages.FramesInBuffer:
             return _download(backend.decode_frames(plan), buffer)
 
         def decode_alone() -> messages.FramesInBuffer:
             with listen_for_damage(alone=True):
-                connection.send(messages.StartedAlone())
-                return decode_with_others()
+                connection.send(messages.IsAlone(True))
+                try:
+                    return decode()
+                finally:  # This has to be sent before the next suspect can start.
+                    connection.send(messages.IsAlone(False))
 
-        work = decode_alone if alone else decode_with_others
+        work = decode_alone if alone else decode
         answer = self._threads.submit(plan.name, work).result()
         if plan.runs and self._warm_up_ticket.acquire(blocking=False):
             # Otherwise the last decoder would be made whenever all are first busy at once. By then

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from raypipe import ClipLoader, ClipSpec, DecodeError, VideoReader
-from tests.support.media import Clip, Video, remux
 
 SPEC = ClipSpec(frames=3, size=(48, 64), audio=None)
 
@@ -57,19 +56,6 @@ def test_nvdec_passes_no_other_pixels_for_a_file_that_the_cpu_refuses(codec, nvd
                 passed_wrongly.append(number)
     assert refused >= 5
     assert passed_wrongly == []
-
-
-@pytest.fixture
-def bad_reference(make_clip, tmp_path):
-    """Frame 28 is damaged. Frames 26 and 27 predict from it, and are shown before it."""
-
-    def spoil(packet):
-        if round(packet.pts * packet.time_base * 25) == 28:
-            packet.update(bytes(packet)[: packet.size // 2].ljust(packet.size, b"\xff"))
-        return packet
-
-    video = Video(gop=25, b_frames=2, params="b-pyramid=0")
-    return remux(make_clip(Clip("b.mp4", video=video, audio=None)), tmp_path / "bad.mp4", spoil)
 
 
 def test_damage_in_a_frame_that_was_not_asked_for_is_found(nvdec, bad_reference):
