@@ -61,7 +61,7 @@ class ClipLoader:
     Args:
         spec: What a sample holds. The default is 16 frames at 224x224, and AST's audio features.
         decoder: "nvdec", "cpu", or "auto" to use NVDEC where it works. A file that NVDEC cannot
-            decode goes to the CPU with any of them.
+            decode goes to the CPU with any of them, and with "auto" so does a pack's clip.
         device: The torch device for the frames, audio and motion. Small tensors such as
             `timestamps` stay on the CPU. A CUDA device also chooses the GPU that decodes.
         arrays: "torch" for tensors, or "numpy" for numpy arrays on the CPU. With "numpy", torch is

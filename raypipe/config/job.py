@@ -195,15 +195,16 @@ class Job(Settings):
     docs/jobs.md#crashes-and-hangs.
     """
     decoder: DecoderChoice = "auto"
-    """`auto` takes NVDEC if there is one, and else the CPU. `nvdec` fails without one, and `cpu`
-    never uses one.
+    """`auto` takes NVDEC if there is one, and else the CPU. It reads packs on the CPU. `nvdec`
+    fails without one, and `cpu` never uses one.
     """
     engines_per_gpu: Annotated[int, Field(ge=1, le=64)] | None = None
-    """The actors on each GPU. The default is the number of NVDEC engines that the driver reports.
+    """The NVDEC engines to use on each GPU, each of which gets an actor. The default is all that
+    the driver reports.
     """
     decoders_per_actor: Annotated[int, Field(ge=1, le=64)] = 1
-    """The NVDEC decoders in each actor. They run as threads, and share one CUDA context. See
-    docs/nvdec.md.
+    """The NVDEC engines that each actor feeds. More gives fewer actors. See
+    docs/nvdec.md#one-process-for-each-gpu.
     """
     hybrid: bool = False
     """Also decode on the cores that the NVDEC engines leave free. See docs/clusters.md#the-pool."""
