@@ -7,10 +7,12 @@ its work, and needs no guess at the machine's speed. Without a supervisor, nothi
 import ctypes
 import mmap
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NAME_BYTES = 200
+_TICK_SECONDS = 0.25
 
 
 class Heartbeat(ctypes.Structure):
@@ -18,6 +20,7 @@ class Heartbeat(ctypes.Structure):
 
     _fields_ = [
         ("beats", ctypes.c_int64),
+        ("ticks", ctypes.c_int64),
         ("storage_waits", ctypes.c_int64),
         ("allowance_seconds", ctypes.c_int64),
         ("user_code_calls", ctypes.c_int64),
@@ -36,6 +39,14 @@ def share(memory: mmap.mmap) -> None:
     """Write this process's heartbeat to `memory` from now on."""
     global _current
     _current = Heartbeat.from_buffer(memory)
+    threading.Thread(target=_tick, daemon=True).start()
+
+
+def _tick() -> None:
+    """Show that no thread hangs with the GIL, which would also stop one that waits for storage."""
+    while True:
+        _current.ticks += 1
+        time.sleep(_TICK_SECONDS)
 
 
 def separate_thread() -> Heartbeat:

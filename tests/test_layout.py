@@ -28,8 +28,8 @@ def imports_of(module):
     for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.names[-1].name != "__version__":
-            names = (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{e.name}" for e in node.names if e.name != "__version__")
             yield from (name if name in MODULES else node.module for name in names)
 
 

@@ -77,7 +77,8 @@ def doctor_speed(options: Namespace) -> int:
     layouts = layouts_for(job, machine, cores)
     hardware = f"cores: {cores}; no NVDEC, as {machine.problem}"
     if not machine.problem:
-        hardware = f"one GPU of {machine.gpus}; its engines: {machine.engines}; its cores: {cores}"
+        engines = job.engines_per_gpu or machine.engines
+        hardware = f"one GPU of {machine.gpus}; engines in use: {engines}; its cores: {cores}"
     print(
         printable(f"Timing {len(clips):,} clips of {job.manifest_name} ({hardware})"),
         file=sys.stderr,
@@ -87,7 +88,8 @@ def doctor_speed(options: Namespace) -> int:
     for layout in layouts:
         print(f"{layout.name}, for {options.seconds} s after starting ...", file=sys.stderr)
         timings.append(time_layout(layout, job, clips, setup, options.seconds))
-    is_cpu_by_default = bool(machine.problem) or inputs.is_faster_on_cpu
+    with_auto = inputs._replace(job=job.model_copy(update={"decoder": "auto"}))
+    is_cpu_by_default = bool(machine.problem) or with_auto.is_faster_on_cpu
     default = next(each for each in timings if is_cpu_by_default or each.layout == "NVDEC")
     best = choose_timing(timings, default)
     if options.json:
@@ -252,7 +254,7 @@ def describe(timings: Sequence[Timing], default: Timing, best: Timing) -> str:
         )
     if best is default:
         lines.append(
-            f"\nKeep the default, `--decoder auto`, which takes this row: {default.layout}."
+            f"\nUse the default, `--decoder auto`, which takes this row: {default.layout}."
         )
     else:
         gain = best.clips_per_second / default.clips_per_second

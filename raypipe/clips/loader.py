@@ -308,10 +308,10 @@ class ClipLoader:
             return map_arrays(as_numpy, sample) if self._arrays == "numpy" else sample
 
     def use_decoder(self, decoder: Decoder) -> None:
-        """Decode with this, and look for no GPU. Workers use this to share a GPU's decoders.
+        """For raypipe's own workers, which share a GPU's decoders. Your code has no use for it.
 
         Args:
-            decoder: Replaces the `decoder` that this loader was made with.
+            decoder: An internal object that reaches the GPU's process.
         """
         self._given_decoder = decoder
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from raypipe.config import Job
-from raypipe.decode.nvdec.driver import Machine
+from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside
 from raypipe.distributed import ray_private
 from raypipe.errors import JobError
 
@@ -183,7 +183,9 @@ def connect(address: str | None = None) -> None:
         print(raypipe.read_clips(rows).take(1)[0]["video"].shape)
         ```
     """
-    connect_until_exit(Job(manifest="none", address=address))
+    job = Job(manifest="none", address=address)
+    is_embedded = cluster_address(address) is None
+    connect_until_exit(job, describe_machine_from_outside() if is_embedded else None)
 
 
 def _start_embedded(

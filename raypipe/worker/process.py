@@ -135,9 +135,12 @@ class ChildProcess:
         # Polls are counted, not seconds, so that a suspended machine times no clip out.
         heartbeat = self._heartbeat
         beats = heartbeat.beats
-        quiet_seconds = 0.0
+        ticks = heartbeat.ticks
+        quiet_seconds = frozen_seconds = 0.0
         while not self._connection.poll(POLL_SECONDS):
             quiet_seconds += POLL_SECONDS
+            frozen_seconds = frozen_seconds + POLL_SECONDS if heartbeat.ticks == ticks else 0
+            ticks = heartbeat.ticks
             if heartbeat.beats != beats:
                 beats = heartbeat.beats
                 quiet_seconds = 0
@@ -145,7 +148,7 @@ class ChildProcess:
                 if quiet_seconds > _USER_CODE_TIMEOUTS * timeout_seconds:
                     cause = f"it did not return within {quiet_seconds:.0f} s"
                     raise self._naming_user_code(ChildLostError("timeout", cause))
-            elif heartbeat.storage_waits:
+            elif heartbeat.storage_waits and frozen_seconds <= timeout_seconds:
                 if quiet_seconds > max(timeout_seconds, _STORAGE_STALL_SECONDS):
                     raise ChildLostError("storage", f"no data came for {quiet_seconds:.0f} s")
             elif quiet_seconds > timeout_seconds + heartbeat.allowance_seconds:

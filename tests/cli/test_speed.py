@@ -54,7 +54,7 @@ def test_the_layouts_are_a_jobs(settings, machine, cores, expected):
 
 
 @pytest.mark.parametrize(
-    ("cpu_rate", "advice"), [(105, "Keep the default"), (150, "Use `--decoder cpu`. It is 1.5")]
+    ("cpu_rate", "advice"), [(105, "Use the default"), (150, "Use `--decoder cpu`. It is 1.5")]
 )
 def test_the_default_is_left_only_for_a_real_gain(cpu_rate, advice):
     timings = [timing("CPU", "--decoder cpu", cpu_rate), timing("NVDEC", "--decoder nvdec", 100)]

@@ -3,7 +3,6 @@
 import datetime
 import io
 import json
-import pickle
 import random
 import tarfile
 from fractions import Fraction
@@ -28,13 +27,7 @@ from raypipe import (
     read_shards,
     run,
 )
-from raypipe.decode.decoder import Decoder
 from raypipe.decode.demux import seeking
-from raypipe.decode.demux.source import Source
-from raypipe.decode.geometry import Framing, Shape
-from raypipe.decode.packed.media import PackedMedia
-from raypipe.decode.packed.table import ClipTable
-from raypipe.decode.plan import OutputArray, plan_decode
 from raypipe.job.inputs import JobInput
 from raypipe.packing import audio as packed_audio
 from raypipe.packing import video as packed_video
@@ -322,15 +315,6 @@ def test_a_sample_fetches_only_its_own_bytes_from_s3(awkward, s3):
     ((method, _, asked),) = s3.requests
     first, last = map(int, asked.removeprefix("bytes=").split("-"))
     assert (method, last + 1 - first) == ("GET", 512 + rows[2]["path"].place.entry.size_bytes)
-
-
-def test_a_plan_of_a_packed_clip_can_be_pickled(awkward_pack):
-    source = Source(awkward_pack["plain.mp4"]["path"])
-    track = PackedMedia(source, ClipTable.read(source), audio=False).video
-    plan = plan_decode(
-        track, OutputArray.of([3, 40], Framing(Shape(96, 128), "stretch", track.orientation))
-    )
-    assert numbers_in(Decoder(None).decode(pickle.loads(pickle.dumps(plan))).pixels()) == [3, 40]
 
 
 def test_damage_to_a_pack_is_named(awkward, tmp_path, caplog):

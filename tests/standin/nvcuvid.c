@@ -17,6 +17,7 @@
  * STANDIN_IDLE=1 does no work: it shows 8-bit 4:2:0 H.264 or HEVC pictures by their timestamps, with
  * no decoding and no pixels. STANDIN_PICTURE_MICROSECONDS is a sleep for each picture,
  * of which a process can have as many at once as there are engines.
+ * STANDIN_EXIT_AT_DECODER=N ends the process when it makes its Nth decoder.
  * Faults: STANDIN_DECODE_ERROR (a CUresult for every picture), and STANDIN_CRASH_WIDTH and
  * STANDIN_HANG_WIDTH (a segfault, or no return, for pictures of that coded width; -1 for all).
  */
@@ -353,6 +354,8 @@ int cuvidCreateDecoder(CUvideodecoder *handle, CUVIDDECODECREATEINFO *info) {
          info->display_area.right, info->display_area.bottom);
     if (!standin_has_context()) return INVALID_CONTEXT;
     if (!known(info->CodecType) || !size_fits(info, info->ulWidth, info->ulHeight)) return INVALID_VALUE;
+    static int made;
+    if (getenv("STANDIN_EXIT_AT_DECODER") && ++made == atoi(getenv("STANDIN_EXIT_AT_DECODER"))) _exit(1);
     FILE *log = getenv("STANDIN_DECODER_LOG") ? fopen(getenv("STANDIN_DECODER_LOG"), "a") : NULL;
     if (log) {
         fprintf(log, "%d\n", getpid());

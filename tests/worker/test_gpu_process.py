@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from raypipe import ClipLoader, ClipSpec, DecodeError, Job
+from raypipe import ClipLoader, ClipSpec, DecodeError, Job, JobError
 from raypipe.decode.decoder import choose_decoder
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.geometry import Framing, Shape
@@ -87,6 +87,15 @@ def test_it_gives_this_processs_own_bytes_whatever_happens_to_it(
     assert [each.kind for each in failures] == list(bad.values())
     assert all("Segmentation fault" in str(each) for each in failures[1:])
     assert_good([each for each in outcomes if isinstance(each, dict)], rounds=2)
+
+
+def test_a_gpu_with_no_room_for_the_decoders_is_an_error(standin, awkward, monkeypatch):
+    for name, value in standin.environment(ENGINES=7, EXIT_AT_DECODER=6).items():
+        monkeypatch.setenv(name, value)
+    loader = ClipLoader(SPEC, arrays="numpy")
+    loader.use_decoder(DecoderSetup("nvdec", group=uuid.uuid4().hex).connect().decoder)
+    with pytest.raises(JobError, match=r"cannot make 2 decoders .* lower engines_per_gpu"):
+        loader(awkward / "plain.mp4")
 
 
 def test_only_the_same_user_counts_as_a_peer(monkeypatch):

@@ -61,6 +61,6 @@ def _watch(process: BaseProcess, pulse: Pulse) -> Ending:
             if process.exitcode is None:
                 os._exit(1)  # It is stuck in the driver. Its clients give up once this has gone.
             loss = loss_by_silence(quiet_seconds)
-            return Ending(loss.how, str(loss), pulse.is_ready)
+            return Ending(loss.how, str(loss), pulse.is_ready, pulse.is_making_decoders)
     loss = loss_by_status(process.exitcode, "the decoder")
-    return Ending(loss.how, str(loss), pulse.is_ready)
+    return Ending(loss.how, str(loss), pulse.is_ready, pulse.is_making_decoders)

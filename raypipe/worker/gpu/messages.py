@@ -39,6 +39,7 @@ class Ending(NamedTuple):
     how: How
     cause: str
     was_ready: bool
+    was_making_decoders: bool
 
 
 class Welcome(NamedTuple):
@@ -92,6 +93,7 @@ class Pulse(ctypes.Structure):
         ("beats", ctypes.c_int64),
         ("timeout_seconds", ctypes.c_double),
         ("is_ready", ctypes.c_bool),
+        ("is_making_decoders", ctypes.c_bool),
     ]
 
 

@@ -132,13 +132,19 @@ class _Server:
         work = decode_alone if alone else decode
         answer = self._threads.submit(plan.name, work).result()
         if plan.runs and self._warm_up_ticket.acquire(blocking=False):
-            # Otherwise the last decoder would be made whenever all are first busy at once. By then
-            # a model may have taken the memory.
-            warm_up = functools.partial(backend.make_decoders, plan, self._threads.count)
-            self._threads.submit(plan.name, warm_up).result()
+            self._threads.submit(plan.name, functools.partial(self._warm_up, plan)).result()
         connection.send(answer)
 
+    def _warm_up(self, plan: NvdecPlan) -> None:
+        """Make all the decoders now. By the time that all are busy, a model may have the memory."""
+        with suppress(driver.RefusedError), listen_for_damage(alone=True):
+            self._pulse.is_making_decoders = True
+            backend.make_decoders(plan, self._threads.count)
+            self._pulse.is_making_decoders = False
+
     def _stream(self, plan: NvdecPlan, connection: Connection, buffer: SharedBuffer) -> None:
+        # Each stream holds a decoder of its own, so a warm-up would make others beside those.
+        self._warm_up_ticket.acquire(blocking=False)
         batches = backend.stream_frames(plan)
         try:
             while True:
@@ -156,7 +162,12 @@ class _Server:
 
 
 def _check_earlier_starts(endings: Sequence[Ending]) -> None:
-    """Raise `JobError` if the process keeps dying before it has decoded anything."""
+    """Raise `JobError` if the process keeps dying before it has answered anything."""
+    if len(endings) > 1 and all(ending.was_making_decoders for ending in endings[-2:]):
+        raise JobError(
+            f"{socket.gethostname()} cannot make {DECODERS_PER_ENGINE} decoders for each engine: "
+            f"{endings[-1].cause}; free some GPU memory, or lower engines_per_gpu"
+        )
     if not endings or endings[-1].was_ready:
         return
     failed_starts = sum(not ending.was_ready for ending in endings[-MAX_OUTSIDE_KILLS:])

@@ -75,7 +75,7 @@ def test_two_ranks_decode_on_nvdec_through_a_killed_actor_and_a_killed_rank(
         assert log("restarted", rank) == expected[2:]
         use = log("driver", rank)
         assert {(each["own contexts"], each["primary context"]) for each in use} == {(0, True)}
-        assert {each["decoders"] for each in use} == {2}
+        assert {each["decoders"] for each in use} == {2 * 2}  # two for each engine
         assert (use[0]["has cuda"], use[-1]["has cuda"]) == ([False, False], [False, False])
         assert len({each["actor"] for each in use}) == (2 if rank == 0 else 1)
     decoders = [each for rank in (0, 1) for line in log("actors", rank) for each in line["decoder"]]
