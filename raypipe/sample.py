@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from raypipe.errors import ConfigError
-from raypipe.errors.redaction import cell_without_secrets
+from raypipe.errors.redaction import cell_without_secrets, public_path
 
 _Value = TypeVar("_Value")
 
@@ -20,7 +20,7 @@ such as `video_slow`. With `frames=0`, there are no arrays but the audio's.
 
 Attributes:
     key: The row's name, which also decides its random draws.
-    path: Where the video is, without any password or signature.
+    path: Where the video is, without any password, query or fragment of a link.
     video: RGB frames as uint8 (T, 3, H, W). The spec's `normalize` and `layout` change this.
     timestamps: The time at which each frame appears, in seconds, as float64 (T,).
     frame_indices: Each frame's number in the video, as int64 (T,).
@@ -109,8 +109,9 @@ def check_no_column_is_replaced(arrays: Iterable[str], columns: Container[str]) 
 
 def plain_row(row: Row) -> Row:
     """Return a row as samples have it: its `path` is only text, and no link holds a secret."""
-    plain = row | {"path": str(row["path"])}
-    return {name: cell_without_secrets(cell) for name, cell in plain.items()}
+    path = str(row["path"])
+    plain = {name: cell_without_secrets(cell, fetched=path) for name, cell in row.items()}
+    return plain | {"path": public_path(path)}
 
 
 def rename_reserved(columns: Mapping[str, _Value], reserved: Container[str]) -> dict[str, _Value]:

@@ -27,6 +27,7 @@ _JOB_FLAGS: list[Flag] = [
     ("--max-failed", "max_failed", "FRACTION", "share of rows that may fail (default: 0.25)"),
     ("--address", "address", "ADDRESS", "a Ray cluster to join (default: RAY_ADDRESS, else none)"),
     ("--retry-failed", "retry_failed", None, "try the rows that failed earlier again"),
+    ("--redo-changed", "redo_changed", None, "redo the rows whose columns, video or code changed"),
     ("--append", "append", None, "add the rows whose keys OUT lacks, as new shards"),
     ("--overwrite", "overwrite", None, "remove the job that OUT holds, and start afresh"),
     ("--ray-logs", "ray_logs", None, "show Ray's own log"),
@@ -139,5 +140,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     probe.add_argument("videos", nargs="*", metavar="VIDEO|MANIFEST")
     probe.add_argument("--json", action="store_true", help="one JSON object per line")
     probe.add_argument("--write", metavar="FILE", help="save the survey as a Parquet manifest")
+    text = "with --write, save links whole, with any secrets, so that they can still be fetched"
+    probe.add_argument("--keep-links", action="store_true", help=text)
     _add_job_flags(probe, [flag for flag in RUN_FLAGS if flag[0] in ("--root", "--address")])
     return parser, commands.choices

@@ -1,9 +1,10 @@
 """What `raypipe probe MANIFEST` shows and saves."""
 
+import operator
 import os
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +15,8 @@ from raypipe.config import Job
 from raypipe.decode.nvdec.support import TYPICAL_GPUS
 from raypipe.distributed.batch.executor import RayExecutor
 from raypipe.distributed.cluster import cluster_address
-from raypipe.errors import ConfigError, DecodeError, naming_full_disk, printable
+from raypipe.errors import ConfigError, DecodeError, naming_full_disk, printable, warn
+from raypipe.errors.redaction import cell_without_secrets, public_path
 from raypipe.job.inputs import JobInput
 from raypipe.job.report import describe_bytes
 from raypipe.job.survey import SMALL_SURVEY_FILES, survey_files
@@ -35,12 +37,18 @@ _DURATION_NAMES = (
 _MAX_VALUES_SHOWN, _MAX_EXAMPLES = 6, 5
 
 
-def survey(job: Job) -> tuple[Manifest, Outcomes]:
-    """Return a job's manifest, and by path what each of its files holds or why it is broken."""
+def survey(
+    job: Job, check_inputs: Callable[[JobInput], object] = lambda inputs: None
+) -> tuple[Manifest, Outcomes]:
+    """Return a job's manifest, and by path what each of its files holds or why it is broken.
+
+    `check_inputs` is called once the rows are known, before any video is opened.
+    """
     on_cpu = {"decoder": "cpu", "hybrid": False, "device": "cpu"}
     job = job.without_classes().model_copy(update=on_cpu)
     executor: Executor = RayExecutor(job)
     inputs = JobInput.load(job, executor.index_builder())
+    check_inputs(inputs)
     paths = dict.fromkeys(inputs.manifest.columns["path"])
     if len(paths) <= SMALL_SURVEY_FILES and cluster_address(job.address) is None:
         executor = LocalExecutor(job.max_actors)
@@ -125,11 +133,29 @@ def destination(location: str) -> tuple[Folder, str]:
     return folder, locations.split_options(location)[0].rpartition("/")[2]
 
 
-def write(manifest: Manifest, outcomes: Outcomes, folder: Folder, name: str) -> None:
+def _without_secrets(manifest: Manifest) -> dict[str, list[Any]]:
+    paths = manifest.columns["path"]
+    columns = {
+        name: list(map(cell_without_secrets, cells, paths))
+        for name, cells in manifest.columns.items()
+    }
+    columns["path"] = list(map(public_path, paths))
+    if shortened := sum(map(operator.ne, columns["path"], paths)):
+        warn(
+            f"{shortened:,} links are saved without their login, query or fragment; to fetch the "
+            "videos from this survey, save it with --keep-links"
+        )
+    return columns
+
+
+def write(
+    manifest: Manifest, outcomes: Outcomes, folder: Folder, name: str, keeps_links: bool
+) -> None:
     """Save the rows with their files' facts, as a Parquet manifest."""
+    columns = manifest.columns if keeps_links else _without_secrets(manifest)
     fields, arrays = [], []
     # Its spans are settled, so no other column may pass for one when the file is read again.
-    columns = rename_reserved(manifest.columns, ("spans", "clips"))
+    columns = rename_reserved(columns, ("spans", "clips"))
     columns |= {edge: [None] * len(manifest) for edge in ("start", "end") if edge not in columns}
     for column, cells in columns.items():
         field = field_for(column, cells)

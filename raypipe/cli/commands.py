@@ -1,14 +1,16 @@
 """One function per command. Each returns the exit status, and imports only what it needs."""
 
+import itertools
 import json
 import os
 import sys
 import textwrap
 import time
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raypipe.cli.arguments import PACK_FLAGS, RUN_FLAGS
 from raypipe.config import Job
@@ -18,9 +20,13 @@ from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, naming_
 from raypipe.job.report import report_of, summarise
 from raypipe.manifest.loading import is_manifest
 from raypipe.shards.layout import ShardLayout
-from raypipe.shards.output import Output
+from raypipe.shards.output import Output, own_files
 from raypipe.storage import locations
 from raypipe.storage.folder import open_folder
+from raypipe.storage.overwriting import check_not_read
+
+if TYPE_CHECKING:
+    from raypipe.job.inputs import JobInput
 
 _DEMO_CLIPS = {"red": (0.0, 220), "yellow": (0.15, 330), "green": (0.33, 440), "blue": (0.6, 660)}
 
@@ -72,6 +78,16 @@ def job_from(options: Namespace) -> Job:
     return Job.from_settings(settings)
 
 
+def _check_not_read(
+    to_write: list[str], options: Namespace, files_read: Iterable[str], flag: str
+) -> None:
+    """Besides `files_read`, every command reads its job file, and the modules that it names."""
+    modules = (getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values())
+    own = [file for file in (options.config, *modules) if isinstance(file, str)]
+    read = itertools.chain(map(locations.absolute, own), files_read)
+    check_not_read(map(locations.absolute, to_write), read, f"give {flag} another name")
+
+
 def _run_and_summarise(job: Job, is_pack: bool = False) -> None:
     from raypipe.distributed.batch.run import pack, run
 
@@ -84,13 +100,23 @@ def _run_and_summarise(job: Job, is_pack: bool = False) -> None:
     print(f"{summarise(report)}\nFinished in {time.monotonic() - start:,.1f} s")
 
 
+def _job_with_output(options: Namespace) -> Job:
+    from raypipe.job.resume import files_to_replace
+
+    job = job_from(options)
+    if options.config and job.output:  # The job itself checks the other files that it reads.
+        folder = open_folder(job.output)
+        _check_not_read(files_to_replace(folder), options, (), "the job file")
+    return job
+
+
 def run(options: Namespace) -> int:
-    _run_and_summarise(job_from(options))
+    _run_and_summarise(_job_with_output(options))
     return 0
 
 
 def pack(options: Namespace) -> int:
-    _run_and_summarise(job_from(options), is_pack=True)
+    _run_and_summarise(_job_with_output(options), is_pack=True)
     return 0
 
 
@@ -157,7 +183,8 @@ def verify(options: Namespace) -> int:
 
 
 def preview(options: Namespace) -> int:
-    from raypipe.cli.preview.samples import preview_manifest, preview_pack, preview_shards
+    from raypipe.cli.preview.samples import job_for_pack, preview_manifest, preview_shards
+    from raypipe.job.inputs import JobInput
 
     target = Path(options.page or "raypipe-preview.html")
     is_folder = locations.scheme_of(options.manifest or "") in (
@@ -165,17 +192,21 @@ def preview(options: Namespace) -> int:
         "file",
         *locations.OBJECT_SCHEMES,
     )
+    output = None
     if options.manifest and is_folder and ShardLayout.read(open_folder(options.manifest)):
         output = Output.open(options.manifest)
-        if output.layout.is_pack:
-            page = preview_pack(output, job_from(options), options.clips)
-        else:
-            page = preview_shards(output, options.clips)
         local = locations.local_path(locations.absolute(options.manifest))
         if local and not options.page and os.access(local, os.W_OK):
             target = Path(local, "_preview.html")
+        stored = locations.join_all(output.folder.location, own_files(output.folder))
+        _check_not_read([str(target)], options, stored, "--page")
+    if output and not output.layout.is_pack:
+        page = preview_shards(output, options.clips)
     else:
-        page = preview_manifest(job_from(options), options.clips)
+        job = job_from(options)
+        inputs = JobInput.load(job_for_pack(output, job) if output else job)
+        _check_not_read([str(target)], options, inputs.files_read(), "--page")
+        page = preview_manifest(inputs, options.clips, output)
     with naming_full_disk(str(target.absolute().parent)):
         target.write_text(page, "utf-8", errors="replace")
     print(printable(target))
@@ -198,11 +229,16 @@ def _survey(options: Namespace) -> int:
 
     options.manifest = options.videos[0] if options.videos else None
     destination = census.destination(options.write) if options.write else None
-    manifest, outcomes = census.survey(job_from(options))
+
+    def check_inputs(inputs: "JobInput") -> None:
+        if options.write:
+            _check_not_read([options.write], options, inputs.files_read(), "--write")
+
+    manifest, outcomes = census.survey(job_from(options), check_inputs)
     counts = census.count(manifest, outcomes)
     print(json.dumps(counts) if options.json else census.describe(counts), flush=True)
     if destination:
-        census.write(manifest, outcomes, *destination)
+        census.write(manifest, outcomes, *destination, options.keep_links)
     return 0
 
 

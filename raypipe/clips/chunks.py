@@ -134,6 +134,12 @@ def _open_end(spec: ClipSpec, source: Source, above_seconds: float) -> MediaFile
     )
 
 
+def row_numbers_of_samples(rows: int, chunks: Chunks) -> list[int]:
+    """Return, for each row that `split_rows` gives, the number of the row that it comes from."""
+    counts = {each[0]: each[1] for each in chunks}
+    return [row for row in range(rows) for _ in range(counts.get(row, 1))]
+
+
 def split_rows(manifest: Manifest, chunks: Chunks, seconds: float) -> Manifest:
     """Replace each listed row by its chunks. The last chunk keeps the row's own end."""
     counts = {each[0]: each[1] for each in chunks}

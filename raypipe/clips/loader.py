@@ -18,6 +18,7 @@ from raypipe.clips.opening import FileCache
 from raypipe.clips.ordered_map import ordered_map
 from raypipe.clips.pack_limits import pack_warnings
 from raypipe.clips.sampling import Selection, select_frames
+from raypipe.clips.source_notes import SourceNotes
 from raypipe.clips.survey import source_metadata
 from raypipe.clips.timing import timing
 from raypipe.clips.video import Arrays, VideoPlan, plan_video
@@ -115,6 +116,7 @@ class ClipLoader:
         self.warnings = WarnOnce()
         # A worker or a dataset replaces this with one that knows its manifest's videos.
         self.store_health = StoreHealth()
+        self.source_notes: SourceNotes | None = None  # Only a job's workers set this.
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def __call__(self, row: RowLike, epoch: int = 0) -> Sample:
@@ -261,7 +263,10 @@ class ClipLoader:
         return request
 
     def _open(self, request: ClipRequest) -> Source:
-        return Source(request.row["path"], store_health=self.store_health)
+        source = Source(request.row["path"], store_health=self.store_health)
+        if self.source_notes:
+            self.source_notes.add(request.row["key"], source)
+        return source
 
     def _read_clip(
         self, request: ClipRequest, decoder: Decoder | Forwarder, source: Source

@@ -190,6 +190,8 @@ class Job(Settings):
     """Remove the job that the output folder holds, and start afresh."""
     retry_failed: bool = False
     """Try the rows that failed in an earlier run again."""
+    redo_changed: bool = False
+    """Make the samples again whose row, video or code has changed. See docs/jobs.md#resuming."""
     timeout_seconds: Positive = 60.0
     """How long a clip may go without reading or decoding one more packet. See
     docs/jobs.md#crashes-and-hangs.

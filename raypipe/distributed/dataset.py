@@ -51,7 +51,7 @@ def read_dataset(
 
     Raises:
         ConfigError: `out` holds no shards or is a pack, or `size` does not suit the augment.
-        JobError: A shard is missing, has the wrong size, or has failed `raypipe verify`.
+        JobError: A shard is missing, damaged or replaced. Reading a sample raises this too.
 
     Example:
         ```python

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from raypipe.errors.redaction import cell_without_secrets, without_secrets
+from raypipe.errors.redaction import public_path, without_secrets
 
 FailureKind = Literal[
     "missing",
@@ -76,7 +76,7 @@ class DecodeError(Exception):
 
     def __init__(self, kind: FailureKind, path: str, cause: str) -> None:
         # A manifest's path may carry a whole video along, which `str` leaves behind.
-        path, cause = without_secrets(str(path)), without_secrets(cause)
+        path, cause = public_path(str(path)), without_secrets(cause)
         super().__init__(kind, path, cause)  # pickling rebuilds the error from these
         self.kind, self.path, self.cause = kind, path, cause
 
@@ -138,7 +138,7 @@ class _Redacted(Exception):
     """Keeps secrets out of its message, as a traceback would print them."""
 
     def __init__(self, *arguments: object) -> None:
-        super().__init__(*map(cell_without_secrets, arguments))
+        super().__init__(*(without_secrets(e) if isinstance(e, str) else e for e in arguments))
 
 
 class ConfigError(_Redacted, ValueError):

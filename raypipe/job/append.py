@@ -6,18 +6,22 @@ so that a part which was cut short can be found again in a manifest that has gro
 
 import json
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 from raypipe.config import Job
 from raypipe.errors import ConfigError, warn
-from raypipe.errors.redaction import without_secrets
+from raypipe.errors.redaction import public_path
+from raypipe.job import released_rows
 from raypipe.manifest import Manifest
-from raypipe.manifest.identity import hash_of
-from raypipe.shards.layout import JOB_FILE, ShardLayout
+from raypipe.manifest.identity import hash_in_0_2, hash_of_keys
+from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import KEYS_FOLDER, PARALLEL_READS, Output
 from raypipe.storage.folder import Folder
+from raypipe.storage.output_names import JOB_FILE
 
 Paths = dict[str, str]
 """Each row's path, by its key."""
@@ -34,50 +38,80 @@ class Match(NamedTuple):
     """The rows that no part has."""
 
 
-def match_rows(job: Job, output: Output, manifest: Manifest) -> Match:
-    """Divide a manifest's rows among an output's parts. Call it while holding the folder's lock.
+class KnownRows:
+    """The rows of each of an output's parts. Make this while holding the folder's lock.
 
-    Raises:
-        ConfigError: An unfinished part's rows are not in the manifest, or there are new rows and
-            the job does not append.
+    Attributes:
+        manifest: The given rows, each under the key by which the output knows it, if it does.
     """
-    layout = output.layout
-    if not (job.append or layout.appended):  # `existing_output` has compared the rows.
-        return Match([(layout, manifest)], manifest.take([]))
-    paths_by_part = [_paths_of(part, output, manifest) for part in layout.parts]
-    known = {key: path for paths in paths_by_part for key, path in paths.items()}
-    manifest = _with_earlier_keys(manifest, known)
-    keys = manifest.columns["key"]
 
-    unfinished = []
-    for part, paths in zip(layout.parts, paths_by_part, strict=True):
-        receipts = [output.finished.get(shard) for shard in part.shards]
-        has_failures = any(receipt.failures for receipt in receipts if receipt)
-        if all(receipts) and not (job.retry_failed and has_failures):
-            continue
-        own_numbers = [number for number, key in enumerate(keys) if key in paths]
-        if rows := _rows_of(part, manifest, own_numbers):
-            unfinished.append((part, rows))
-        elif all(receipts):
-            warn(f"the failures in {_describe(part)} are not retried, as its rows are not all here")
-        else:
-            raise _cannot_finish(part, output.folder)
+    def __init__(self, job: Job, output: Output, manifest: Manifest) -> None:
+        self._job = job
+        self._output = output
+        self.manifest = manifest
+        # Otherwise, `existing_output` has seen that the manifest has exactly the output's rows.
+        self._may_differ = job.append or bool(output.layout.appended)
+        if not self._may_differ:
+            return
+        self._paths_by_part = [_paths_of(part, output, manifest) for part in output.layout.parts]
+        self._known = {key: path for paths in self._paths_by_part for key, path in paths.items()}
+        if not output.layout.is_checked:
+            manifest = released_rows.with_their_keys(manifest, self._known)
+        self.manifest = _with_earlier_keys(manifest, self._known)
 
-    unknown = [at for at, key in enumerate(keys) if key not in known]
-    new = _without_empty_columns(manifest.take(unknown))
-    if new and not job.append:
-        cause = f"{len(new):,} of the manifest's rows are not in {output.folder}"
-        raise ConfigError(f"{cause}; use --append to add them")
-    _warn_of_doubtful_keys(manifest, new, known)
-    return Match(unfinished, new)
+    def match(self, changed_shards: Collection[int] = ()) -> Match:
+        """Divide the rows among the parts.
+
+        Raises:
+            ConfigError: A part with shards to write has rows that are not in the manifest, or there
+                are new rows and the job does not append, or they are old ones under other keys.
+        """
+        job, output, manifest = self._job, self._output, self.manifest
+        if not self._may_differ:
+            return Match([(output.layout, manifest)], manifest.take([]))
+        keys = manifest.columns["key"]
+        numbers = {key: number for number, key in enumerate(keys)}
+
+        unfinished = []
+        for part, paths in zip(output.layout.parts, self._paths_by_part, strict=True):
+            receipts = [output.finished.get(shard) for shard in part.shards]
+            has_failures = any(receipt.failures for receipt in receipts if receipt)
+            has_changed = any(shard in part.shards for shard in changed_shards)
+            if all(receipts) and not has_changed and not (job.retry_failed and has_failures):
+                continue
+            own = [numbers[key] for key in paths if key in numbers]
+            # A list that was made again from the shards is not in the manifest's order.
+            if rows := _rows_of(part, manifest, own) or _rows_of(part, manifest, sorted(own)):
+                unfinished.append((part, rows))
+            elif not all(receipts):
+                raise _cannot_finish(part, output.folder)
+            elif has_changed:
+                cause = f"{output.folder}: {_describe(part)} has changed rows"
+                raise ConfigError(f"{cause}; to redo them, the manifest needs all that run's rows")
+            else:
+                warn(f"the failures in {_describe(part)} are not retried, as it lacks rows here")
+
+        unknown = [at for at, key in enumerate(keys) if key not in self._known]
+        new = _without_empty_columns(manifest.take(unknown))
+        if new and not job.append:
+            cause = f"{len(new):,} of the manifest's rows are not in {output.folder}"
+            raise ConfigError(f"{cause}; use --append to add them")
+        _check_not_stored_under_other_keys(new, self._known, numbers)
+        if not output.layout.is_checked:
+            released_rows.check_known_rows(output, manifest, self._paths_by_part)
+        return Match(unfinished, new)
 
 
 def add_part(output: Output, part: ShardLayout, rows: Manifest) -> Output:
     """Record a new part. The one write of `_job.json` commits it, so a kill leaves it whole."""
     layout = output.layout.with_part(part)
-    _save_paths(output.folder, layout.parts[-1], _paths_in(rows))
+    save_rows(output.folder, layout.parts[-1], rows)
     output.folder.write(JOB_FILE, layout.to_json())
     return Output(output.folder, layout)
+
+
+def save_rows(folder: Folder, part: ShardLayout, rows: Manifest) -> None:
+    _save_paths(folder, part, _paths_in(rows))
 
 
 def record_classes(folder: Folder, manifest: Manifest) -> None:
@@ -142,14 +176,17 @@ def _rows_of(part: ShardLayout, manifest: Manifest, numbers: Iterable[int]) -> M
     A first run on rows from Python hashes even the columns that are None in every row.
     """
     rows = manifest.take(list(numbers))
+    if part.is_checked:  # Their other columns are compared row by row.
+        is_same = hash_of_keys(rows.columns["key"]) == part.manifest_sha256
+        return _without_empty_columns(rows) if is_same else None
     for form in (_without_empty_columns(rows), rows):
-        if hash_of(form) == part.manifest_sha256:
+        if hash_in_0_2(form) == part.manifest_sha256:
             return form
     return None
 
 
 def _paths_in(rows: Manifest) -> Paths:
-    paths = (without_secrets(str(path)) for path in rows.columns["path"])
+    paths = (public_path(str(path)) for path in rows.columns["path"])
     return dict(zip(rows.columns["key"], paths, strict=True))
 
 
@@ -162,16 +199,20 @@ def _save_paths(folder: Folder, part: ShardLayout, paths: Paths) -> None:
 
 
 def _paths_of(part: ShardLayout, output: Output, manifest: Manifest) -> Paths:
-    """Return a part's rows. A first run without `--append` has listed none, so that is done now."""
-    try:
+    """Return a part's rows. If their list is absent or damaged, it is made again."""
+    with suppress(FileNotFoundError, ValueError):
         paths: Paths = json.loads(output.folder.read(_keys_file(part)))
-        return paths
-    except (FileNotFoundError, ValueError):
-        first_rows = _rows_of(part, manifest, range(len(manifest))[: part.manifest_rows])
+        if not part.is_checked:
+            return {key: public_path(path) for key, path in paths.items()}
+        if hash_of_keys(paths) == part.manifest_sha256:
+            return paths
+    if not part.is_checked:
+        manifest = manifest.as_in_0_2()
+    first_rows = _rows_of(part, manifest, range(len(manifest))[: part.manifest_rows])
     if first_rows:
         paths = _paths_in(first_rows)
     elif all(shard in output.finished for shard in part.shards):
-        paths = {key: without_secrets(path) for key, path in _stored_paths(part, output).items()}
+        paths = {key: public_path(path) for key, path in _stored_paths(part, output).items()}
     else:
         raise _cannot_finish(part, output.folder)
     _save_paths(output.folder, part, paths)
@@ -218,23 +259,23 @@ def _with_earlier_keys(manifest: Manifest, known: Paths) -> Manifest:
     return Manifest(manifest.columns | {"key": restored})
 
 
-def _warn_of_doubtful_keys(manifest: Manifest, new: Manifest, known: Paths) -> None:
-    """Keys alone decide what is new. Say where the paths suggest otherwise."""
-    moved = [
-        (key, path) for key, path in _paths_in(manifest).items() if known.get(key, path) != path
-    ]
-    if moved:
-        key, path = moved[0]
-        warn(
-            f"{len(moved):,} rows are left out, as the output has their keys with other paths: "
-            f"{key} was {known[key]} and is now {path}. If they are other videos, give them a `key`"
-        )
-    keys_by_path = {path: key for key, path in known.items()}
-    has_spans = bool(new.columns.keys() & {"start", "end"})
+def _check_not_stored_under_other_keys(new: Manifest, known: Paths, keys: Collection[str]) -> None:
+    """Look for new rows whose videos the output has. `keys` are those of the whole manifest."""
+    keys_by_path = defaultdict(list)
+    for key, path in known.items():
+        keys_by_path[path].append(key)
     again = [(key, path) for key, path in _paths_in(new).items() if path in keys_by_path]
-    if again and not has_spans:
+    for key, path in again:
+        # Another root puts other folders at the start of every default key.
+        for old in keys_by_path[path]:
+            if old not in keys and (old.endswith(f"_{key}") or key.endswith(f"_{old}")):
+                raise ConfigError(
+                    f"{path} would be stored twice, as its key was {old} and is now {key}; "
+                    "keep the manifest's folder or the root as it was"
+                )
+    if again and not new.columns.keys() & {"start", "end"}:
         key, path = again[0]
         warn(
             f"{len(again):,} new rows name videos that the output has under other keys: "
-            f"{path} was {keys_by_path[path]} and is now {key}"
+            f"{path} was {keys_by_path[path][0]} and is now {key}"
         )

@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -20,10 +20,14 @@ from raypipe.config.plugins import short_name
 def fingerprint(code: Any) -> str:
     """Hash an object's attributes, a partial's arguments, or a function's defaults and closure.
 
-    A pickle would not do, as its bytes differ from run to run. The code itself is not hashed.
+    A pickle would not do, as its bytes differ from run to run. `code_digest` hashes the code.
     """
+    return digest_of(_describe(code, {}))
+
+
+def digest_of(pieces: Iterable[str]) -> str:
     digest = hashlib.sha256()
-    for piece in _describe(code, {}):
+    for piece in pieces:
         digest.update(piece.encode(errors="replace") + b"\0")
     return digest.hexdigest()[:16]
 
@@ -38,7 +42,7 @@ def _describe(value: Any, seen: dict[int, Any]) -> Iterator[str]:
         yield f"{array.dtype} {array.shape} {hashlib.sha256(data).hexdigest()}"
     elif isinstance(value, set | frozenset):  # whose order differs from run to run
         yield from sorted(map(fingerprint, value))
-    elif (contents := _contents(value)) is None:
+    elif (contents := contents_of(value)) is None:
         yield re.sub(r" at 0x[0-9a-f]+", "", repr(value))
     elif id(value) not in seen:  # An object may hold itself.
         yield f"{short_name(value)} {len(contents)}"
@@ -46,7 +50,7 @@ def _describe(value: Any, seen: dict[int, Any]) -> Iterator[str]:
             yield from _describe(each, seen | {id(value): value})
 
 
-def _contents(value: Any) -> list[Any] | None:
+def contents_of(value: Any) -> list[Any] | None:
     """Return the values that an object holds, or None if its `repr` is all there is to it."""
     if isinstance(value, OrderedDict):  # such as the layers of a torch module
         return list(value.items())

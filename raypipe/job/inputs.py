@@ -1,6 +1,6 @@
 """Loads, checks and splits a job's manifest, for every entry point that takes a `Job`."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import NamedTuple, Self
 
 from raypipe.clips.chunks import Chunking, Chunks, split_rows
@@ -9,10 +9,10 @@ from raypipe.config import Job
 from raypipe.job.preflight import check_settings
 from raypipe.job.survey import Survey, survey_files
 from raypipe.manifest import Manifest, ManifestReader
-from raypipe.manifest.identity import warn_of_rows_named_by_secrets
 from raypipe.storage.archives.index import default_index_dir
 from raypipe.storage.archives.indexer import BuildElsewhere, Indexer
 from raypipe.storage.health import StoreHealth
+from raypipe.storage.lookup import file_of
 from raypipe.worker.shared_disk import LocalVideos, find_videos
 from raypipe.worker.worker import WorkerSetup
 
@@ -26,6 +26,8 @@ class JobInput(NamedTuple):
     """It is None if this job splits nothing."""
     store_health: StoreHealth
     """It is made from all the rows, and stays the same when an append goes on with only some."""
+    lists_read: frozenset[str] = frozenset()
+    """The files that the rows have come from: manifests, archives and the list of classes."""
 
     @classmethod
     def load(
@@ -46,11 +48,16 @@ class JobInput(NamedTuple):
         reader = ManifestReader(job.root, job.read, job.clip.frames == 0, indexer=indexer)
         manifest = reader.read(job.manifest)
         check_settings(job.clip, manifest, job.manifest_name)
-        warn_of_rows_named_by_secrets(manifest)
         # The job travels to other processes, which have no use for a table that is in memory.
         job = job.model_copy(update={"manifest": job.manifest_name})
         chunking = Chunking.of(job.clip, job.split_seconds, len(manifest))
-        return cls(job, manifest, chunking, StoreHealth.of(manifest.columns["path"]))
+        lists_read = frozenset(reader.files_read | indexer.archives_read)
+        return cls(job, manifest, chunking, StoreHealth.of(manifest.columns["path"]), lists_read)
+
+    def files_read(self) -> Iterator[str]:
+        """Yield every file that the job takes its rows or its videos from."""
+        yield from self.lists_read
+        yield from filter(None, dict.fromkeys(map(file_of, self.manifest.columns["path"])))
 
     @property
     def is_faster_on_cpu(self) -> bool:

@@ -10,8 +10,8 @@ from raypipe.config import Job
 from raypipe.config.pack import clip_settings_of_pack
 from raypipe.job.fingerprint import fingerprint
 from raypipe.manifest import Manifest
-from raypipe.manifest.identity import hash_of
-from raypipe.shards.layout import ShardLayout, format_version_for
+from raypipe.manifest.identity import hash_in_0_2, hash_of_keys
+from raypipe.shards.layout import ShardLayout, unchecked_version_for
 from raypipe.worker.executor import default_task_rows
 
 _ARGUMENTS = "user_code_arguments"
@@ -44,7 +44,15 @@ def layout_of_pack(job: Job, manifest: Manifest) -> ShardLayout:
 def _layout_with(settings: dict[str, Any], job: Job, manifest: Manifest) -> ShardLayout:
     shard_size = job.shard_size or default_task_rows(len(manifest))
     settings = settings | {"shard_size": shard_size}
-    return ShardLayout(len(manifest), hash_of(manifest), settings, format_version_for(settings))
+    return ShardLayout(len(manifest), hash_of_keys(manifest.columns["key"]), settings)
+
+
+def in_format_of(earlier: ShardLayout, layout: ShardLayout, manifest: Manifest) -> ShardLayout:
+    """Return the layout of these rows as it has to be, to go on in the earlier one's folder."""
+    if earlier.is_checked:
+        return layout
+    version = unchecked_version_for(layout.settings)
+    return replace(layout, manifest_sha256=hash_in_0_2(manifest), format_version=version)
 
 
 def with_chunks(layout: ShardLayout, chunks: Chunks, shard_size: int | None) -> ShardLayout:

@@ -1,39 +1,29 @@
 """A job from start to end: a manifest in, shards out. Running a job again finishes it."""
 
 import sys
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
 
 from raypipe.clips.chunks import Chunking
 from raypipe.config import ClipSpec, Job
 from raypipe.config.pack import clip_settings_of_pack
-from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, JobError, printable
+from raypipe.errors import ConfigError, FailureBudgetError, JobError
 from raypipe.failures import is_over_budget
-from raypipe.job import append, lock, preflight, resume
+from raypipe.job import append, lock, resume
+from raypipe.job.changes import Changes, digests_of_code, find_changes
 from raypipe.job.inputs import JobInput
-from raypipe.job.layout import layout_of_pack, layout_of_run, with_chunks
-from raypipe.job.progress import FallbackWatch, Progress
-from raypipe.job.report import PackReport, Report, describe_bytes, report_of
-from raypipe.job.schema import choose_schema, schema_after
-from raypipe.job.shard_task import WriteShard
+from raypipe.job.layout import in_format_of, layout_of_pack, layout_of_run, with_chunks
+from raypipe.job.part_writer import PartWriter, has_used_nvdec, shards_to_write
+from raypipe.job.report import PackReport, Report, report_of
+from raypipe.job.schema import schema_after
+from raypipe.manifest import Manifest
 from raypipe.shards.dataset_card import write_card
 from raypipe.shards.layout import ShardLayout
-from raypipe.shards.output import CARD_FILE, FAILURES_FILE, INDEX_FOLDER, Output
-from raypipe.shards.receipts import Receipt
+from raypipe.shards.output import FAILURES_FILE, INDEX_FOLDER, Output
 from raypipe.shards.records import RecordFormat
 from raypipe.storage import locations
-from raypipe.storage.folder import Folder, open_folder
-from raypipe.worker.executor import Assignment, Executor, Pool, Task
-from raypipe.worker.work import LoadClips, PackClips, Work
-
-# Past its failure budget, a job with fewer rows than this to go still finishes them, so that
-# the list of failures is complete.
-_ROWS_WORTH_STOPPING_FOR = 100
-# The progress bar moves smoothly enough with the receipts of shards that are this short.
-_SHORT_SHARD_ROWS = 8
-_FAILURES_FILE_SECONDS = 60
+from raypipe.storage.folder import open_folder
+from raypipe.worker.executor import Executor
 
 
 def run_job(job: Job, executor: Executor) -> Report:
@@ -58,16 +48,23 @@ def _run(job: Job, executor: Executor, is_pack: bool) -> Report:
     folder = open_folder(job.output)
     index_dir = locations.join(folder.location, INDEX_FOLDER)
     inputs = JobInput.load(job, executor.index_builder(), index_dir)
-    resume.check_not_input(folder, inputs.manifest.columns["path"])
-    inputs = _with_earlier_chunking(inputs, folder)
-    layout = resume.with_earlier_hash(job, folder, _layout_of(inputs, is_pack), inputs.manifest)
+    resume.check_not_input(folder, inputs)
+    earlier = resume.earlier_layout(job, folder)
+    if earlier and (job.append or earlier.appended):
+        # `split_seconds: auto` depends on the number of rows, so an append goes by the first run's.
+        chunking = Chunking.of(job.clip, job.split_seconds, earlier.manifest_rows)
+        inputs = inputs._replace(chunking=chunking)
+    layout = _layout_of(inputs, is_pack)
+    if earlier:
+        inputs, layout = resume.as_it_began(inputs, layout, earlier)
 
     output = resume.existing_output(job, folder, layout)
     if output is not None and _has_nothing_to_do(job, output):
+        _changes_to_redo(inputs, output, inputs.manifest)
         output.update_failures_file()
         return _final_report(job, output)
 
-    if inputs.is_faster_on_cpu and not _has_used_nvdec(output):
+    if inputs.is_faster_on_cpu and not has_used_nvdec(output):
         executor.keep_to_cpu("it is faster than NVDEC on a pack")
     executor.check()
     if output is None:
@@ -76,10 +73,11 @@ def _run(job: Job, executor: Executor, is_pack: bool) -> Report:
     with lock.exclusive(folder) as check_lock:
         # Another run may have changed the folder before this one held it.
         output = resume.existing_output(job, folder, layout)
+        is_new = output is None
         if output is None:
             layout = with_chunks(layout, inputs.survey().chunks, job.shard_size)
-            output = resume.start_afresh(folder, layout)
-        output = _write_parts(inputs, output, executor, check_lock)
+            output = resume.start_afresh(folder, layout, inputs.manifest)
+        output = _write_parts(inputs, output, executor, check_lock, is_new)
     return _final_report(job, output)
 
 
@@ -89,40 +87,18 @@ def _layout_of(inputs: JobInput, is_pack: bool) -> ShardLayout:
     return layout_of_run(inputs.job, inputs.manifest, inputs.chunking)
 
 
-def _with_earlier_chunking(inputs: JobInput, folder: Folder) -> JobInput:
-    """`split_seconds: auto` depends on the number of rows, so an append goes by the first run's."""
-    job = inputs.job
-    earlier = resume.earlier_layout(job, folder)
-    if earlier is None or not (job.append or earlier.appended):
-        return inputs
-    return inputs._replace(chunking=Chunking.of(job.clip, job.split_seconds, earlier.manifest_rows))
-
-
-def _has_used_nvdec(output: Output | None) -> bool:
-    """The two decoders' pixels differ a little, so an output goes on as it began."""
-    return output is not None and any("nvdec" in e.decoders for e in output.finished.values())
-
-
 def _has_nothing_to_do(job: Job, output: Output) -> bool:
-    if job.append or output.layout.appended:
-        return False  # Only matching the rows tells, and that needs the folder's lock.
-    return not _shards_to_write(job, output)
+    if job.append or job.redo_changed or output.layout.appended:
+        return False  # Only comparing the rows tells, and that needs the folder's lock.
+    return not shards_to_write(job, output)
 
 
-def _shards_to_write(job: Job, output: Output) -> list[int]:
-    if job.retry_failed:
-        failed = [shard for shard, receipt in output.finished.items() if receipt.failures]
-        return sorted(failed + output.pending)
-    if _should_stop(job, output):
-        return []
-    return output.pending
-
-
-def _should_stop(job: Job, output: Output) -> bool:
-    failed = sum(len(receipt.failures) for receipt in output.finished.values())
-    if not is_over_budget(failed, output.layout.total_rows, job.max_failed):
-        return False
-    return output.pending_rows > _ROWS_WORTH_STOPPING_FOR
+def _changes_to_redo(inputs: JobInput, output: Output, rows: Manifest) -> Changes:
+    """Return what has changed under the finished shards, or refuse it if it is not to be redone."""
+    changes = find_changes(output, rows, digests_of_code(inputs.job.clip), inputs.store_health)
+    if not inputs.job.redo_changed:
+        changes.refuse(output)
+    return changes
 
 
 def _final_report(job: Job, output: Output) -> Report:
@@ -146,19 +122,27 @@ def _final_report(job: Job, output: Output) -> Report:
 
 
 def _write_parts(
-    inputs: JobInput, output: Output, executor: Executor, check_lock: Callable[[], None]
+    inputs: JobInput,
+    output: Output,
+    executor: Executor,
+    check_lock: Callable[[], None],
+    is_new: bool,
 ) -> Output:
     """Finish what earlier runs began, append any new rows, and return the folder's new state."""
-    unfinished, new_rows = append.match_rows(inputs.job, output, inputs.manifest)
+    known = append.KnownRows(inputs.job, output, inputs.manifest)
+    changes = _changes_to_redo(inputs, output, known.manifest)
+    unfinished, new_rows = known.match(changes.shards)
     if inputs.job.read.classes is not None:
         append.record_classes(output.folder, inputs.manifest)
     try:
         for part, rows in unfinished:
-            _PartWriter(inputs.with_rows(rows), output, part, check_lock).write(executor)
+            writer = PartWriter(inputs.with_rows(rows), output, part, check_lock, changes, is_new)
+            writer.write(executor)
         if new_rows and not output.pending:
             new_inputs = inputs.with_rows(new_rows)
             output = _add_part(new_inputs, output)
-            _PartWriter(new_inputs, output, output.layout.parts[-1], check_lock).write(executor)
+            part = output.layout.parts[-1]
+            PartWriter(new_inputs, output, part, check_lock, Changes(), True).write(executor)
     finally:
         # After a failure of the storage, writing to it would only delay the error.
         if not isinstance(sys.exception(), OSError):
@@ -177,122 +161,6 @@ def _add_part(inputs: JobInput, output: Output) -> Output:
     # What could refuse these rows comes first, as a recorded part has to be finished.
     inputs.find_videos()
     schema_after(output, output.layout.shard_count, inputs.manifest, RecordFormat.of(inputs.job))
-    part = _layout_of(inputs, output.layout.is_pack)
+    part = in_format_of(output.layout, _layout_of(inputs, output.layout.is_pack), inputs.manifest)
     part = with_chunks(part, inputs.survey().chunks, inputs.job.shard_size)
     return append.add_part(output, part, inputs.manifest)
-
-
-@dataclass
-class _PartWriter:
-    """Writes the shards that one part of an output still needs. `inputs` has that part's rows."""
-
-    inputs: JobInput
-    output: Output
-    part: ShardLayout
-    check_lock: Callable[[], None]
-
-    def write(self, executor: Executor) -> None:
-        job = self.inputs.job
-        folder = self.output.folder
-        shards = [each for each in _shards_to_write(job, self.output) if each in self.part.shards]
-        if not shards:
-            return
-        setup = self.inputs.worker_setup(self.inputs.find_videos())
-        refused = self._late_long_videos()
-        rows = self.inputs.split(self.part.chunks)
-        self._announce()
-        folder.clear_drafts()
-        folder.remove(CARD_FILE)  # If this run were killed, the card would leave its shards out.
-        self.output.forget(list(self.output.damaged))
-
-        earlier = resume.reusable_receipts(self.output, self.inputs.manifest)
-        tasks = []
-        for shard in shards:
-            tasks.append(Task.of(shard, rows.take(self.part.rows_of(shard)), earlier.get(shard)))
-        stored_as = RecordFormat.of(job)
-        work: Work = replace(
-            LoadClips.of(job, stored_as),
-            keeps_packs_on_nvdec=self.inputs.is_faster_on_cpu and _has_used_nvdec(self.output),
-        )
-        if self.part.is_pack:
-            work = PackClips(job.clip, job.pack, folder.scratch_folder())
-
-        with executor.start(len(tasks), self._say) as pool:
-            self._say(pool.description)
-            schema = choose_schema(self.output, self.part, rows, stored_as, pool, work, setup)
-            write_shard = WriteShard(
-                folder, self.output.layout, schema, folder.create_marker(), refused
-            )
-            self._collect_receipts(pool, Assignment(write_shard, work, setup), tasks)
-
-    def _collect_receipts(
-        self, pool: Pool, assignment: Assignment[Receipt], tasks: list[Task]
-    ) -> None:
-        """Run the tasks until they are all done, or until the failures are past their budget."""
-        job = self.inputs.job
-        clips_by_shard = {task.number: task.clips for task in tasks}
-        clips = sum(clips_by_shard.values())
-        # Their earlier failures still count, so the budget cannot be judged until these are done.
-        retrying = {task.number for task in tasks if task.earlier}
-        fallbacks = FallbackWatch(clips, pool.warn_once)
-        has_told_size = self._sample_bytes() is not None
-        has_long_shards = self.part.settings["shard_size"] > _SHORT_SHARD_ROWS
-        listed_at = time.monotonic()
-
-        with ExitStack() as stack:
-            progress = stack.enter_context(Progress(clips, job.progress, pool.unfinished_counts))
-            receipts = pool.map(assignment, tasks, reports_progress=has_long_shards)
-            for receipt in stack.enter_context(closing(receipts)):
-                self.check_lock()
-                shard = receipt.shard
-                self.output.finished[shard] = receipt
-                retrying.discard(shard)
-                fallbacks.count(receipt)
-                progress.finish_task(shard, clips_by_shard[shard], len(receipt.failures))
-                if receipt.ok and not has_told_size:
-                    has_told_size = True
-                    total = describe_bytes(receipt.size_bytes // receipt.ok * self.part.rows)
-                    progress.say(f"Going by the first shard, the output will be about {total}")
-                if time.monotonic() - listed_at > _FAILURES_FILE_SECONDS:
-                    listed_at = time.monotonic()
-                    self.output.update_failures_file()
-                if receipt.failures and not retrying and _should_stop(job, self.output):
-                    return
-
-    def _late_long_videos(self) -> dict[str, DecodeError]:
-        """Refuse failed rows that can be read by now, but need chunks that the layout lacks."""
-        if not self.inputs.job.retry_failed or self.inputs.chunking is None:
-            return {}
-        manifest = self.inputs.manifest
-        failed_keys = {failure["key"] for failure in self.output.failures}
-        numbers = [at for at, key in enumerate(manifest.columns["key"]) if key in failed_keys]
-        failed = manifest.take(numbers)
-        cause = "it needs splitting, and could not be read when this job began; give it its own job"
-        refused = {}
-        for number, _ in self.inputs.with_rows(failed).survey().chunks:
-            row = failed.row(number)
-            refused[row["key"]] = DecodeError("too-large", row["path"], cause)
-        return refused
-
-    def _sample_bytes(self) -> int | None:
-        """Return a stored sample's size, if the settings alone decide it."""
-        if self.part.is_pack:
-            return None
-        return preflight.sample_bytes(self.inputs.job.clip, RecordFormat.of(self.inputs.job))
-
-    def _announce(self) -> None:
-        part = self.part
-        if part.chunks and self.inputs.chunking:
-            seconds = self.inputs.chunking.seconds
-            self._say(f"{len(part.chunks):,} long videos are split into chunks of {seconds:g} s")
-        clips = "more clips" if part.first_shard else "clips"
-        line = f"{part.rows:,} {clips} into {len(part.shards):,} shards"
-        if finished := len(self.output.finished.keys() & part.shards):
-            line += f" ({finished:,} finished already)"
-        if sample_bytes := self._sample_bytes():
-            line += f", about {describe_bytes(sample_bytes * part.rows)}"
-        self._say(f"{line}, in {self.output.folder}")
-
-    def _say(self, message: str) -> None:
-        if self.inputs.job.progress:
-            print(printable(message), file=sys.stderr, flush=True)

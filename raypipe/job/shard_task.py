@@ -3,12 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from raypipe.errors import DecodeError, DroppedError
+from raypipe.errors import DecodeError, DroppedError, JobError
+from raypipe.job.changes import file_name_of
+from raypipe.sample import Row
 from raypipe.shards.formats import pack
 from raypipe.shards.layout import ShardLayout
-from raypipe.shards.reader import read_records
+from raypipe.shards.origins import Origin, Origins
+from raypipe.shards.output import has_checksum, has_intact_index
+from raypipe.shards.reader import Shard
 from raypipe.shards.receipts import Receipt
 from raypipe.shards.records import Record
 from raypipe.shards.writer import ShardWriter
@@ -17,6 +21,17 @@ from raypipe.worker.executor import Task
 from raypipe.worker.messages import Answer
 from raypipe.worker.shared_disk import wait_for_marker
 from raypipe.worker.worker import Worker
+
+
+class ShardDetails(NamedTuple):
+    """What a task holds besides its rows."""
+
+    manifest_rows: list[tuple[str, str]]
+    """For each row, an `Origin`'s `row_key` and `columns`."""
+    replaces_a_file: bool
+    earlier: Receipt | None
+    """If given, only `keys_to_redo` are loaded, and the shard's other samples are kept."""
+    keys_to_redo: frozenset[str]
 
 
 @dataclass
@@ -30,54 +45,86 @@ class WriteShard:
     """A file that only this run has made in a local `folder`, so that no copy can pass for it."""
     refused: dict[str, DecodeError]
     """By key: rows that fail without being loaded."""
+    code: dict[str, str]
+    """The digests of the user's functions."""
 
     def __call__(self, worker: Worker, task: Task) -> Receipt:
         """Feed each of the shard's rows to a `ShardWriter`, in order, and commit."""
         if self.unseen_marker:
             wait_for_marker(self.unseen_marker, str(self.folder))
             self.unseen_marker = None
+        shard = task.number
+        details: ShardDetails = task.details()
         requests = task.requests()
         keys = [request.row["key"] for request in requests]
+        old_origins = Origins.read(self.folder, shard) if details.replaces_a_file else None
+        stored = old_origins.samples if old_origins else {}
         keys_to_try = set(keys)
         seconds = Counter[str]()
-        if task.earlier:
-            keys_to_try = {failure["key"] for failure in task.earlier.failures}
-            seconds.update(task.earlier.seconds)
+        kept: Iterator[Record | DroppedError] = iter(())
+        # A damaged sample must not be copied, as the new shard's checksum would vouch for it.
+        if details.earlier and self._is_intact(details.earlier):
+            keys_to_try = set(details.keys_to_redo)
+            seconds.update(details.earlier.seconds)
+            kept = self._kept_outcomes(details.earlier, [e for e in keys if e not in keys_to_try])
         keys_to_load = keys_to_try.difference(self.refused)
         answers = worker.answers([each for each in requests if each.row["key"] in keys_to_load])
-        kept = self._kept_outcomes(task, [key for key in keys if key not in keys_to_try])
 
         done = 0
-        with ShardWriter(self.folder, self.layout, self.schema, task.number, worker.name) as writer:
-            for key in keys:
+        with ShardWriter(self.folder, self.layout, self.schema, shard, worker.name) as writer:
+            for request, manifest_row in zip(requests, details.manifest_rows, strict=True):
+                key = request.row["key"]
                 if key not in keys_to_try:
-                    writer.add(key, next(kept))
+                    writer.add(key, next(kept), stored.get(key))
                     continue
                 if key in self.refused:
                     answer = Answer(self.refused[key], {})
                     worker.record(answer)
                 else:
                     answer = next(answers)
-                writer.add(key, answer.outcome)
+                if key in stored:
+                    self._check_not_only_copy(shard, key, answer)
+                writer.add(key, answer.outcome, _origin_of(request.row, manifest_row, answer))
                 seconds.update(answer.seconds)
                 del answer  # It may be hundreds of megabytes, and the next is on its way.
                 done += 1
-                worker.report_progress(task.number, done, writer.failed)
-            receipt = writer.commit(seconds)
+                worker.report_progress(shard, min(done, task.clips), writer.failed)
+            receipt = writer.commit(seconds, self.code)
         worker.record(Answer(None, {"write": writer.write_seconds}))
         return receipt
 
-    def _kept_outcomes(self, task: Task, keys: list[str]) -> Iterator[Record | DroppedError]:
+    def _is_intact(self, receipt: Receipt) -> bool:
+        name = self.layout.shard_name(receipt.shard)
+        is_intact = has_checksum(self.folder, name, receipt.sha256)
+        return is_intact and has_intact_index(self.folder, receipt)
+
+    def _check_not_only_copy(self, shard: int, key: str, answer: Answer) -> None:
+        """Raise `JobError` before a stored sample gives way to a failure to open its video."""
+        error = answer.outcome
+        if not isinstance(error, DecodeError) or answer.source_note:
+            return
+        if error.kind in ("missing", "unreadable"):
+            name = f"{self.folder}/{self.layout.shard_name(shard)}"
+            raise JobError(
+                f"{name} has to be made again, which would lose its sample {key}: {error}. "
+                "Restore the video, or delete that shard to go on without its samples"
+            )
+
+    def _kept_outcomes(self, earlier: Receipt, keys: list[str]) -> Iterator[Record | DroppedError]:
         """Yield what an earlier run made of these rows. Its shard is opened only on first use."""
-        assert task.earlier is not None
-        dropped_paths = {row["key"]: row["path"] for row in task.earlier.dropped or ()}
+        dropped_paths = {row["key"]: row["path"] for row in earlier.dropped or ()}
         if self.layout.is_pack:
-            records = pack.read_back(self.folder, task.number)
+            records = pack.read_back(self.folder, earlier.shard)
         else:
-            records = read_records(self.folder, self.layout.shard_name(task.number))
+            records = Shard(self.folder, self.layout.shard_name(earlier.shard), {}).records()
         for key in keys:
             if key in dropped_paths:
                 yield DroppedError.of(dropped_paths[key])
             else:
-                # A retry that was cut short may have added samples that the receipt lacks.
                 yield next(record for record in records if record["key"] == key)
+
+
+def _origin_of(row: Row, manifest_row: tuple[str, str], answer: Answer) -> Origin | None:
+    if answer.source_note is None:
+        return None
+    return Origin(*manifest_row, file_name_of(row["path"]), *answer.source_note)

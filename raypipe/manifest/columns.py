@@ -13,6 +13,7 @@ from raypipe.sample import ClipRequest, Row
 _BLOCK_BYTES = 8 << 10
 _MAX_BLOCK_ROWS = 64
 _MEASURED_ROWS = 16
+_OTHER_KEYS = ("listed_keys", "keys_of_0_2", "listed_keys_of_0_2")
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,19 @@ class Manifest:
     A `ClipSampler`'s state hashes these. The unique ones may depend on where the files are.
     """
 
+    keys_of_0_2: list[str] | None = field(default=None, compare=False)
+    listed_keys_of_0_2: list[str] | None = field(default=None, compare=False)
+    """If the rows have links, the keys that release 0.2.0 gave them. `take` leaves these out."""
+
     def __len__(self) -> int:
         return len(self.columns["key"])
+
+    def as_in_0_2(self) -> "Manifest":
+        """Return the rows under the keys by which that release's outputs and states know them."""
+        if self.keys_of_0_2 is None:
+            return self
+        columns = self.columns | {"key": self.keys_of_0_2}
+        return Manifest(columns, self.as_released, listed_keys=self.listed_keys_of_0_2)
 
     def take(self, numbers: Sequence[int]) -> "Manifest":
         """Return a manifest of the rows with these numbers."""
@@ -92,7 +104,7 @@ class FrozenManifest:
             blocks.append(pickle.dumps(block))
         self._buffer = b"".join(blocks)
         self._offsets = np.cumsum([0, *map(len, blocks)])
-        self._listed_keys = pickle.dumps(manifest.listed_keys)
+        self._other_keys = pickle.dumps({name: getattr(manifest, name) for name in _OTHER_KEYS})
 
     def __len__(self) -> int:
         return self._row_count
@@ -107,7 +119,7 @@ class FrozenManifest:
         blocks = map(self._block, range(len(self._offsets) - 1))
         joined = Table.joined(Table(block.columns, range(len(block))) for block in blocks)
         columns = joined.columns or {"key": [], "path": []}
-        return Manifest(columns, listed_keys=pickle.loads(self._listed_keys))
+        return Manifest(columns, **pickle.loads(self._other_keys))
 
     def _block(self, number: int) -> Manifest:
         start, stop = self._offsets[number : number + 2]

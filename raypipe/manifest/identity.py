@@ -1,45 +1,57 @@
-"""The hash by which a job knows its manifest again."""
+"""The hashes by which a job knows its rows again."""
 
 import hashlib
 import json
+from collections.abc import Iterable
 from typing import Any
 
-from raypipe.errors import warn
-from raypipe.errors.redaction import cell_without_secrets, may_hold_secrets, without_secrets
+from raypipe.errors.redaction import cell_without_secrets, may_hold_secrets
 from raypipe.manifest.columns import Manifest
+from raypipe.sample import Row
 
 _HASHED_ROWS = 10_000  # part of the format: another value gives other hashes
+# `manifest_key` comes to all the rows as soon as one of them has a key that is not safe.
+_NAMES_OF_THE_ROW = ("key", "manifest_key", "path")
 
 
-def hash_of(manifest: Manifest) -> str:
-    """Hash the rows without their secrets, so that renewed links make no other job."""
+def hash_of_keys(keys: Iterable[str]) -> str:
+    """Hash which rows a job has, and in what order."""
+    return hashlib.sha256("\n".join(keys).encode()).hexdigest()
+
+
+def digest_of_columns(row: Row) -> str:
+    """Hash what a row says of its video. Renewed links and the order of columns play no part."""
+    path = row["path"]
+    cells = [
+        (str(name), _comparable(cell_without_secrets(cell, fetched=path)))
+        for name, cell in row.items()
+        if name not in _NAMES_OF_THE_ROW
+    ]
+    cells.sort(key=lambda pair: pair[0])
+    return hashlib.sha256(_encode(cells).encode()).hexdigest()[:16]
+
+
+def _comparable(cell: Any) -> Any:
+    """One fraction or one empty cell in another row turns a whole column of numbers into floats."""
+    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+
+
+def _as_json(cell: Any) -> Any:
+    """The text of a large array leaves most of it out."""
+    return cell.tolist() if hasattr(cell, "tolist") else str(cell)
+
+
+_encode = json.JSONEncoder(default=_as_json).encode
+
+
+def hash_in_0_2(manifest: Manifest) -> str:
+    """Return the hash that format versions 1 to 3 have: that of every cell, without secrets."""
     return _hash(manifest.columns, keep_secrets=False)
 
 
-def released_hash_of(manifest: Manifest) -> str:
+def hash_in_0_1(manifest: Manifest) -> str:
     """Return the hash that raypipe 0.1.0 gave, of the rows as it read them."""
     return _hash(manifest.columns | manifest.as_released, keep_secrets=True)
-
-
-def warn_of_rows_named_by_secrets(manifest: Manifest) -> None:
-    """Warn if only a secret tells two rows apart, as in `download?token=abc`.
-
-    Such rows get the keys `download`, `download-2` and so on, whichever videos they name.
-    """
-    signed = {
-        key: path
-        for key, path in zip(manifest.columns["key"], manifest.columns["path"], strict=True)
-        if may_hold_secrets(path)
-    }
-    for key, path in signed.items():
-        other = signed.get(f"{key}-2", path)
-        if other != path and without_secrets(other) == without_secrets(path):
-            warn(
-                f"the rows {key} and {key}-2 differ only in the secrets of their links to {path}, "
-                "which are never stored. If they are different videos, give each row a `key`, or "
-                "resuming and --append may take one for another"
-            )
-            return
 
 
 def _hash(columns: dict[str, list[Any]], keep_secrets: bool) -> str:

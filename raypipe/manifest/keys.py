@@ -4,11 +4,29 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+from raypipe.errors.redaction import cell_without_secrets, split_link, without_known_secrets
 
 _MAX_KEY_BYTES = 160
 _WATCHED_KEYS = 10_000
 _UNSAFE = re.compile(r"[^\w-]")
+
+
+class LinkRule(NamedTuple):
+    """How much of a link may go into a key."""
+
+    split: Callable[[str], tuple[str, str]]
+    """Gives the part of a path that may be shown, and a hash that stands for the rest, or ""."""
+    own_key: Callable[[Any, str], Any]
+    """Takes a key that the user has given, and the row's path."""
+
+
+HASHED_LINKS = LinkRule(split_link, cell_without_secrets)
+LINKS_OF_0_2 = LinkRule(
+    lambda path: (without_known_secrets(path), ""), lambda key, _: cell_without_secrets(key)
+)
+"""The outputs and the saved states of that release know their rows by such keys."""
 
 
 def _digest(text: str) -> str:
@@ -27,8 +45,8 @@ def safe_key(given: object) -> str:
     return key
 
 
-def default_key(name: str, start: Any = None, end: Any = None) -> str:
-    """Make a key of a file's relative path, without its extension, and of the row's span."""
+def default_key(name: str, start: Any = None, end: Any = None, link_hash: str = "") -> str:
+    """Make a key of a file's relative path without its extension, its span and its link's hash."""
     name = name.rpartition("://")[2].lstrip("/")
     stem, _, extension = name.rpartition(".")
     if not stem or "/" in extension:
@@ -36,7 +54,7 @@ def default_key(name: str, start: Any = None, end: Any = None) -> str:
     if start is not None or end is not None:
         edges = ("" if edge is None else f"{float(edge):.10g}" for edge in (start or 0, end))
         stem += "_" + "-".join(edges)
-    return safe_key(stem)
+    return safe_key(f"{stem}_{link_hash}" if link_hash else stem)
 
 
 def tell_apart(keys: list[str], identity_of: Callable[[int], str]) -> list[str]:

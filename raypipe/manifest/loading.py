@@ -26,6 +26,7 @@ from raypipe.storage.archives.index import IndexFiles, default_index_dir
 from raypipe.storage.archives.indexer import Indexer
 from raypipe.storage.archives.kinds import ZIP_MAGIC, kind_by_name
 from raypipe.storage.lookup import split_inside
+from raypipe.storage.output_names import JOB_FILE, PACK_INDEX_FOLDER
 from raypipe.storage.random_access import RandomAccessFile
 
 ManifestLike = str | os.PathLike[str] | Iterable[Any]
@@ -41,6 +42,9 @@ class ManifestReader:
     Args:
         indexer: Makes and keeps the indexes of archives.
         may_list_root: Whether a root on object storage may be searched for archives.
+
+    Attributes:
+        files_read: The lists and tables that it has opened. The indexer knows the archives.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class ManifestReader:
         self._root = None if root is None else locations.absolute(os.fspath(root))
         self._options, self._audio_files, self._may_list_root = options, audio_files, may_list_root
         self._indexer = indexer or Indexer(options.index_dir or default_index_dir())
+        self.files_read: set[str] = set()
 
     def read(self, manifest: ManifestLike, *, may_be_empty: bool = False) -> Manifest:
         """Return the rows, with full paths and with keys that are unique and safe in a shard.
@@ -89,6 +94,7 @@ class ManifestReader:
             return None
         if isinstance(given, str):
             with _naming(f"read.classes {given}"):
+                self.files_read.add(locations.absolute(given))
                 return ClassList(parse_classes(_read_whole(locations.absolute(given))))
         with _naming("read.classes"):
             return ClassList(given)
@@ -142,6 +148,7 @@ class ManifestReader:
             if not remote.exists(location):
                 raise FileNotFoundError(location)
             return self._one_row_each([location], base)
+        self.files_read.add(location)
         table = read_table(_read_whole(location), location, self._options)
         is_local_file = os.path.isfile(location)
         return self._finish(table, self._open_root(base, may_hold_archives=is_local_file))
@@ -150,6 +157,8 @@ class ManifestReader:
         if job := _job_of_pack(listing):
             from raypipe.manifest.pack_index import read_pack  # This loads pyarrow.
 
+            names = [name for name in listing.names if name == JOB_FILE or "shard-" in name]
+            self.files_read.update(locations.join_all(listing.base, names))
             return read_pack(listing, job)
         extensions = media_extensions(self._audio_files)
         if not listing.paths(extensions):
@@ -186,6 +195,7 @@ class ManifestReader:
     def _read_parquet(self, files: list[str], base: str) -> Manifest:
         from raypipe.manifest.parquet import read_parquet_files  # This loads pyarrow.
 
+        self.files_read.update(files)
         root = self._open_root(base)
         table = read_parquet_files(files, root, self._options, self._audio_files)
         return manifest_from_table(table, root, self._options, self._audio_files)
@@ -219,12 +229,16 @@ def _naming(name: str) -> Iterator[None]:
 
 def _job_of_pack(listing: Listing) -> dict[str, Any] | None:
     """Return what a folder's `_job.json` holds, if the folder is a pack."""
-    if "_job.json" not in listing.names:
+    if JOB_FILE not in listing.names:
         return None
     with suppress(ValueError, KeyError, TypeError):  # It is then some other program's file.
-        job: dict[str, Any] = json.loads(_read_whole(locations.join(listing.base, "_job.json")))
-        if job["settings"]["format"] == "pack":
+        job: dict[str, Any] = json.loads(_read_whole(locations.join(listing.base, JOB_FILE)))
+        parts = [job, *job.get("appended", ())]
+        sizes = [each for part in parts for each in (part["rows"], part["settings"]["shard_size"])]
+        if job["settings"]["format"] == "pack" and min(job["format_version"], *sizes) > 0:
             return job
+    if any(name.startswith(f"{PACK_INDEX_FOLDER}/") for name in listing.names):
+        raise ManifestProblem(f"it is a pack, and its {JOB_FILE} is damaged")
     return None
 
 

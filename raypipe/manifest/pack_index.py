@@ -1,6 +1,6 @@
 """A pack's index: one Parquet file for each shard, with its rows and where their clips lie."""
 
-import json
+import io
 import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,14 +17,20 @@ from raypipe.sample import Row
 from raypipe.storage import locations
 from raypipe.storage.archives.entries import Entry
 from raypipe.storage.archives.members import Archive, PackedMember
-from raypipe.storage.lookup import PACK_INDEX_FOLDER
+from raypipe.storage.checked_parquet import CheckedParquet, fill_checksums, reserve_checksums
+from raypipe.storage.checksums import DamagedError
+from raypipe.storage.output_names import (
+    FIRST_CHECKED_VERSION,
+    FORMAT_VERSION,
+    PACK_INDEX_FOLDER,
+    RECEIPTS,
+    index_name,
+    mark_name,
+    shard_stem,
+)
 from raypipe.storage.places import VideoPath
-from raypipe.storage.random_access import RandomAccessFile
+from raypipe.storage.random_access import Listed, RandomAccessFile
 
-PACK_FORMAT_VERSION = 2
-NEWEST_FORMAT_VERSION = 3
-"""That of any output which has been appended to, or which has typed columns."""
-INDEX_FOLDER = PACK_INDEX_FOLDER
 FACTS_COLUMN = "_pack"
 """Holds all that the pack itself records of a row. The other columns are the manifest's."""
 FACT_TYPES = {
@@ -35,13 +41,10 @@ FACT_TYPES = {
     "source_has_audio": pa.bool_(),
 }
 _SHARD_BYTES = b"raypipe.shard_bytes"
-_INDEX_NAME = re.compile(rf"{INDEX_FOLDER}/shard-(\d{{5,}})\.parquet")
+_INDEX_NAME = re.compile(rf"{PACK_INDEX_FOLDER}/shard-(\d{{5,}})\.parquet")
+_RECEIPT_NAME = re.compile(rf"{RECEIPTS}/shard-(\d{{5,}})\.json")
 _PARALLEL_READS = 16
 _REMEDY = "run `raypipe pack` again to rebuild it"
-
-
-def index_name(shard: int) -> str:
-    return f"{INDEX_FOLDER}/shard-{shard:05d}.parquet"
 
 
 def schema_for(manifest: Manifest) -> pa.Schema:
@@ -51,26 +54,52 @@ def schema_for(manifest: Manifest) -> pa.Schema:
     return pa.schema([*fields, (FACTS_COLUMN, pa.struct(FACT_TYPES))])
 
 
-def encode_index(rows: list[Row], schema: pa.Schema, shard_bytes: int) -> bytes:
+def encode_index(rows: list[Row], schema: pa.Schema, shard_bytes: int, is_checked: bool) -> bytes:
+    """With `is_checked`, the index has checksums of itself, and of each clip's blocks."""
+    if is_checked:
+        facts = pa.struct(FACT_TYPES | {"block_crc32s": pa.string()})
+        schema = schema.set(schema.get_field_index(FACTS_COLUMN), pa.field(FACTS_COLUMN, facts))
     arrays = [to_array(field, [row.get(field.name) for row in rows]) for field in schema]
     table = pa.table(arrays, schema=schema.with_metadata({_SHARD_BYTES: str(shard_bytes)}))
-    pq.write_table(table, sink := pa.BufferOutputStream(), write_page_checksum=True)
-    return bytes(sink.getvalue())
+    with pq.ParquetWriter(file := io.BytesIO(), table.schema, write_page_checksum=True) as writer:
+        writer.write_table(table, row_group_size=max(1, len(table)))
+        if is_checked:
+            reserve_checksums(writer, row_groups=1)
+    if is_checked:
+        fill_checksums(file)
+    return file.getvalue()
 
 
-def decode_index(data: bytes) -> tuple[dict[str, list[Any]], int]:
-    """Return the columns, and the size of the shard that they describe."""
-    file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-    return to_columns(file.read(use_threads=False)), int(file.schema_arrow.metadata[_SHARD_BYTES])
+def decode_index(data: bytes, is_checked: bool = False) -> tuple[dict[str, list[Any]], int]:
+    """Return the columns and the size of the shard that they describe, or raise `DamagedError`."""
+    file = CheckedParquet(io.BytesIO(data))
+    if is_checked and not file.checksum:
+        raise DamagedError("its checksums are gone")
+    table = file.read_whole()
+    try:
+        return to_columns(table), int(file.metadata.metadata[_SHARD_BYTES])
+    except (ValueError, KeyError, TypeError) as error:  # Older formats have unchecked bytes.
+        raise DamagedError(str(error)) from None
 
 
 def read_pack(listing: Listing, job: dict[str, Any]) -> Manifest:
     """Return a pack's rows. `job` is what its `_job.json` holds."""
-    if job["format_version"] > NEWEST_FORMAT_VERSION:
+    if job["format_version"] > FORMAT_VERSION:
         raise ManifestProblem("it was packed by a newer raypipe; upgrade to read it")
-    shards = sorted(int(found[1]) for found in map(_INDEX_NAME.fullmatch, listing.names) if found)
+    is_checked = job["format_version"] >= FIRST_CHECKED_VERSION
+    shards = sorted(_numbers_in(listing, _INDEX_NAME))
+    for shard in sorted(_numbers_in(listing, _RECEIPT_NAME).difference(shards)):
+        raise ManifestProblem(f"{index_name(shard)} is gone; {_REMEDY}")
+    names = set(listing.names)
+
+    def read_shard(shard: int) -> Table:
+        # In a checked pack, only the damaged clips fail.
+        if not is_checked and mark_name(shard) in names:
+            raise ManifestProblem(f"{shard_stem(shard)}.tar failed verification; {_REMEDY}")
+        return _read_shard(listing.base, shard, is_checked)
+
     with ThreadPoolExecutor(_PARALLEL_READS) as threads:
-        table = Table.joined(threads.map(lambda shard: _read_shard(listing.base, shard), shards))
+        table = Table.joined(threads.map(read_shard, shards))
     if not table:
         raise ManifestProblem("the pack holds no clip yet")
     parts = [job, *job.get("appended", ())]
@@ -80,18 +109,22 @@ def read_pack(listing: Listing, job: dict[str, Any]) -> Manifest:
     return Manifest({name: shared(cells) for name, cells in table.columns.items()})
 
 
-def _read_shard(base: str, shard: int) -> Table:
-    name = f"shard-{shard:05d}.tar"
+def _numbers_in(listing: Listing, pattern: re.Pattern[str]) -> set[int]:
+    return {int(found[1]) for found in map(pattern.fullmatch, listing.names) if found}
+
+
+def _read_shard(base: str, shard: int, is_checked: bool) -> Table:
+    name = f"{shard_stem(shard)}.tar"
     try:
         with RandomAccessFile(locations.join(base, index_name(shard))) as file:
             data = file.read()
         with RandomAccessFile(locations.join(base, name)) as file:
-            archive = Archive(file.location, "tar", file.size_bytes, file.version, "")
+            archive = Archive(file.location, "tar", file.size_bytes, Listed(file.version), "")
     except FileNotFoundError:
         raise ManifestProblem(f"{name} is gone; {_REMEDY}") from None
     try:
-        columns, shard_bytes = decode_index(data)
-    except (pa.ArrowException, OSError, json.JSONDecodeError):
+        columns, shard_bytes = decode_index(data, is_checked)
+    except DamagedError:
         remedy = f"run `raypipe verify`, and then {_REMEDY}"
         raise ManifestProblem(f"{index_name(shard)} is damaged; {remedy}") from None
     if shard_bytes != archive.size_bytes:
@@ -101,6 +134,7 @@ def _read_shard(base: str, shard: int) -> Table:
     columns["path"] = []
     for key, facts in zip(columns["key"], columns.pop(FACTS_COLUMN), strict=True):
         entry = Entry(f"{key}.mp4", facts["offset"], facts["size_bytes"], facts["header_crc32"])
+        entry = entry._replace(block_crc32s=facts.get("block_crc32s", ""))
         text = f"{archive.location}{locations.INSIDE}{entry.name}"
         shape = (facts["source_height"], facts["source_width"]) if facts["source_height"] else None
         member = PackedMember(archive, entry, source_shape=shape)

@@ -19,7 +19,7 @@ from raypipe.manifest.table import LOCATED, ManifestProblem, Table, check_size, 
 from raypipe.storage import locations
 from raypipe.storage.cells import Cell
 from raypipe.storage.places import Unavailable, VideoPath
-from raypipe.storage.random_access import RandomAccessFile
+from raypipe.storage.random_access import Listed, RandomAccessFile
 
 _PARALLEL_FILES = 8
 _MAX_OTHER_CELL_BYTES = 16_000
@@ -96,9 +96,10 @@ def _read_file(
         columns[name] = [cell and cell["path"] for cell in columns[name]]
     if column:
         stem, columns[LOCATED] = _stem(file.location), []
+        listed = Listed(file.version)
         for row, name in enumerate(video_names(others, parquet.paths_in(column))):
             text = f"{file.location}{locations.INSIDE}{column}/{row}"
-            cell = Cell(file.location, file.version, column, row)
+            cell = Cell(file.location, listed, column, row)
             columns[LOCATED].append(VideoPath.of(text, cell, name or f"{stem}_{row}.video"))
     return Table(columns, others.lines, "row"), left_out
 
@@ -111,7 +112,7 @@ class _Parquet:
     """One open file, with what its footer says of each column."""
 
     def __init__(self, file: Any) -> None:
-        self._file = pq.ParquetFile(file, pre_buffer=False)
+        self._file = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
         metadata, self._schema = self._file.metadata, self._file.schema_arrow
         check_size(metadata.num_rows, metadata.num_columns)
         self.names = [name for name in self._schema.names if not name.startswith("__index_level_")]

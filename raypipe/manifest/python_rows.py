@@ -3,17 +3,26 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from raypipe.config import ManifestOptions
 from raypipe.errors import warn
-from raypipe.errors.redaction import without_secrets
+from raypipe.errors.redaction import may_hold_secrets
 from raypipe.manifest import spans
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.embedded import bytes_in
-from raypipe.manifest.keys import default_key, make_unique, safe_key, tell_apart
+from raypipe.manifest.keys import (
+    HASHED_LINKS,
+    LINKS_OF_0_2,
+    LinkRule,
+    default_key,
+    make_unique,
+    safe_key,
+    tell_apart,
+)
 from raypipe.manifest.rows import folder_name
 from raypipe.manifest.table import YOUTUBE_ID_NAMES, Table, find_column
 from raypipe.sample import COMPUTED_COLUMNS, ClipRequest, Row, rename_reserved
@@ -77,9 +86,17 @@ def manifest_from_list(
             as_given["key"][number] = listed_keys[number]
         if not has_root and listed_paths[number] != paths[number]:
             as_given["path"][number] = listed_paths[number]
-    if listed_keys == keys:
-        return Manifest(columns, as_given=dict(as_given))
-    return Manifest(columns, as_given=dict(as_given), listed_keys=list(map(str, listed_keys)))
+    manifest = Manifest(columns, as_given=dict(as_given), listed_keys=_if_other(listed_keys, keys))
+    if not any(map(may_hold_secrets, paths)):
+        return manifest
+    listed_keys = [_as_row(item, LINKS_OF_0_2)["key"] for item in items]
+    listed_keys = _with_namesakes_told_apart(listed_keys, listed_paths, items, LINKS_OF_0_2)
+    keys = _safe_unique_keys(listed_keys, paths, LINKS_OF_0_2)
+    return replace(manifest, keys_of_0_2=keys, listed_keys_of_0_2=_if_other(listed_keys, keys))
+
+
+def _if_other(listed_keys: list[Any], keys: list[str]) -> list[str] | None:
+    return None if listed_keys == keys else list(map(str, listed_keys))
 
 
 def as_if_listed(manifest: Manifest) -> Manifest:
@@ -96,29 +113,33 @@ def as_if_listed(manifest: Manifest) -> Manifest:
     names = sorted(manifest.columns, key=first_filled_row)
     columns = {name: manifest.columns[name] for name in names}
     columns["key"] = _safe_unique_keys(columns["key"], columns["path"])
-    return Manifest(columns)
+    earlier = manifest.keys_of_0_2
+    earlier = earlier and _safe_unique_keys(earlier, columns["path"], LINKS_OF_0_2)
+    return Manifest(columns, keys_of_0_2=earlier)
 
 
-def _safe_unique_keys(listed_keys: list[Any], paths: list[str]) -> list[str]:
+def _safe_unique_keys(
+    listed_keys: list[Any], paths: list[str], rule: LinkRule = HASHED_LINKS
+) -> list[str]:
     keys = list(map(safe_key, listed_keys))
-    make_unique(keys, lambda at: f"{listed_keys[at]} {without_secrets(paths[at])}")
+    make_unique(keys, lambda at: f"{listed_keys[at]} {''.join(rule.split(paths[at]))}")
     return keys
 
 
 def _with_namesakes_told_apart(
-    keys: list[Any], paths: list[str], items: list[RowLike]
+    keys: list[Any], paths: list[str], items: list[RowLike], rule: LinkRule = HASHED_LINKS
 ) -> list[Any]:
     """Add a hash to the keys that different files have got from one file name."""
     unnamed = [number for number, item in enumerate(items) if not has_key(item)]
     default_keys = [keys[number] for number in unnamed]
-    told_apart = tell_apart(default_keys, lambda at: without_secrets(paths[unnamed[at]]))
+    told_apart = tell_apart(default_keys, lambda at: "".join(rule.split(paths[unnamed[at]])))
     keys = list(keys)
     for number, key in zip(unnamed, told_apart, strict=True):
         keys[number] = key
     return keys
 
 
-def _as_row(given: RowLike) -> Row:
+def _as_row(given: RowLike, rule: LinkRule = HASHED_LINKS) -> Row:
     """Complete one path or dict. Without a key of its own, it is named after its file and span."""
     if not isinstance(given, Mapping):
         given = {"path": given}
@@ -131,20 +152,22 @@ def _as_row(given: RowLike) -> Row:
         if row.get(edge) != row.get(edge):  # NaN, which is how pandas writes a missing value
             del row[edge]
     if not has_key(given):
-        row["key"] = default_key(_file_name(row["path"]), row.get("start"), row.get("end"))
+        name, link_hash = rule.split(_own_name(row["path"]))
+        start, end = row.get("start"), row.get("end")
+        row["key"] = default_key(os.path.basename(name), start, end, link_hash)
     elif isinstance(row["key"], str):
-        row["key"] = without_secrets(row["key"])
+        row["key"] = rule.own_key(row["key"], row["path"])
     return row
 
 
-def _file_name(path: str) -> str:
+def _own_name(path: str) -> str:
     """Return the video's own name, which for a member of an archive is not the archive's."""
     name = path
     if isinstance(path, VideoPath):
         name = path.name
     elif inside := split_inside(path):
         _, name = inside
-    return os.path.basename(without_secrets(name))
+    return name
 
 
 def _with_path_for_bytes(given: Mapping[str, Any]) -> Mapping[str, Any]:

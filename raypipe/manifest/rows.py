@@ -8,11 +8,18 @@ from typing import Any
 
 from raypipe.config import ManifestOptions
 from raypipe.config.base import suggestion
-from raypipe.errors.redaction import cell_without_secrets, without_secrets
+from raypipe.errors.redaction import cell_without_secrets, may_hold_secrets, public_path
 from raypipe.manifest import spans
 from raypipe.manifest import table as names
 from raypipe.manifest.columns import Manifest
-from raypipe.manifest.keys import default_key, make_unique, safe_key
+from raypipe.manifest.keys import (
+    HASHED_LINKS,
+    LINKS_OF_0_2,
+    LinkRule,
+    default_key,
+    make_unique,
+    safe_key,
+)
 from raypipe.manifest.naming import Pattern, dataset_pattern
 from raypipe.manifest.roots import Root, choose_root
 from raypipe.manifest.table import (
@@ -66,10 +73,10 @@ def manifest_from_table(
 
 def folder_name(path: str) -> str | None:
     """Return the name of the folder that a video is in. In an archive it may be in none."""
-    bare = locations.split_options(without_secrets(path))[0]
+    bare = locations.split_options(public_path(path))[0]
     if isinstance(path, VideoPath):
         bare = path.place.entry.name if isinstance(path.place, Member) else path.name
-    return posixpath.basename(posixpath.dirname(without_secrets(bare))) or None
+    return posixpath.basename(posixpath.dirname(public_path(bare))) or None
 
 
 def _file_names(
@@ -94,23 +101,30 @@ def _escaped_names(typed: list[str], base: str) -> dict[int, str]:
 def _with_keys(
     columns: dict[str, list[Any]], given: list[Any] | None, base: str, escaped: dict[int, str]
 ) -> Manifest:
-    paths, public_base = columns["path"], without_secrets(base)
+    paths = columns["path"]
 
-    def public_name(at: int) -> str:
-        """An escaped name gives the key that it would give in a local folder."""
-        return escaped.get(at) or _relative(without_secrets(paths[at]), public_base)
+    def keys_by(rule: LinkRule) -> list[str]:
+        public_base, _ = rule.split(base)
 
-    public_given = given and cell_without_secrets(given)
-    keys = _keys(columns, public_given, public_name)
+        def public_name(at: int) -> tuple[str, str]:
+            """An escaped name gives the key that it would give in a local folder."""
+            public, link_hash = rule.split(paths[at])
+            return escaped.get(at) or _relative(public, public_base), link_hash
+
+        public_given = given and list(map(rule.own_key, given, paths))
+        return _keys(columns, public_given, public_name, rule)
+
+    keys = keys_by(HASHED_LINKS)
+    keys_of_0_2 = keys_by(LINKS_OF_0_2) if any(map(may_hold_secrets, paths)) else None
     as_released = {}
-    if escaped or public_given is not given or any("@" in path for path in paths):
+    if escaped or cell_without_secrets(given) is not given or any("@" in path for path in paths):
         old = _as_released(columns, given, base, escaped)
-        now = {"path": paths, "key": keys}
+        now = {"path": paths, "key": keys_of_0_2 or keys}
         as_released = {name: cells for name, cells in old.items() if cells != now[name]}
     if given and any(old not in (None, "", new) for old, new in zip(given, keys, strict=True)):
         columns = rename_reserved(columns | {"key": given}, ["key"])
     filled = {name: each for name, each in columns.items() if any(c is not None for c in each)}
-    return Manifest({"key": keys, **filled}, as_released)
+    return Manifest({"key": keys, **filled}, as_released, keys_of_0_2=keys_of_0_2)
 
 
 def _as_released(
@@ -120,24 +134,28 @@ def _as_released(
     paths = list(columns["path"])
     for at in escaped:
         paths[at] = paths[at].replace("%23", "#").replace("%3F", "?")
-    return {"path": paths, "key": _keys(columns, given, lambda at: _relative(paths[at], base))}
+    keys = _keys(columns, given, lambda at: (_relative(paths[at], base), ""), LINKS_OF_0_2)
+    return {"path": paths, "key": keys}
 
 
 def _keys(
-    columns: dict[str, list[Any]], given: list[Any] | None, relative: Callable[[int], str]
+    columns: dict[str, list[Any]],
+    given: list[Any] | None,
+    relative: Callable[[int], tuple[str, str]],
+    rule: LinkRule,
 ) -> list[str]:
-    """Return each row's key. `relative` gives the path of the row with a number, from the root."""
+    """Return each row's key. `relative` gives a row's path from the root, and its link's hash."""
     paths = columns["path"]
     absent = [None] * len(paths)
     starts, ends, chosen = columns.get("start", absent), columns.get("end", absent), given or absent
     keys = []
     for at, (path, key) in enumerate(zip(paths, chosen, strict=True)):
         if key in (None, ""):
-            name = without_secrets(path.name) if isinstance(path, VideoPath) else relative(at)
-            keys.append(default_key(name, starts[at], ends[at]))
+            name, link_hash = rule.split(path.name) if isinstance(path, VideoPath) else relative(at)
+            keys.append(default_key(name, starts[at], ends[at], link_hash))
         else:
             keys.append(safe_key(key))
-    make_unique(keys, lambda at: f"{chosen[at]} {relative(at)} {starts[at]} {ends[at]}")
+    make_unique(keys, lambda at: f"{chosen[at]} {''.join(relative(at))} {starts[at]} {ends[at]}")
     return keys
 
 

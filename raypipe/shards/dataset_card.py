@@ -55,7 +55,7 @@ def _feature(kind: pa.DataType) -> Feature:
 def _tar_features(output: Output, name: str) -> list[Feature]:
     """Describe the first sample's members. JSON stays JSON, as rows differ in what they hold."""
     with output.folder.open(name) as file:
-        record = next(webdataset.read(file))
+        record = next(webdataset.read(file, webdataset.seal_of(file)))
     features = [{"name": each, "dtype": "string"} for each in ("__key__", "__url__")]
     for suffix, data in webdataset.members_of(record):
         feature: Feature = {"dtype": "image" if suffix.endswith(".jpg") else "json"}

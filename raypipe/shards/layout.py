@@ -7,12 +7,16 @@ from functools import cached_property
 from typing import Any, Self
 
 from raypipe.errors import ConfigError
-from raypipe.manifest.pack_index import NEWEST_FORMAT_VERSION, PACK_FORMAT_VERSION
 from raypipe.shards.formats import FORMATS, PACK, Format
-from raypipe.shards.records import FORMAT_VERSION
 from raypipe.storage.folder import Folder
+from raypipe.storage.output_names import (
+    FIRST_CHECKED_VERSION,
+    FORMAT_VERSION,
+    JOB_FILE,
+    shard_stem,
+)
 
-JOB_FILE = "_job.json"
+_APPENDED_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,11 @@ class ShardLayout:
         return bool(self.settings["format"] == "pack")
 
     @property
+    def is_checked(self) -> bool:
+        """Whether its shards have checksums within. All the parts of an output agree on this."""
+        return self.format_version >= FIRST_CHECKED_VERSION
+
+    @property
     def has_typed_columns(self) -> bool:
         return self.settings.get("array_format") == "arrow"
 
@@ -57,18 +66,24 @@ class ShardLayout:
         """Read a folder's layout, or return None if it holds no job."""
         try:
             stored = json.loads(folder.read(JOB_FILE))
-            if stored["format_version"] > NEWEST_FORMAT_VERSION:
+            if stored["format_version"] > FORMAT_VERSION:
                 raise ConfigError(f"{folder} was written by a newer raypipe; upgrade to read it")
             appended = tuple(map(cls._from_stored, stored.pop("appended", ())))
-            return replace(cls._from_stored(stored), appended=appended)
+            layout = replace(cls._from_stored(stored), appended=appended)
+            for part in layout.parts:  # These raise if a field is not as it was written.
+                part.shard_name(part.shards.stop)
+            return layout
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        except ConfigError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"{folder}: {JOB_FILE} is damaged ({error})") from None
 
     @classmethod
     def _from_stored(cls, stored: dict[str, Any]) -> Self:
-        stored["format_version"] = format_version_for(stored["settings"])
+        if stored["format_version"] < FIRST_CHECKED_VERSION:  # An append may have raised it.
+            stored["format_version"] = unchecked_version_for(stored["settings"])
         return cls(chunks=stored.pop("windows", []), **stored)
 
     def _to_stored(self) -> dict[str, Any]:
@@ -81,7 +96,8 @@ class ShardLayout:
         stored = self._to_stored()
         if self.appended:  # The version makes an older reader refuse, and not miss these rows.
             appended = [part._to_stored() for part in self.appended]
-            stored |= {"format_version": NEWEST_FORMAT_VERSION, "appended": appended}
+            version = max(self.format_version, _APPENDED_VERSION)
+            stored |= {"format_version": version, "appended": appended}
         return json.dumps(stored, indent=1, sort_keys=True).encode() + b"\n"
 
     @cached_property
@@ -123,13 +139,13 @@ class ShardLayout:
         return range(start, min(start + size, self.rows))
 
     def shard_name(self, shard: int) -> str:
-        return f"shard-{shard:05d}.{self.format.extension}"
+        return f"{shard_stem(shard)}.{self.format.extension}"
 
 
-def format_version_for(settings: dict[str, Any]) -> int:
-    """Return the oldest format that has these settings, so that older readers still work."""
+def unchecked_version_for(settings: dict[str, Any]) -> int:
+    """Return the format version that releases 0.1 and 0.2 gave a part with these settings."""
     if settings.get("array_format") == "arrow":
-        return NEWEST_FORMAT_VERSION
+        return 3
     if settings["format"] == "pack":
-        return PACK_FORMAT_VERSION
-    return FORMAT_VERSION
+        return 2
+    return 1

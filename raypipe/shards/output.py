@@ -1,25 +1,33 @@
 """What an output folder holds: which shards are finished, pending or damaged."""
 
+import errno
 import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Literal, Self
 
-from raypipe.errors import ConfigError
-from raypipe.manifest import pack_index
+from raypipe.errors import ConfigError, warn
 from raypipe.shards.formats import BY_EXTENSION
-from raypipe.shards.layout import JOB_FILE, ShardLayout
-from raypipe.shards.receipts import RECEIPTS, Receipt, checksum, receipt_name, suspicion_name
+from raypipe.shards.layout import ShardLayout
+from raypipe.shards.origins import ORIGINS_FOLDER
+from raypipe.shards.receipts import Receipt, checksum
 from raypipe.storage.folder import FileFacts, Folder, open_folder
+from raypipe.storage.output_names import (
+    JOB_FILE,
+    PACK_INDEX_FOLDER,
+    RECEIPTS,
+    index_name,
+    mark_name,
+    receipt_name,
+)
 
 FAILURES_FILE = "_failures.jsonl"
 INDEX_FOLDER = "_index"
 KEYS_FOLDER = "_keys"
 CARD_FILE = ".huggingface.yaml"
 SHARD_NAME = re.compile(rf"shard-(\d{{5,}})\.({'|'.join(BY_EXTENSION)})")
-_RECEIPT_NAME = re.compile(r"shard-\d{5,}\.(json|suspect)")
+_NAME_OF_A_RECORD = re.compile(r"shard-\d{5,}\.(json|suspect|parquet)")
 PARALLEL_READS = 16
 
 Checksums = Literal["none", "suspect", "all"]
@@ -39,9 +47,9 @@ class Output:
         self.finished: dict[int, Receipt] = {}
         self.damaged: dict[int, str] = {}
         # Receipts first: a running job publishes each after its shard.
-        self._receipt_files = folder.list(RECEIPTS)
+        self._receipt_files = _records_in(folder, RECEIPTS)
         self._files = folder.list()
-        self._index_files = _index_files(folder) if layout.is_pack else set()
+        self._index_files = _records_in(folder, PACK_INDEX_FOLDER) if layout.is_pack else {}
         listed = [at for at in range(layout.shard_count) if receipt_name(at) in self._receipt_files]
         with ThreadPoolExecutor(PARALLEL_READS) as pool:
             for shard, found in zip(listed, pool.map(self._examine, listed), strict=True):
@@ -59,7 +67,7 @@ class Output:
 
     def _examine(self, shard: int) -> Receipt | str:
         name = self.layout.shard_name(shard)
-        receipt = Receipt.from_json(self.folder.read(f"{RECEIPTS}/{receipt_name(shard)}"))
+        receipt = Receipt.from_json(self.folder.read(receipt_name(shard)))
         facts: FileFacts | None = self._files.get(name)
         digest = self.layout.part_of(shard).digest
         if receipt is None or receipt.plan != digest or receipt.shard != shard:
@@ -68,21 +76,26 @@ class Output:
             return "it is gone"
         if facts.size_bytes != receipt.size_bytes:
             return f"it has {facts.size_bytes:,} bytes, not {receipt.size_bytes:,}"
-        if receipt.pack and pack_index.index_name(shard) not in self._index_files:
+        if receipt.pack and index_name(shard) not in self._index_files:
             return "its index is gone"
-        is_marked = suspicion_name(shard) in self._receipt_files
+        is_marked = mark_name(shard) in self._receipt_files
         if is_marked and self._checksums == "none":
             return "it failed verification"
         changed = facts.modified_ns > self._receipt_files[receipt_name(shard)].modified_ns
-        if self._checksums == "all" or (self._checksums == "suspect" and (is_marked or changed)):
-            with self.folder.open(name) as file:
-                if checksum(file) != receipt.sha256:
-                    return "its checksum differs"
-        if receipt.pack and self._checksums != "none":
-            with self.folder.open(pack_index.index_name(shard)) as file:
-                if checksum(file) != receipt.pack["index_sha256"]:
-                    return "the checksum of its index differs"
+        is_suspect = self._checksums == "suspect" and (is_marked or changed)
+        is_read_whole = self._checksums == "all" or is_suspect
+        if is_read_whole and not has_checksum(self.folder, name, receipt.sha256):
+            return "its checksum differs"
+        checks_index = receipt.pack is not None and self._checksums != "none"
+        if checks_index and not has_intact_index(self.folder, receipt):
+            return "the checksum of its index differs"
         return receipt
+
+    def has_file_of(self, shard: int) -> bool:
+        return self.layout.shard_name(shard) in self._files
+
+    def finished_at_ns(self, shard: int) -> int:
+        return self._receipt_files[receipt_name(shard)].modified_ns
 
     @property
     def pending(self) -> list[int]:
@@ -97,21 +110,21 @@ class Output:
         return [each for shard in sorted(self.finished) for each in self.finished[shard].failures]
 
     def mark_damaged(self) -> None:
-        """Have the next run rebuild what this snapshot found, without reading every shard."""
-        with suppress(PermissionError):  # a read-only copy can be verified, though not mended
-            for shard in self.damaged:
-                self.folder.write(f"{RECEIPTS}/{suspicion_name(shard)}", b"")
+        """Keep readers from what this snapshot found, and have the next run rebuild it."""
+        for shard in self.damaged:
+            try:
+                self.folder.write(mark_name(shard), b"")
+            except OSError as error:  # A read-only copy can be verified, though not mended.
+                if not (isinstance(error, PermissionError) or error.errno == errno.EROFS):
+                    raise
+                warn(f"{self.folder} is read-only, so its damaged shards cannot be marked")
+                return
+            self._receipt_files[mark_name(shard)] = FileFacts(0, 0)
 
     def clear_marks(self, shards: list[int]) -> None:
         for shard in shards:
-            if suspicion_name(shard) in self._receipt_files:
-                self.folder.remove(f"{RECEIPTS}/{suspicion_name(shard)}")
-
-    def forget(self, shards: list[int]) -> None:
-        """Remove these shards' receipts, so that the shards count as pending."""
-        for shard in shards:
-            self.folder.remove(f"{RECEIPTS}/{receipt_name(shard)}")
-        self.clear_marks(shards)
+            if self._receipt_files.pop(mark_name(shard), None):
+                self.folder.remove(mark_name(shard))
 
     def update_failures_file(self) -> None:
         """Derive the file from the receipts, so that it can neither miss a row nor repeat one."""
@@ -121,19 +134,38 @@ class Output:
             self._files[FAILURES_FILE] = FileFacts(len(data), 0)
 
 
-def _index_files(folder: Folder) -> set[str]:
-    names = filter(SHARD_NAME.fullmatch, folder.list(pack_index.INDEX_FOLDER))
-    return {f"{pack_index.INDEX_FOLDER}/{name}" for name in names}
+def has_checksum(folder: Folder, name: str, sha256: str) -> bool:
+    with folder.open(name) as file:
+        return checksum(file) == sha256
+
+
+def has_intact_index(folder: Folder, receipt: Receipt) -> bool:
+    """This is True for any shard that is not a pack's."""
+    if receipt.pack is None:
+        return True
+    return has_checksum(folder, index_name(receipt.shard), receipt.pack["index_sha256"])
+
+
+def _records_in(folder: Folder, subfolder: str) -> dict[str, FileFacts]:
+    """List the files that are named after a shard, by their names within `folder`."""
+    return {
+        f"{subfolder}/{name}": facts
+        for name, facts in folder.list(subfolder).items()
+        if _NAME_OF_A_RECORD.fullmatch(name)
+    }
 
 
 def own_files(folder: Folder) -> list[str]:
     """List the files that a job writes, in an order in which they can safely be removed."""
-    files, receipt_files = folder.list(), folder.list(RECEIPTS)
-    receipts = [f"{RECEIPTS}/{name}" for name in receipt_files if _RECEIPT_NAME.fullmatch(name)]
-    shards = [name for name in files if SHARD_NAME.fullmatch(name)]
-    shards += sorted(_index_files(folder))
-    others = [name for name in (FAILURES_FILE, JOB_FILE) if name in files]
+    files = folder.list()
+    # A mark has to outlast its shard, which a reader may take even without a receipt.
+    records = list(_records_in(folder, RECEIPTS))
+    names = [name for name in records if name.endswith(".json")]
+    names += [name for name in files if SHARD_NAME.fullmatch(name)]
+    names += [name for name in records if not name.endswith(".json")]
+    names += _records_in(folder, PACK_INDEX_FOLDER)
+    names += _records_in(folder, ORIGINS_FOLDER)
     if JOB_FILE in files:  # Anywhere else, these could be the user's own.
-        keys = [f"{KEYS_FOLDER}/{name}" for name in folder.list(KEYS_FOLDER)]
-        others = [name for name in (CARD_FILE,) if name in files] + keys + others
-    return receipts + shards + others
+        names += [name for name in (CARD_FILE,) if name in files]
+        names += [f"{KEYS_FOLDER}/{name}" for name in folder.list(KEYS_FOLDER)]
+    return names + [name for name in (FAILURES_FILE, JOB_FILE) if name in files]

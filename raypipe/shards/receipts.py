@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import IO, Any, Self
 
 from raypipe.errors import DecodeError
-
-RECEIPTS = "_receipts"
+from raypipe.storage.checksums import DamagedError, from_checked_json, to_checked_json
 
 
 @dataclass
@@ -28,6 +27,8 @@ class Receipt:
     """In a pack: the checksum of the shard's index, the size of its sources, and its loss."""
     dropped: list[dict[str, str]] | None = None
     """The `key` and `path` of each row that the user's transform dropped, if there are any."""
+    seal: str | None = None
+    """The checksum that the shard holds of itself. It is None in format versions 1 to 3."""
 
     @property
     def ok(self) -> int:
@@ -39,14 +40,17 @@ class Receipt:
 
     def to_json(self) -> bytes:
         fields = {name: value for name, value in asdict(self).items() if value is not None}
-        return json.dumps(fields).encode() + b"\n"
+        if self.seal is None:
+            return json.dumps(fields).encode() + b"\n"
+        return to_checked_json(fields)
 
     @classmethod
     def from_json(cls, data: bytes) -> Self | None:
         """Parse a receipt, or return None if it is damaged."""
         try:
-            return cls(**json.loads(data))
-        except (ValueError, TypeError):
+            fields = json.loads(data)
+            return cls(**(from_checked_json(data) if "seal" in fields else fields))
+        except (ValueError, TypeError, DamagedError):
             return None
 
 
@@ -56,12 +60,3 @@ def describe_failure(key: str, error: DecodeError) -> dict[str, str]:
 
 def checksum(file: IO[bytes]) -> str:
     return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload, no-any-return]
-
-
-def receipt_name(shard: int) -> str:
-    return f"shard-{shard:05d}.json"
-
-
-def suspicion_name(shard: int) -> str:
-    """Name the empty file with which `verify` has the next run check a shard's checksum."""
-    return f"shard-{shard:05d}.suspect"

@@ -13,7 +13,6 @@ from raypipe.config import Job
 from raypipe.errors import JobError
 from raypipe.sample import EXTRAS_COLUMN, Row, Sample, plain_row
 
-FORMAT_VERSION = 1
 Record = dict[str, Any]
 ARRAY_NAMES = "_array_names"
 """In a record, this lists the values that are arrays. It is not stored as a column."""

@@ -9,20 +9,21 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from raypipe.errors import DecodeError, DroppedError, JobError
-from raypipe.manifest.pack_index import index_name
 from raypipe.shards.formats import pack
 from raypipe.shards.layout import ShardLayout
-from raypipe.shards.receipts import RECEIPTS, Receipt, checksum, describe_failure, receipt_name
+from raypipe.shards.origins import Origin, Origins
+from raypipe.shards.receipts import Receipt, checksum, describe_failure
 from raypipe.shards.records import Record
 from raypipe.storage.folder import Folder
+from raypipe.storage.output_names import index_name, receipt_name
 
 
 class ShardWriter:
     """Is fed a shard's rows in order. Nothing appears in the folder until `commit`.
 
         with ShardWriter(folder, layout, schema, shard=7) as writer:
-            writer.add(key, record_or_error)
-            receipt = writer.commit(loading_seconds)
+            writer.add(key, record_or_error, origin)
+            receipt = writer.commit(loading_seconds, code)
 
     A shard whose rows all failed is written too, so that the numbering has no gaps.
     """
@@ -32,10 +33,11 @@ class ShardWriter:
     ) -> None:
         self._folder, self._layout = folder, layout
         self._receipt = Receipt(shard, layout.part_of(shard).digest, actor=actor)
+        self._origins: dict[str, Origin] = {}
         self.write_seconds = 0.0
         with ExitStack() as stack:
             self._draft = stack.enter_context(folder.drafting())
-            self._records = layout.format.writer(self._draft, schema)
+            self._records = layout.format.writer(self._draft, schema, layout.is_checked)
             stack.callback(self._records.close)
             self._cleanup = stack.pop_all()
 
@@ -50,9 +52,12 @@ class ShardWriter:
         """The rows that have failed so far."""
         return len(self._receipt.failures)
 
-    def add(self, key: str, outcome: Record | DecodeError) -> None:
+    def add(self, key: str, outcome: Record | DecodeError, origin: Origin | None = None) -> None:
         """Store a row's encoded sample, or note why it has none."""
         receipt = self._receipt
+        has_failed = isinstance(outcome, DecodeError) and not isinstance(outcome, DroppedError)
+        if origin and not has_failed:
+            self._origins[key] = origin
         if isinstance(outcome, DroppedError):
             receipt.dropped = [*(receipt.dropped or ()), {"key": key, "path": outcome.path}]
             return
@@ -66,10 +71,17 @@ class ShardWriter:
         if reason := outcome["fallback_reason"]:
             receipt.fallbacks[reason] = receipt.fallbacks.get(reason, 0) + 1
 
-    def commit(self, loading_seconds: Mapping[str, float]) -> Receipt:
-        """Publish the shard and its receipt, which also records the time that each stage took."""
+    def commit(self, loading_seconds: Mapping[str, float], code: dict[str, str]) -> Receipt:
+        """Publish the shard, its origins and its receipt.
+
+        Args:
+            loading_seconds: The time that each stage took, for the receipt.
+            code: The digests of the user's functions, for the origins.
+        """
         start, receipt, folder = time.perf_counter(), self._receipt, self._folder
         self._records.close()
+        if self._layout.is_checked:
+            receipt.seal = self._records.seal
         receipt.size_bytes = self._draft.seek(0, os.SEEK_END)
         self._draft.seek(0)
         receipt.sha256 = checksum(self._draft)
@@ -80,7 +92,8 @@ class ShardWriter:
             index = self._records.index(receipt.size_bytes)
             folder.write(index_name(receipt.shard), index)
             receipt.pack = self._records.totals() | {"index_sha256": checksum(io.BytesIO(index))}
+        Origins(receipt.sha256, code, self._origins).write(folder, receipt.shard)
         self.write_seconds += time.perf_counter() - start
         receipt.seconds = dict(Counter(loading_seconds) + Counter({"write": self.write_seconds}))
-        folder.write(f"{RECEIPTS}/{receipt_name(receipt.shard)}", receipt.to_json())
+        folder.write(receipt_name(receipt.shard), receipt.to_json())
         return receipt

@@ -71,28 +71,48 @@ def facts_of(url: str) -> Any:
     return facts
 
 
-def read_if_small(url: str, max_bytes: int, block_bytes: int) -> bytes | int:
-    """Return a file's contents, or its size if that is over `max_bytes`."""
+def look_at(url: str) -> tuple[int, str]:
+    """Return a file's size, and a text that changes when it does, or "" if there is none."""
+    filesystem, path = object_filesystem(url)
+    if filesystem.type_name == "s3":
+        with filesystem.open_input_file(path) as file:
+            return int(file.size()), _version_in_s3(file)
+    facts = facts_of(url)
+    version = str(facts.mtime_ns or "")
+    if hasattr(filesystem, "handler"):  # Files on the Hub have no time, but they have a hash.
+        version = filesystem.handler.fs.info(path).get("blob_id") or version
+    return int(facts.size), version
+
+
+def _version_in_s3(file: Any) -> str:
+    """S3's times are whole seconds, in which a file can be written twice."""
+    return str(file.metadata().get("ETag", b"").decode())
+
+
+def read_if_small(url: str, max_bytes: int, block_bytes: int) -> tuple[bytes | int, str]:
+    """Return a file's contents, or its size if that is over `max_bytes`, and then its version."""
     filesystem, path = object_filesystem(url)
     if filesystem.type_name == "gcs":
         # A file that is opened for random access starts a download of its own, beside each read's.
-        if (size_bytes := int(facts_of(url).size)) > max_bytes:
-            return size_bytes
+        size_bytes, version = look_at(url)
+        if size_bytes > max_bytes:
+            return size_bytes, version
         with filesystem.open_input_stream(path, compression=None) as stream:
             # A stream keeps to one version of the object, and the byte more shows a longer one.
             data = _read_blocks(stream, size_bytes + 1, block_bytes)
         latest_bytes = size_bytes
     else:
         with filesystem.open_input_file(path) as file:
+            version = _version_in_s3(file) if filesystem.type_name == "s3" else look_at(url)[1]
             if (size_bytes := int(file.size())) > max_bytes:
-                return size_bytes
+                return size_bytes, version
             data = _read_blocks(file, size_bytes, block_bytes)
         # pyarrow keeps to the size it was told first. If the object has been replaced since, it
         # cuts the new one short, or fills it up with whatever was in memory.
         latest_bytes = filesystem.get_file_info(path).size
     if not len(data) == size_bytes == latest_bytes:
         raise RequestError("it changed while it was being read")
-    return data
+    return data, version
 
 
 def _read_blocks(file: Any, count: int, block_bytes: int) -> bytes:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from raypipe import heartbeat, limits
-from raypipe.errors import DecodeError, StorageError
-from raypipe.storage.random_access import RandomAccessFile, open_listed
+from raypipe.errors import DecodeError
+from raypipe.storage.random_access import Listed, RandomAccessFile, open_listed
 
 _BATCH_BYTES = 16 << 20
 _READ_BYTES = 1 << 20
@@ -21,29 +21,32 @@ class Cell(NamedTuple):
     """One row's value in a binary column, or in the `bytes` field of a struct column."""
 
     file: str
-    version: str
+    listed: Listed
     column: str
     row: int
+
+    @property
+    def stamp(self) -> str:
+        return self.listed.version and f"{self.listed.version} {self.column} {self.row}"
 
     def open(self, path: str) -> IO[bytes]:
         import pyarrow
 
-        if open_listed(self.file, self.version).version != self.version:
-            raise StorageError(f"{self.file} has changed since its rows were read; start again")
+        version = self.listed.version
         try:
             with _lock:
-                data = _open_column(self.file, self.version, self.column, os.getpid()).read(
-                    self.row
-                )
+                data = _open_column(self.file, version, self.column, os.getpid()).read(self.row)
         except _TooLargeError as error:
             raise DecodeError("too-large", path, str(error)) from None
         except (pyarrow.ArrowException, OSError, LookupError) as error:
             _open_column.cache_clear()
+            open_listed(self.file, version).check_unchanged(self.listed)
             # pyarrow reports damaged data as a plain OSError, and passes on those of the storage.
             if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
                 raise
             cause = f"its Parquet file cannot give it: {' '.join(str(error).split())}"
             raise DecodeError("unreadable", path, cause) from None
+        open_listed(self.file, version).check_unchanged(self.listed)
         if data is None:
             raise DecodeError("missing", path, "its cell holds no bytes")
         return io.BytesIO(data)
@@ -60,7 +63,10 @@ class _Column:
         import pyarrow.parquet
 
         self._file = pyarrow.parquet.ParquetFile(
-            RandomAccessFile(location), buffer_size=_READ_BYTES, pre_buffer=False
+            RandomAccessFile(location),
+            buffer_size=_READ_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
         )
         self._is_struct = self._file.schema_arrow.field(column).type.num_fields > 0
         self._leaf = f"{column}.bytes" if self._is_struct else column

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-import shutil
+import re
 import tempfile
 import uuid
 from abc import ABC, abstractmethod
@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from raypipe.errors import ConfigError, naming_full_disk
-from raypipe.errors.redaction import without_secrets
+from raypipe.errors.redaction import public_path
 from raypipe.storage import buckets, locations, remote
 from raypipe.storage.random_access import RandomAccessFile
 from raypipe.storage.retry import with_retries
 
 SCRATCH = "_scratch"
+_DRAFT_NAME = re.compile(r"[0-9a-f]{32}|raypipe-.*")
 Draft = IO[bytes]
 
 
@@ -33,7 +34,7 @@ class Folder(ABC):
         self.location = location
 
     def __str__(self) -> str:
-        return without_secrets(locations.split_options(self.location)[0])
+        return public_path(locations.split_options(self.location)[0])
 
     @abstractmethod
     def list(self, subfolder: str = "", recursive: bool = False) -> dict[str, FileFacts]:
@@ -59,7 +60,7 @@ class Folder(ABC):
         """Remove what killed writers left behind."""
 
     def scratch_folder(self) -> str | None:
-        """Return a folder for temporary files that `clear_drafts` empties, if there is one."""
+        """Return a folder from which `clear_drafts` removes `raypipe-*`, if there is one."""
         return None
 
     def create_marker(self) -> str | None:
@@ -135,7 +136,12 @@ class LocalFolder(Folder):
             return marker.name
 
     def clear_drafts(self) -> None:
-        shutil.rmtree(Path(self.location, SCRATCH), ignore_errors=True)
+        scratch = Path(self.location, SCRATCH)
+        with suppress(OSError):  # It is absent, or the user has a folder of that name.
+            for path in scratch.iterdir():
+                if _DRAFT_NAME.fullmatch(path.name):
+                    path.unlink(missing_ok=True)
+            scratch.rmdir()
 
 
 class ObjectFolder(Folder):

@@ -13,10 +13,10 @@ from raypipe.storage.archives.index import ArchiveIndex, IndexFiles
 from raypipe.storage.archives.indexer import Indexer
 from raypipe.storage.archives.kinds import kind_by_name
 from raypipe.storage.cells import Cell
+from raypipe.storage.output_names import PACK_INDEX_FOLDER
 from raypipe.storage.places import Place, Unavailable, VideoPath
-from raypipe.storage.random_access import RandomAccessFile
+from raypipe.storage.random_access import Listed, RandomAccessFile
 
-PACK_INDEX_FOLDER = "_pack_index"
 PATH_IN_PACK = re.compile(r"(?P<shard>.*/(?P<stem>shard-\d+)\.tar(\?.*)?)::")
 """Matches the paths that a pack's rows have."""
 
@@ -132,4 +132,4 @@ def _cell(file: str, version: str | None, name: str) -> Place:
     column, _, row = name.rpartition("/")
     if version is None or not (column and row.isdecimal()):
         return Unavailable("missing", "no such file")
-    return Cell(file, version, column, int(row))
+    return Cell(file, Listed(version), column, int(row))

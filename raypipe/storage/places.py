@@ -18,6 +18,10 @@ class Place(Protocol):
     def file(self) -> str:
         """The file that a node has to see in order to read it, or ""."""
 
+    @property
+    def stamp(self) -> str:
+        """A text that is known without reading the video, and changes when it does, or else ""."""
+
     def open(self, path: str) -> IO[bytes]:
         """Return the video as a seekable file, or raise a `DecodeError` that names `path`."""
 
@@ -40,6 +44,7 @@ class VideoPath(str):
 class InMemory(NamedTuple):
     data: bytes
     file: str = ""
+    stamp: str = ""
 
     def open(self, path: str) -> IO[bytes]:
         return io.BytesIO(self.data)
@@ -51,6 +56,7 @@ class Unavailable(NamedTuple):
     kind: FailureKind
     cause: str
     file: str = ""
+    stamp: str = ""
 
     def open(self, path: str) -> IO[bytes]:
         raise DecodeError(self.kind, path, self.cause)

@@ -4,12 +4,15 @@ import errno
 import functools
 import io
 import os
+import socket
 import stat
-from typing import Any
+from typing import Any, NamedTuple
 
 from raypipe.errors import StorageError
 from raypipe.storage import locations, remote
-from raypipe.storage.retry import read_exactly, with_retries
+from raypipe.storage.retry import has_changed, read_exactly, with_retries
+
+HOST = socket.gethostname()
 
 
 class RandomAccessFile(io.RawIOBase):
@@ -17,6 +20,9 @@ class RandomAccessFile(io.RawIOBase):
 
     Opening raises `FileNotFoundError`, `PermissionError` or `remote.NoRangesError` for a problem
     with this one file, and `StorageError` for a failing server.
+
+    Attributes:
+        version: A text that changes when the file does. It is "" if its store gives none.
     """
 
     def __init__(self, location: str) -> None:
@@ -29,7 +35,7 @@ class RandomAccessFile(io.RawIOBase):
         if not stat.S_ISREG((facts := os.stat(path)).st_mode):  # Opening a pipe could use it up.
             raise FileNotFoundError(errno.ENOENT, "it is not a file", location)
         self._local = io.FileIO(path)
-        self.size_bytes, self.version = facts.st_size, str(facts.st_mtime_ns)
+        self.size_bytes, self.version = facts.st_size, _local_version(facts)
 
     def read_at(self, start: int, count: int) -> bytes:
         """Return `count` bytes from `start`, or as many as the file has."""
@@ -39,6 +45,19 @@ class RandomAccessFile(io.RawIOBase):
         if self._local:
             return os.pread(self._local.fileno(), count, start)
         return read_exactly(self.location, self._read_remote, start, count)
+
+    def check_unchanged(self, listed: "Listed") -> None:
+        """Raise `StorageError` unless this is the file that was listed. Call it after reading."""
+        version: str | None = self.version  # A web server's answers are compared with this.
+        expected = listed.version
+        if self._local:
+            version = _local_version(os.fstat(self._local.fileno()))
+            if listed.host != HOST:  # Each node may have a copy of its own, with other times.
+                expected = _first_versions_seen.setdefault((self.location, listed), version)
+        elif not locations.is_web(self.location):
+            version = _version_in_store(self.location)
+        if version != expected:
+            raise has_changed(self.location)
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))
@@ -64,6 +83,28 @@ class RandomAccessFile(io.RawIOBase):
         if self._local:
             self._local.close()
         super().close()
+
+
+class Listed(NamedTuple):
+    """The version that a file had when its contents were listed, and the machine that saw it."""
+
+    version: str
+    host: str = HOST
+
+
+_first_versions_seen: dict[tuple[str, Listed], str] = {}
+
+
+def _local_version(facts: os.stat_result) -> str:
+    # Any program can set the modification time back, but not the time of the last change.
+    return f"{facts.st_mtime_ns} {facts.st_ctime_ns}"
+
+
+def _version_in_store(url: str) -> str | None:
+    try:
+        return with_retries(url, lambda: remote.look_at(url))[1]
+    except FileNotFoundError:
+        return None
 
 
 def open_shared(location: str, version: str) -> RandomAccessFile:

@@ -6,7 +6,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from raypipe.storage.retry import Retrying, read_exactly, with_retries
 
-BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 8 << 20  # a multiple of `checksums.BLOCK_BYTES`, so that each block can be checked
 _CACHE = {"cache_type": "blockcache", "cache_options": {"maxblocks": 4}}
 
 
@@ -25,6 +25,10 @@ class RangedFile(AbstractBufferedFile):  # type: ignore[misc]
             None, url, block_size=block_bytes or BLOCK_BYTES, size=size_bytes, **_CACHE
         )
         self._read_range, self._retrying = read_range, retrying
+
+    def read_uncached(self, start: int, count: int) -> bytes:
+        """Fetch just this range, without the whole blocks around it."""
+        return self._fetch_range(start, start + count)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         count = min(end, self.size) - start

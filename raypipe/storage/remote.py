@@ -10,7 +10,7 @@ from typing import IO
 
 from raypipe import limits
 from raypipe.errors import ConfigError, StorageError
-from raypipe.errors.redaction import without_secrets
+from raypipe.errors.redaction import public_path
 from raypipe.storage import buckets, locations, web
 from raypipe.storage.retry import RequestError, Retrying, attempt, repeat, with_retries
 
@@ -30,45 +30,65 @@ def open_remote(
     A problem with this one file raises `FileNotFoundError`, `PermissionError` or
     `web.TooLargeError`. A failing server raises `StorageError`.
     """
+    return open_with_version(url, max_download_bytes, retrying)[0]
+
+
+def open_with_version(
+    url: str, max_download_bytes: int = limits.MAX_DOWNLOAD_BYTES, retrying: Retrying = with_retries
+) -> tuple[IO[bytes], str]:
+    """Do as `open_remote` does, and also return the version that `look_at` would give."""
     if locations.is_web(url):
         return retrying(url, lambda: _open_web(url, max_download_bytes, retrying))
     try:
         return retrying(url, lambda: _open_object(url, retrying))
     except FileNotFoundError:
-        raise FileNotFoundError(errno.ENOENT, "no such file", without_secrets(url)) from None
+        raise FileNotFoundError(errno.ENOENT, "no such file", public_path(url)) from None
 
 
-def _open_web(url: str, max_bytes: int, retrying: Retrying) -> IO[bytes]:
+def _open_web(url: str, max_bytes: int, retrying: Retrying) -> tuple[IO[bytes], str]:
     from raypipe.storage.ranges import RangedFile
 
     with web.get(url, 0, WHOLE_FILE_BYTES) as response:
+        version = web.version(response)
         if response.status_code == web.PAST_THE_END:
-            return io.BytesIO()
+            return io.BytesIO(), version
         size_bytes = web.file_bytes(response)
         if size_bytes is None or size_bytes <= WHOLE_FILE_BYTES:  # or the server has no ranges
-            return web.download(url, response, max_bytes, WHOLE_FILE_BYTES)
-    return RangedFile(url, size_bytes, functools.partial(web.read_range, url), retrying=retrying)
+            return web.download(url, response, max_bytes, WHOLE_FILE_BYTES), version
+    read_range = functools.partial(web.read_range, url, version)
+    return RangedFile(url, size_bytes, read_range, retrying=retrying), version
 
 
-def _open_object(url: str, retrying: Retrying) -> IO[bytes]:
+def _open_object(url: str, retrying: Retrying) -> tuple[IO[bytes], str]:
     from raypipe.storage.ranges import BLOCK_BYTES, RangedFile
 
+    found, version = buckets.read_if_small(url, WHOLE_FILE_BYTES, BLOCK_BYTES)
     # A small file does without `RangedFile`, whose retries would keep to an outdated size.
-    if isinstance(found := buckets.read_if_small(url, WHOLE_FILE_BYTES, BLOCK_BYTES), bytes):
-        return io.BytesIO(found)
-    return RangedFile(url, found, buckets.range_reader(url), retrying=retrying)
+    if isinstance(found, bytes):
+        return io.BytesIO(found), version
+    return RangedFile(url, found, buckets.range_reader(url), retrying=retrying), version
+
+
+def look_at(url: str) -> tuple[int | None, str]:
+    """Return a URL's size, and a text that changes when the file does, or "" if there is none.
+
+    The size is None if a web server takes no range requests.
+    """
+    if not locations.is_web(url):
+        return buckets.look_at(url)
+    with web.get(url, 0, 1) as response:
+        size_bytes = 0 if response.status_code == web.PAST_THE_END else web.file_bytes(response)
+    return size_bytes, web.version(response)
 
 
 def open_ranges(url: str) -> tuple[int, str, Callable[[int, int], bytes]]:
-    """Return a URL's size, a text that changes when the file does, and `read(start, count)`."""
-    if not locations.is_web(url):
-        facts = buckets.facts_of(url)
-        return facts.size, str(facts.mtime_ns), buckets.range_reader(url)
-    with web.get(url, 0, 1) as response:
-        size_bytes = 0 if response.status_code == web.PAST_THE_END else web.file_bytes(response)
+    """Return what `look_at` does, and `read(start, count)`."""
+    size_bytes, version = look_at(url)
     if size_bytes is None:
         raise NoRangesError("its server takes no range requests; download it first")
-    return size_bytes, web.version(response), functools.partial(web.read_range, url)
+    if locations.is_web(url):
+        return size_bytes, version, functools.partial(web.read_range, url, version)
+    return size_bytes, version, buckets.range_reader(url)
 
 
 def _look_for(location: str) -> bool:

@@ -51,6 +51,10 @@ class Retrying(Protocol):
     def __call__(self, url: str, request: Callable[[], _Result]) -> _Result: ...
 
 
+def has_changed(location: str) -> StorageError:
+    return StorageError(f"{location} has changed since it was opened or indexed; start again")
+
+
 def retry_seconds() -> float:
     return seconds_from("RAYPIPE_RETRY_SECONDS", 60)
 

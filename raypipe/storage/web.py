@@ -13,9 +13,9 @@ from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING
 
 from raypipe import heartbeat, limits
-from raypipe.errors import StorageError, naming_full_disk
-from raypipe.errors.redaction import without_secrets
-from raypipe.storage.retry import RequestError
+from raypipe.errors import ConfigError, StorageError, naming_full_disk
+from raypipe.errors.redaction import is_hashed, public_path, without_secrets
+from raypipe.storage.retry import RequestError, has_changed
 
 if TYPE_CHECKING:
     import requests
@@ -41,8 +41,13 @@ def get(url: str, start: int, count: int) -> "requests.Response":
     """Ask for a range. The answer may be all of it, its beginning, or the whole file."""
     import requests
 
+    if is_hashed(url):  # A server might well answer it, with another video.
+        raise ConfigError(
+            f"{url} cannot be fetched, as raypipe has replaced its query with a hash; "
+            "use the original manifest, or a survey that was saved with --keep-links"
+        )
     headers = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
-    public_url = without_secrets(url)
+    public_url = public_path(url)
     try:
         response = _session(os.getpid()).get(
             url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS
@@ -125,8 +130,13 @@ def _range_chunks(url: str, first: "requests.Response", start: int, end: int) ->
     response.close()
 
 
-def read_range(url: str, start: int, count: int) -> bytes:
-    return b"".join(_range_chunks(url, get(url, start, count), start, start + count))
+def read_range(url: str, opened_version: str, start: int, count: int) -> bytes:
+    """Raise `StorageError` if the file is no longer the one that was opened."""
+    first = get(url, start, count)
+    if first.status_code != PAST_THE_END and version(first) != opened_version:
+        first.close()
+        raise has_changed(url)
+    return b"".join(_range_chunks(url, first, start, start + count))
 
 
 def _write_temporary(file: IO[bytes], chunk: bytes) -> None:

@@ -141,15 +141,17 @@ class Order:
             state["clips_by_bucket"] = list(position.clips or [0] * self._bucket_count)
         return state
 
-    def position_of(self, state: Mapping[str, Any], identity: str) -> Position:
-        """Undo `state_at`, or raise `ConfigError`."""
+    def position_of(
+        self, state: Mapping[str, Any], identity: str, identity_in_0_2: str = ""
+    ) -> Position:
+        """Undo `state_at`, or raise `ConfigError`. Release 0.2.0 gave links other keys."""
         if not isinstance(state, Mapping) or not state.keys() >= _STATE_KEYS:
             raise ConfigError(f"this is not what a stream's `state_dict` gives: {state!r:.100}")
         if state["version"] != _STATE_VERSION:
             raise ConfigError(
                 f"the state has version {state['version']!r}; upgrade raypipe to read it"
             )
-        if state["stream"] != identity:
+        if state["stream"] not in (identity, identity_in_0_2 or identity):
             streams = f"saved from {state['stream']!r}, and this is {identity!r}"
             raise ConfigError(f"the state is another manifest's, seed's or order's: {streams}")
         counts = [state["clips"]] if self.buckets is None else state.get("clips_by_bucket")

@@ -37,6 +37,7 @@ class StreamConfig(NamedTuple):
     """Names all that decides the order, so that another stream's state is refused."""
     trainer: TrainerOptions | None = None
     """Set if the rank is to decode on its own GPU."""
+    identity_in_0_2: str = ""
 
 
 class Pool(Protocol):
@@ -141,7 +142,8 @@ class RankBatches:
         Raises:
             ConfigError: The state is malformed, or belongs to another manifest, seed or order.
         """
-        self._move_to(self._order.position_of(state, self._config.identity))
+        config = self._config
+        self._move_to(self._order.position_of(state, config.identity, config.identity_in_0_2))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. If it would be that one anyway, nothing changes.

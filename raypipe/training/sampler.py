@@ -86,6 +86,8 @@ class ClipSampler(Sampler[list[Draw]]):
             buckets=row_buckets(dataset.spec, manifest, survey),
         )
         self._identity = self._order.identity(manifest.listed_keys or manifest.columns["key"])
+        earlier = manifest.as_in_0_2()
+        self._identity_in_0_2 = self._order.identity(earlier.listed_keys or earlier.columns["key"])
         dataset.update_world_size(world_size)
         self._dataset = dataset
         self._loaded: Position | None = None
@@ -153,5 +155,5 @@ class ClipSampler(Sampler[list[Draw]]):
         Raises:
             ConfigError: The state is malformed, or belongs to another manifest, seed or order.
         """
-        self._loaded = self._order.position_of(state, self._identity)
+        self._loaded = self._order.position_of(state, self._identity, self._identity_in_0_2)
         self.set_epoch(self._loaded.epoch)

@@ -13,7 +13,6 @@ from raypipe.config import Augment
 from raypipe.sample import Sample
 from raypipe.shards.output import PARALLEL_READS
 from raypipe.shards.reader import Outputs, Shard, find_shards, with_tensors
-from raypipe.shards.records import decode_record
 from raypipe.training.order import whole_number
 from raypipe.transforms.stored import StoredAugment
 
@@ -36,7 +35,7 @@ class ShardDataset(Dataset[Sample]):
     Raises:
         ConfigError: `out` holds no shards or is a pack, or `size` does not suit the augment.
             Reading a sample raises it if the augment cannot be applied to what is stored.
-        JobError: A shard is missing, has the wrong size, or has failed `raypipe verify`.
+        JobError: A shard is missing, damaged or replaced. Reading a sample raises this too.
 
     Example:
         ```python
@@ -61,12 +60,12 @@ class ShardDataset(Dataset[Sample]):
         seed: int = 0,
     ) -> None:
         self._augment = StoredAugment(augment or Augment(), size, seed)
-        self._shards = find_shards(out)
         with ThreadPoolExecutor(PARALLEL_READS) as threads:
-            located = list(threads.map(_locate, self._shards))
+            located = list(threads.map(Shard.locate, find_shards(out)))
+        self._shards = [shard for shard, _ in located]
         # One array holds them all, as forked workers would copy every Python object they touch.
         self._places = np.array(
-            [(shard, *place) for shard, places in enumerate(located) for place in places], np.int64
+            [(at, *place) for at, (_, places) in enumerate(located) for place in places], np.int64
         )
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
@@ -99,11 +98,5 @@ class ShardDataset(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         number, *place = self._places[range(len(self))[operator.index(index)]].tolist()
         shard = self._shards[number]
-        with shard.folder.open_ranges(shard.name) as file:
-            sample = with_tensors(decode_record(shard.format.read_one(file, *place)))
+        sample = with_tensors(shard.read_one(tuple(place)))
         return self._augment(sample, self.epoch, shard.clip_settings)
-
-
-def _locate(shard: Shard) -> list[tuple[int, int]]:
-    with shard.folder.open_ranges(shard.name) as file:
-        return shard.format.locate(file)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from raypipe import heartbeat
 from raypipe.config.plugins import short_name
 from raypipe.errors import DecodeError, printable
-from raypipe.errors.redaction import without_secrets
+from raypipe.errors.redaction import public_path
 from raypipe.sample import Row
 
 
@@ -26,7 +26,7 @@ def running_user_code(setting: str, code: object, row: Row | None = None) -> Ite
         raise RuntimeError(f"{name} called sys.exit({error.code!r}) {where}") from error
     except Exception as error:
         # These would pass for the end of the data, and for a failure of this clip's file.
-        own_path = without_secrets(row["path"]) if row else None
+        own_path = public_path(row["path"]) if row else None
         is_other_file = isinstance(error, DecodeError) and error.path != own_path
         if isinstance(error, StopIteration):  # contextlib would unwrap one given as the cause.
             raise RuntimeError(f"{name} raised {error!r} {where}") from None

@@ -19,7 +19,6 @@ from raypipe.config.base import DecoderChoice
 from raypipe.errors import WarnOnce
 from raypipe.manifest import Manifest
 from raypipe.sample import ClipRequest
-from raypipe.shards.receipts import Receipt
 from raypipe.storage.archives.indexer import BuildElsewhere
 from raypipe.worker.decoder_setup import DecoderSetup
 from raypipe.worker.messages import portable
@@ -52,18 +51,19 @@ class Task(NamedTuple):
     """They are compressed, as the driver and Ray's object store each hold every task at once."""
     clips: int
     """How many of the rows are to be loaded."""
-    earlier: Receipt | None
-    """If given, only its failed rows are tried again, and the shard's other samples are kept."""
 
     @classmethod
-    def of(cls, number: int, rows: Manifest, earlier: Receipt | None = None) -> Self:
-        compressed = zlib.compress(pickle.dumps(rows), level=1)
-        clips = len(earlier.failures) if earlier else len(rows)
-        return cls(number, compressed, clips, earlier)
+    def of(cls, number: int, rows: Manifest, details: Any = None, clips: int | None = None) -> Self:
+        """`details` is whatever else the task's function needs. By default all rows are loaded."""
+        compressed = zlib.compress(pickle.dumps((rows, details)), level=1)
+        return cls(number, compressed, len(rows) if clips is None else clips)
 
     def requests(self) -> list[ClipRequest]:
-        rows: Manifest = pickle.loads(zlib.decompress(self.compressed_rows))
+        rows: Manifest = pickle.loads(zlib.decompress(self.compressed_rows))[0]
         return [rows.request(number) for number in range(len(rows))]
+
+    def details(self) -> Any:
+        return pickle.loads(zlib.decompress(self.compressed_rows))[1]
 
 
 class TaskReply(NamedTuple):

@@ -65,6 +65,8 @@ class Answer(NamedTuple):
     """The time spent since the previous answer, by stage."""
     warnings: Mapping[str, str] = {}
     """All of the loader's warnings so far, by topic. No user sees what the child itself logs."""
+    source_note: Any = None
+    """For a job, the `SourceNote` of the row's file, if that could be opened."""
 
 
 def portable(error: BaseException) -> Exception:

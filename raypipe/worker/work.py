@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 from raypipe.clips.chunks import Length, measure_length
 from raypipe.clips.loader import ClipLoader
 from raypipe.clips.ordered_map import ordered_map
+from raypipe.clips.source_notes import SourceNotes
 from raypipe.clips.survey import Facts, survey_file
 from raypipe.config import ClipSpec, Job, PackSpec
 from raypipe.decode.demux.source import Source
@@ -71,6 +72,8 @@ class LoadClips:
         )
         self._loader.use_decoder(chosen)
         self._loader.store_health = store_health
+        if self.stored_as:
+            self._loader.source_notes = SourceNotes()
         self._why_not_nvdec = self._loader.prepare()
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
@@ -83,7 +86,8 @@ class LoadClips:
                     outcome = encode_sample(outcome, request.row, self.stored_as)
             seconds = _take_seconds(loader)
             seconds["write"] = time.perf_counter() - start
-            yield Answer(outcome, seconds, dict(loader.warnings.given))
+            note = loader.source_notes and loader.source_notes.take(request.row["key"])
+            yield Answer(outcome, seconds, dict(loader.warnings.given), note)
             del outcome  # It may be hundreds of megabytes, and the next clip is about to load.
 
 
@@ -126,17 +130,19 @@ class PackClips:
 
     def answers(self, requests: Iterator[ClipRequest]) -> Iterator[Answer]:
         cores = threading.Semaphore(self._threads)
+        notes = SourceNotes()
 
         def pack_row(request: ClipRequest) -> Answer:
             seconds: defaultdict[str, float] = defaultdict(float)
             outcome: Record | DecodeError
             try:
                 source = Source(request.row["path"], store_health=self._store_health)
+                notes.add(request.row["key"], source)
                 with cores:
                     outcome = self._pack(request.row, source, seconds)
             except DecodeError as error:
                 outcome = error
-            return Answer(outcome, dict(seconds))
+            return Answer(outcome, dict(seconds), source_note=notes.take(request.row["key"]))
 
         # The one further thread fetches the next file.
         for _, answer in ordered_map(pack_row, requests, max_in_flight=self._threads + 1):

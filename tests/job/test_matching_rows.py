@@ -36,7 +36,7 @@ def new(key):
 
 
 def match(out, rows, job=JOB):
-    unfinished, added = append.match_rows(job, Output.open(out), manifest_of(rows))
+    unfinished, added = append.KnownRows(job, Output.open(out), manifest_of(rows)).match()
     return [(part.first_shard, own.columns["key"]) for part, own in unfinished], added.columns[
         "key"
     ]

@@ -230,7 +230,7 @@ def test_a_census_keeps_what_the_rows_mean(tmp_path):
     files |= {"b.mp4": b"2", "b.cls": b"dog"}
     manifest = ManifestReader(None, ManifestOptions()).read(pack(tmp_path / "a.tar", files))
     outcomes = {path: {"source_duration": 5.0} for path in manifest.columns["path"]}
-    census.write(manifest, outcomes, *census.destination(str(tmp_path / "census.parquet")))
+    census.write(manifest, outcomes, *census.destination(str(tmp_path / "census.parquet")), False)
     rows = read_manifest(tmp_path / "census.parquet")
     assert [(row["label"], row.get("start")) for row in rows] == [(3, None), ("dog", None)]
     assert contents(rows) == [b"1", b"2"]

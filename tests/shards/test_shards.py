@@ -135,7 +135,7 @@ def test_nothing_is_published_by_a_write_that_stops(tmp_path, shard_format):
         ShardWriter(folder, layout, schema, 0) as writer,
         pytest.raises(JobError, match="no longer"),
     ):
-        writer.commit({})
+        writer.commit({}, {})
     assert not folder.list(recursive=True)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from raypipe import ConfigError, DecodeError, StorageError, limits, read_manifest
 from raypipe.config import ManifestOptions
-from raypipe.storage import ranges, remote
+from raypipe.storage import checksums, ranges, remote
 from raypipe.storage.archives import gzip_scan
 from raypipe.storage.archives.index import IndexFiles
 from raypipe.storage.random_access import RandomAccessFile
@@ -50,7 +50,7 @@ def bytes_read(monkeypatch):
 def test_every_member_comes_back(kind, are_large, tmp_path, monkeypatch):
     if are_large:
         monkeypatch.setattr(remote, "WHOLE_FILE_BYTES", 8000)
-        monkeypatch.setattr(ranges, "BLOCK_BYTES", 50_000)
+        monkeypatch.setattr(ranges, "BLOCK_BYTES", checksums.BLOCK_BYTES)
     files = some_files()
     rows = read_manifest(pack(tmp_path / f"a.{kind}", files))
     assert [row["key"] for row in rows] == [f"clips_{at:02d}" for at in range(12)]
@@ -88,14 +88,15 @@ def test_an_index_is_made_once_and_again_for_a_changed_archive(kind, tmp_path, m
     old = read_manifest(pack(path, {"a.mp4": b"1" * 900, "b.mp4": b"2" * 900}))
     read_manifest(path)
     assert len(builds) == 1
+    before = path.stat()
     pack(path, {"b.mp4": b"2" * 900, "a.mp4": b"1" * 900})
-    os.utime(path, (1, 1))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert contents(read_manifest(path)) == [b"2" * 900, b"1" * 900]
-    if "zip" in kind:
-        assert [each.kind for each in contents(old)] == ["unreadable"] * 2
-    else:
-        with pytest.raises(StorageError, match="has changed since it was indexed"):
+    if kind == "tar":
+        with pytest.raises(StorageError, match="has changed since it was opened or indexed"):
             contents(old)
+    else:  # These have checksums, by which each member fails.
+        assert [each.kind for each in contents(old)] == ["unreadable"] * 2
 
 
 @pytest.mark.parametrize(("kind", "ratio"), [("tar", 1.02), ("zip", 1.02), ("tar.gz", 2.3)])
@@ -167,7 +168,7 @@ def test_one_wrong_bit_fails_one_member_of_a_zip(kind, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_damage_in_gzip_is_a_failure_or_a_warning(seed, tmp_path, caplog):
+def test_damage_in_gzip_never_gives_other_bytes(seed, tmp_path):
     files, draw = some_files(seed), random.Random(seed)
     data = bytearray((path := pack(tmp_path / "a.tar.gz", files)).read_bytes())
     at = draw.randrange(len(data) // 2, len(data) - 3000)
@@ -175,10 +176,8 @@ def test_damage_in_gzip_is_a_failure_or_a_warning(seed, tmp_path, caplog):
     path.write_bytes(data)
     found = contents(read_manifest(list(files), root=path))
     wrong = [a for a, b in zip(found, files.values(), strict=True) if a != b]
-    assert found[:2] == list(files.values())[:2]
     assert wrong
-    if not all(isinstance(each, DecodeError) and "a.tar.gz" in str(each) for each in wrong):
-        assert "its checksum is wrong" in caplog.text
+    assert all(isinstance(each, DecodeError) and "a.tar.gz" in str(each) for each in wrong)
 
 
 def test_a_bad_archive_among_good_ones_is_one_row(tmp_path):

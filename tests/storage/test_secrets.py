@@ -1,6 +1,8 @@
 """Passwords and signatures fetch a video, and go nowhere else."""
 
 import base64
+import hashlib
+import re
 import shutil
 import tarfile
 import tempfile
@@ -8,6 +10,7 @@ import traceback
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from raypipe import (
@@ -23,11 +26,12 @@ from raypipe import (
 )
 from raypipe.cli import main
 from raypipe.config import ManifestOptions
-from raypipe.errors.redaction import without_secrets
-from raypipe.job.inputs import JobInput
+from raypipe.errors.redaction import public_path, without_known_secrets, without_secrets
+from raypipe.job.run import pack_job, run_job
 from raypipe.manifest import ManifestReader
-from raypipe.manifest.identity import hash_of
+from raypipe.manifest.identity import digest_of_columns
 from raypipe.storage.folder import open_folder
+from tests.support.executors import InProcessExecutor
 from tests.support.jobs import PROGRAMS, SMALL, WITHOUT_RAY, failures_in, raypipe, write_manifest
 from tests.support.servers import http_server
 from tests.support.speed import QUICK_STARTUP
@@ -70,8 +74,8 @@ SPEC = ClipSpec(frames=1, size=32, audio=None)
         ),
     ],
 )
-def test_secrets_are_taken_out(given, public):
-    assert without_secrets(given) == public
+def test_known_secrets_are_taken_out_of_a_link_that_is_not_fetched(given, public):
+    assert without_known_secrets(given) == public
 
 
 @pytest.mark.parametrize(
@@ -84,7 +88,27 @@ def test_secrets_are_taken_out(given, public):
     ],
 )
 def test_all_else_stays(text):
-    assert without_secrets(text) is text
+    assert without_known_secrets(text) is text
+
+
+UNKNOWN_SECRETS = [
+    *(f"?{name}={SECRET}" for name in ("key", "rlkey", "code", "file=my video.mp4&k")),
+    *(f";token={SECRET}", f"#access_token={SECRET}", f"?{SECRET}", f"?a=1#{SECRET}.mp4"),
+    f"?url=https%3A%2F%2Fg%2Fa.mp4%3Fcode%3D{SECRET}",
+    f"%3Fcode%3D{SECRET}",
+]
+
+
+@pytest.mark.parametrize("ending", UNKNOWN_SECRETS)
+def test_no_value_of_a_fetched_link_is_shown(ending):
+    link = f"https://h/a.mp4{ending}"
+    public = public_path(link)
+    assert re.fullmatch(r"https://h/a\.mp4(\?~[0-9a-f]{16})?", public)
+    assert public_path(public) == public
+    assert without_secrets(f"{link}: it failed") == f"{public}: it failed"
+    # A renewed signature makes no other link, and any other change does.
+    is_a_signature = "token" in ending
+    assert (public_path(link.replace(SECRET, "other")) == public) == is_a_signature
 
 
 def links(secret, host="h"):
@@ -111,9 +135,10 @@ def test_renewed_links_are_the_same_rows_and_another_id_is_not(in_python, tmp_pa
     assert first.columns["key"] == renewed.columns["key"]
     assert len(set(first.columns["key"])) == 5
     assert first.columns["path"] == [row["path"] for row in rows]
-    assert hash_of(first) == hash_of(renewed)
-    rows[2:4] = rows[3], rows[2]
-    assert hash_of(read(rows)) != hash_of(first)
+    assert list(map(digest_of_columns, first.rows())) == list(
+        map(digest_of_columns, renewed.rows())
+    )
+    assert read(rows[3:4]).columns["key"] == first.columns["key"][3:4]
 
 
 @pytest.fixture
@@ -148,7 +173,7 @@ def test_no_sample_and_no_error_holds_a_secret(server, monkeypatch, caplog):
     loader = ClipLoader(SPEC, "cpu", arrays="numpy")
     outcomes = [*loader.map(rows), *loader.map(iter(rows)), *ClipDataset(rows, SPEC)]
     assert [each["ok"] for each in outcomes[-7:]] == [True] * 6 + [False]
-    assert outcomes[2]["path"] == f"{server.url}/get?id=3"
+    assert outcomes[2]["path"] == f"{server.url}/get?~{hashlib.sha256(b'id=3').hexdigest()[:16]}"
     assert SECRET not in repr(outcomes) + caplog.text
 
     with http_server(Path()) as gone:  # `requests` quotes the query when it cannot connect.
@@ -183,24 +208,40 @@ def test_links_in_a_map_and_beside_a_videos_bytes_hold_no_secret(awkward):
     assert SECRET not in repr(sample)
 
 
-@pytest.mark.parametrize("in_python", [False, True])
-@pytest.mark.parametrize(
-    ("first", "second", "warns"),
-    [
-        ({"path": "http://h/get?token=a"}, {"path": "http://h/get?token=b"}, True),
-        ({"path": "http://h/get?token=a"}, {"path": "http://h/get?token=a"}, False),
-        ({"path": "http://h/get?token=a"}, {"path": "http://h/get?token=b", "key": "b"}, False),
-        ({"path": "http://h/get?token=a"}, {"path": "http://h/get?token=b", "start": 1}, False),
-        ({"path": "http://h/get?id=1&token=a"}, {"path": "http://h/get?id=2&token=b"}, False),
-    ],
-)
-def test_a_job_warns_if_only_secrets_tell_rows_apart(
-    first, second, warns, in_python, tmp_path, caplog
-):
-    manifest = write_manifest(tmp_path / "m.jsonl", [first, second])
-    JobInput.load(Job(manifest=[first, second] if in_python else manifest))
-    assert ("give each row a `key`" in caplog.text) == warns
-    assert "token" not in caplog.text
+@pytest.mark.parametrize("kind", ["parquet", "webdataset", "pack"])
+def test_secrets_under_any_name_reach_no_file_and_no_message(kind, server, tmp_path, capsys):
+    rows = []
+    for name in ("a.mp4", "absent.mp4"):
+        for ending in UNKNOWN_SECRETS:
+            link = f"{server.url}/{name}{ending}"
+            rows += [{"path": link, "again": link}, {"path": link, "key": link}]
+    manifest, out = write_manifest(tmp_path / "m.jsonl", rows), tmp_path / "out"
+    job = Job(manifest=manifest, output=out, clip=SPEC, max_failed=1, shard_size=20)
+    if kind == "pack":
+        report = pack_job(job.model_copy(update={"manifest": rows[::5]}), InProcessExecutor())
+    else:
+        report = run_job(job.model_copy(update={"format": kind}), InProcessExecutor())
+        assert main(["preview", str(out)]) == 0
+    assert report.ok and report.failed
+    if kind == "parquet":
+        assert main(["probe", str(manifest), "--write", str(out / "survey.parquet")]) == 0
+        assert SECRET not in str(pq.read_table(out / "survey.parquet").to_pydict())
+    assert holders(out) == []
+    assert SECRET not in "".join(capsys.readouterr())
+
+
+def test_a_survey_holds_links_only_when_asked_to(server, tmp_path, caplog):
+    link = f"{server.url}/a.mp4?key={SECRET}"
+    manifest, survey = (
+        write_manifest(tmp_path / "m.jsonl", [{"path": link}]),
+        tmp_path / "s.parquet",
+    )
+    assert main(["probe", str(manifest), "--write", str(survey)]) == 0
+    assert "--keep-links" in caplog.text
+    with pytest.raises(ConfigError, match="replaced its query with a hash"):
+        ClipDataset(survey, SPEC)[0]
+    assert main(["probe", str(manifest), "--write", str(survey), "--keep-links"]) == 0
+    assert ClipDataset(survey, SPEC)[0]["ok"]
 
 
 def test_the_commands_print_no_secret(server, s3, tmp_path, capsys):
@@ -212,7 +253,7 @@ def test_the_commands_print_no_secret(server, s3, tmp_path, capsys):
     assert main(["status", s3.root.replace("//", f"//me:{SECRET}@")]) == 2
     assert main(["probe", s3.root.replace("//", f"//me:{SECRET}/x@") + "/a.mp4", absent]) == 1
     printed = "".join(capsys.readouterr()) + page.read_text()
-    assert "get?id=3" in printed
+    assert "get?~" in printed
     assert SECRET not in printed
 
 
@@ -240,7 +281,9 @@ def test_a_whole_output_and_its_logs_hold_no_secret_and_renewed_links_resume(
         environment = {"RAY_TMPDIR": logs, "PYTHONPATH": f"{PROGRAMS}:{QUICK_STARTUP}"}
         server.refusals["id=4"] = 403, {}, b""  # This link has expired.
         printed = run(first_program, SECRET)
-        assert [each["path"] for each in failures_in(out)] == [f"{server.url}/get?id=4"]
+        assert [each["path"] for each in failures_in(out)] == [
+            public_path(f"{server.url}/get?id=4")
+        ]
         assert main(["preview", str(out)]) == 0
         assert holders(out, Path(logs)) == []
 

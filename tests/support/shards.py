@@ -1,5 +1,7 @@
 """Writes a few rows' shards with a job in this process, and compares samples."""
 
+import os
+
 import torch
 
 from raypipe import ClipLoader, Job
@@ -37,3 +39,12 @@ def assert_same(stored, loaded):
             torch.testing.assert_close(stored[name], value, atol=0, rtol=0)
         else:
             assert stored[name] == value
+
+
+def flip_bit(file, at, bit=0):
+    """Damage a file as a disk would, without changing its time."""
+    before = file.stat()
+    data = bytearray(file.read_bytes())
+    data[at] ^= 1 << bit
+    file.write_bytes(data)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -11,9 +11,8 @@ from raypipe.job.preflight import local_machine
 from raypipe.job.report import report_of, summarise
 from raypipe.sample import Sample
 from raypipe.shards.output import Output
-from raypipe.shards.reader import read_records
+from raypipe.shards.reader import Shard
 from raypipe.shards.receipts import describe_failure
-from raypipe.shards.records import decode_record
 from raypipe.worker.executor import LocalExecutor
 from raypipe.worker.work import LoadClips
 
@@ -24,17 +23,18 @@ def preview_shards(output: Output, count: int) -> str:
 
     def samples() -> Iterator[Sample]:
         for at, shard in enumerate(chosen):
-            records = read_records(output.folder, output.layout.shard_name(shard))
+            name = output.layout.shard_name(shard)
+            stored = Shard.of(output.folder, name, {}, output.finished[shard])
             share = len(range(at, count, len(chosen)))
-            yield from map(decode_record, itertools.islice(records, share))
+            yield from itertools.islice(stored.samples(), share)
 
     clip = output.layout.settings.get("clip", {})
     summary = summarise(report_of(output))
     return render(str(output.folder), summary, clip, samples(), output.failures)
 
 
-def preview_pack(output: Output, job: Job, count: int) -> str:
-    """Draw samples from a pack. What the user has not set is set to what the pack holds."""
+def job_for_pack(output: Output, job: Job) -> Job:
+    """Return the job, with what the user has not set set to what the pack holds."""
     settings = output.layout.settings
     given = job.clip.model_fields_set
     held = settings["clip"] | ({} if settings["pack"]["audio"] else {"audio": None})
@@ -42,13 +42,11 @@ def preview_pack(output: Output, job: Job, count: int) -> str:
     unset = {name: value for name, value in held.items() if name not in given}
     if settings["clip"]["frames"] == 0:
         unset["frames"] = 0
-    return preview_manifest(
-        job.model_copy(update={"clip": job.clip.model_copy(update=unset)}), count, output
-    )
+    return job.model_copy(update={"clip": job.clip.model_copy(update=unset)})
 
 
-def preview_manifest(job: Job, count: int, pack: Output | None = None) -> str:
-    inputs = JobInput.load(job)
+def preview_manifest(inputs: JobInput, count: int, pack: Output | None = None) -> str:
+    job = inputs.job
     manifest = inputs.manifest
     chunks = inputs.with_rows(manifest.take(spread(len(manifest), count))).split()
     rows = chunks.take(spread(len(chunks), count))

@@ -14,17 +14,19 @@ from av.container import InputContainer
 from raypipe import heartbeat
 from raypipe.decode.demux.sps import usual_format
 from raypipe.errors import ConfigError, DecodeError, raise_if_out_of_memory
-from raypipe.errors.redaction import without_secrets
-from raypipe.storage import locations, remote, web
+from raypipe.errors.redaction import public_path
+from raypipe.storage import checksums, locations, remote, web
 from raypipe.storage.archives.kinds import looks_like_archive
 from raypipe.storage.health import StoreHealth
 from raypipe.storage.lookup import check_pack_has_shard, place_of
+from raypipe.storage.stamps import local_stamp, remote_stamp
 
 SourceLike = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 # With no protocol allowed, a playlist or concat script posing as a video opens nothing else.
 _OPEN_OPTIONS = {"protocol_whitelist": "none"}
+_DIGESTED_BLOCKS = 8  # Outputs hold digests, so this is part of their format.
 
 
 class Source:
@@ -37,6 +39,9 @@ class Source:
         bytes_name: What messages call a source of bytes.
         store_health: Tells a URL that always fails from a store that is down. Without it, the
             store is taken to be down.
+
+    Attributes:
+        stamp: What `storage/stamps.py` describes, as it was when the file was opened.
     """
 
     def __init__(
@@ -49,15 +54,16 @@ class Source:
         self._lock = threading.Lock()
         self._descriptor: int | None = None
         self._owned = True
+        self.stamp = ""
         self._file: IO[bytes]
         if isinstance(source, str | os.PathLike):
-            self.name = without_secrets(str(path := os.fspath(source)))
+            self.name = public_path(str(path := os.fspath(source)))
             with heartbeat.waiting_for_storage():
                 self._file = self._open(path, store_health or StoreHealth())
         elif isinstance(source, bytes | bytearray | memoryview):
             self.name, self._file = bytes_name, io.BytesIO(source)
         elif hasattr(source, "read"):
-            self.name = without_secrets(str(getattr(source, "name", "<file object>")))
+            self.name = public_path(str(getattr(source, "name", "<file object>")))
             can_seek = hasattr(source, "seek") and getattr(source, "seekable", lambda: True)()
             self._owned = not can_seek
             self._file = io.BytesIO(source.read()) if self._owned else source
@@ -94,9 +100,13 @@ class Source:
     def _open_location(self, location: str, store_health: StoreHealth) -> IO[bytes]:
         try:
             if place := place_of(location):
+                self.stamp = place.stamp
                 return place.open(self.name)
             if (path := locations.local_path(location)) is None:
-                return remote.open_remote(str(location), retrying=store_health.request_video)
+                retrying = store_health.request_video
+                file, version = remote.open_with_version(str(location), retrying=retrying)
+                self.stamp = remote_stamp(file.seek(0, os.SEEK_END), version)
+                return file
             # Without O_NONBLOCK, opening a named pipe would wait for a writer for ever.
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except ConfigError:
@@ -112,7 +122,9 @@ class Source:
             if error.errno not in _ABSENT:
                 raise
             raise DecodeError("missing", self.name, "no such file") from None
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        facts = os.fstat(descriptor)
+        self.stamp = local_stamp(facts)
+        if not stat.S_ISREG(facts.st_mode):
             os.close(descriptor)
             raise DecodeError("unreadable", self.name, "it is a folder or a device, not a file")
         if hasattr(os, "posix_fadvise"):  # lets the disk work while an earlier clip decodes
@@ -133,6 +145,23 @@ class Source:
             with self._lock:
                 self._file.seek(offset)
                 return self._file.read(count)
+
+    def digest(self) -> str:
+        """Return the size and a checksum, which are the same for every copy of the file.
+
+        Of a large file, only blocks from its beginning to its end are read, as a row may need just
+        a second of an hour. Editing a video changes its size, or the index at one of its ends.
+        """
+        if self.size_bytes <= remote.WHOLE_FILE_BYTES:
+            return f"{self.size_bytes} {checksums.crc32(self.read_at(0, self.size_bytes))}"
+        last = (self.size_bytes - 1) // checksums.BLOCK_BYTES
+        spread = [at * (last - 1) // (_DIGESTED_BLOCKS - 2) for at in range(_DIGESTED_BLOCKS - 1)]
+        read = getattr(self._file, "read_uncached", self.read_at)
+        blocks = []
+        for number in [*spread, last]:
+            with heartbeat.waiting_for_storage():
+                blocks.append(read(number * checksums.BLOCK_BYTES, checksums.BLOCK_BYTES))
+        return f"{self.size_bytes} {checksums.crc32(*blocks)}"
 
     def open_container(self, quickly: bool = True, audio: bool = True) -> InputContainer:
         """Open a demuxer with a read position of its own.

@@ -77,16 +77,16 @@ def _is_video(name: str, kind: pa.DataType, rows: Manifest) -> bool:
 
 def _with_rows(block: pa.Table, rows: Manifest) -> pa.Table:
     pickled = pa.array([pickle.dumps(rows.row(at)) for at in range(len(rows))], pa.large_binary())
-    public = pa.table(list(map(_without_secrets, block.columns)), schema=block.schema)
-    return public.append_column(ROW_COLUMN, pickled)
+    public = [_without_secrets(column, rows.columns["path"]) for column in block.columns]
+    return pa.table(public, schema=block.schema).append_column(ROW_COLUMN, pickled)
 
 
-def _without_secrets(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
+def _without_secrets(column: pa.ChunkedArray, paths: list[str]) -> pa.ChunkedArray | pa.Array:
     if "string" not in str(column.type):
         return column
     cells = column.to_pylist()
-    public = cell_without_secrets(cells)
-    return column if public is cells else pa.array(public, column.type)
+    public = list(map(cell_without_secrets, cells, paths))
+    return column if public == cells else pa.array(public, column.type)
 
 
 def _offer_candidates(rows: Manifest, shared: Any) -> None:

@@ -119,7 +119,11 @@ def stream(
     # The manifest goes into the object store, as Ray Train copies its datasets between processes.
     packed_manifest = [ray.put(zlib.compress(pickle.dumps(manifest), level=1))]
     identity = order.identity(manifest.columns["key"])
-    config = StreamConfig(job.clip, job.max_failed, identity, trainer)
+    identity_in_0_2 = ""
+    if inputs.manifest.keys_of_0_2:
+        earlier = inputs.with_rows(inputs.manifest.as_in_0_2()).split(survey.chunks)
+        identity_in_0_2 = order.identity(earlier.columns["key"])
+    config = StreamConfig(job.clip, job.max_failed, identity, trainer, identity_in_0_2)
     actors_job = inputs.job.on_cpu() if inputs.is_faster_on_cpu else inputs.job
     pool_options = PoolOptions(actors_job, packed_manifest, setup, actors, request)
     return ClipStream(config, order, pool_options)

@@ -16,7 +16,9 @@ from raypipe.manifest.pack_index import FACTS_COLUMN
 from raypipe.sample import Row, plain_row
 from raypipe.shards.formats.webdataset import as_text
 from raypipe.shards.records import Record
+from raypipe.storage import checksums
 from raypipe.storage.folder import Folder
+from raypipe.storage.output_names import PACK_INDEX_FOLDER, shard_stem
 
 _PLACE = ("offset", "size_bytes", "header_crc32")
 
@@ -24,7 +26,9 @@ _PLACE = ("offset", "size_bytes", "header_crc32")
 class Writer:
     """Takes records of a `row`, its facts, and `media`: an open file, or a path to move in."""
 
-    def __init__(self, file: IO[bytes], schema: pa.Schema) -> None:
+    def __init__(self, file: IO[bytes], schema: pa.Schema, is_checked: bool) -> None:
+        self._is_checked = is_checked
+        self.seal = ""  # The index has the clips' checksums.
         self._file, self._schema = file, schema
         self._tar = tarfile.TarFile(fileobj=file, mode="w", encoding="utf-8", copybufsize=1 << 20)
         self._rows: list[Row] = []
@@ -41,24 +45,31 @@ class Writer:
                 stack.callback(os.unlink, media)
                 media = stack.enter_context(open(media, "rb"))
             place = self._add_member(f"{row['key']}.mp4", media)
-        self._rows.append(row | {FACTS_COLUMN: facts | dict(zip(_PLACE, place, strict=True))})
+        self._rows.append(row | {FACTS_COLUMN: facts | place})
 
-    def _add_member(self, name: str, contents: IO[bytes]) -> tuple[int, int, int]:
-        """Return where the member's header lies, the member's size, and the header's checksum."""
+    def _add_member(self, name: str, contents: IO[bytes]) -> dict[str, Any]:
+        """Return the facts that only the index has: where the member lies, and its checksums."""
         member = tarfile.TarInfo(name)
         member.size = contents.seek(0, os.SEEK_END)
         contents.seek(0)
+        place: dict[str, Any] = {"size_bytes": member.size}
+        if self._is_checked:
+            blocks_read = iter(lambda: contents.read(checksums.BLOCK_BYTES), b"")
+            place["block_crc32s"] = checksums.block_crc32s(blocks_read)
+            member.pax_headers = {"comment": checksums.to_tar_comment(place["block_crc32s"])}
+            contents.seek(0)
         # A long name takes more blocks, and the header is the last of them.
         blocks = member.tobuf(self._tar.format, "utf-8", self._tar.errors)
-        offset = self._file.tell() + len(blocks) - tarfile.BLOCKSIZE
+        place["offset"] = self._file.tell() + len(blocks) - tarfile.BLOCKSIZE
+        place["header_crc32"] = zlib.crc32(blocks[-tarfile.BLOCKSIZE :])
         self._tar.addfile(member, contents)
-        return offset, member.size, zlib.crc32(blocks[-tarfile.BLOCKSIZE :])
+        return place
 
     def close(self) -> None:
         self._tar.close()
 
     def index(self, shard_bytes: int) -> bytes:
-        return pack_index.encode_index(self._rows, self._schema, shard_bytes)
+        return pack_index.encode_index(self._rows, self._schema, shard_bytes, self._is_checked)
 
     def totals(self) -> dict[str, Any]:
         """Return what the shard adds to the pack's report."""
@@ -73,14 +84,14 @@ class Writer:
 
 
 def list_rows(folder: Folder, name: str) -> list[Row]:
-    index_name = f"{pack_index.INDEX_FOLDER}/{name.removesuffix('.tar')}.parquet"
+    index_name = f"{PACK_INDEX_FOLDER}/{name.removesuffix('.tar')}.parquet"
     columns, _ = pack_index.decode_index(folder.read(index_name))
     return Manifest(columns).rows()
 
 
 def read_back(folder: Folder, shard: int) -> Iterator[Record]:
     """Yield a finished shard's records, for a writer to take again."""
-    rows = list_rows(folder, name := f"shard-{shard:05d}.tar")
+    rows = list_rows(folder, name := f"{shard_stem(shard)}.tar")
     with folder.open(name) as file, tarfile.TarFile(fileobj=file) as tar:
         members = {member.name: member for member in tar}
         for row in rows:

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from raypipe.errors import JobError
 from raypipe.manifest.arrow import JSON_TEXT, can_hold, field_for, to_array
-from raypipe.manifest.pack_index import NEWEST_FORMAT_VERSION
 from raypipe.sample import EXTRAS_COLUMN
 from raypipe.shards.records import ARRAY_NAMES, Record, to_npy
 
@@ -74,7 +73,6 @@ def schema_from(untyped: pa.Schema, examples: Sequence[Values], arrays: list[str
             fields[name] = _value_field(name, values)
         changed += [] if name in arrays else [name]
     metadata = {
-        b"raypipe.format_version": str(NEWEST_FORMAT_VERSION),
         ARRAY_FORMAT: "arrow",
         TRANSFORM_COLUMNS: json.dumps(changed),
     }

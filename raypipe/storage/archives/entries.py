@@ -8,6 +8,7 @@ from typing import NamedTuple
 from raypipe import limits
 from raypipe.errors import FailureKind
 from raypipe.storage.archives.kinds import ArchiveRefusedError
+from raypipe.storage.checksums import blocks_match
 
 Problem = tuple[FailureKind, str]
 ReportProgress = Callable[[int], None]
@@ -33,7 +34,15 @@ class Entry(NamedTuple):
     packed_bytes: int = 0
     method: int = 0
     """How a zip member is compressed, by the format's own number."""
+    block_crc32s: str = ""
+    """The checksums of its contents, if they are known. `storage/checksums.py` describes them."""
     problem: Problem | None = None
+
+
+def _is_intact(entry: Entry, data: bytes) -> bool:
+    if entry.block_crc32s:
+        return blocks_match(entry.block_crc32s, 0, entry.size_bytes, data)
+    return len(data) >= entry.size_bytes
 
 
 @dataclass
@@ -45,8 +54,6 @@ class Contents:
     """The text of each JSON, .txt and .cls entry, by name, as WebDataset keeps labels in those."""
     losses: list[Problem] = field(default_factory=list)
     """One for each damaged stretch, in which entries may have been lost."""
-    doubt: str = ""
-    """What is known of damage that cannot be located."""
     _sidecar_bytes: int = 0
 
     def add(self, entry: Entry, read: Callable[[Entry], bytes]) -> None:
@@ -57,7 +64,7 @@ class Contents:
             if entry.size_bytes > limits.MAX_SIDECAR_BYTES:
                 cause = f"it is over the limit of {limits.MAX_SIDECAR_BYTES:,} bytes"
                 entry = entry._replace(problem=("too-large", cause))
-            elif len(data := read(entry)) < entry.size_bytes:
+            elif not _is_intact(entry, data := read(entry)):
                 entry = entry._replace(problem=("unreadable", "it is damaged"))
             else:
                 self.sidecars[name] = data.decode("utf-8-sig", "surrogateescape")

@@ -145,7 +145,9 @@ def scan_gzip_tar(
 ) -> tuple[Contents, list[Part]]:
     """List a tar.gz's files, and write the windows of its parts' seek points to `windows`."""
     stream = _UnpackedStream(file, windows, report)
-    contents = scan_tar(stream, lambda: stream.seek(1 << 62), stream.headers.append)
+    contents = scan_tar(
+        stream, lambda: stream.seek(1 << 62), stream.headers.append, notes_checksums=True
+    )
     if stream.error and not isinstance(stream.error, EOFError):
         _account_for_damage(contents, stream.error)
     ends = (e.offset + BLOCK_BYTES + e.size_bytes for e in contents.entries if not e.problem)
@@ -161,9 +163,15 @@ def scan_gzip_tar(
 
 def _account_for_damage(contents: Contents, error: Exception) -> None:
     """Damaged gzip data gives wrong bytes for a while, or for good, before any error shows."""
-    if not contents.losses:
-        if "Not a gzipped file" not in str(error):  # That is only junk after the end.
-            contents.doubt = "its checksum is wrong, so some member is damaged, though not which"
+    if "Not a gzipped file" in str(error) and not contents.losses:
+        return  # That is only junk after the end.
+    if "CRC check failed" in str(error) or not contents.losses:
+        # Nothing tells which member has the wrong bytes, so none can be trusted.
+        cause = "the archive's checksum is wrong, so any member may be damaged; get it again"
+        contents.entries = [
+            entry._replace(problem=entry.problem or ("unreadable", cause))
+            for entry in contents.entries
+        ]
         return
     # The tar has lost its way after this member, so the wrong bytes began within it.
     if contents.entries and contents.losses[-1][1].endswith(contents.entries[-1].name):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from raypipe.errors import ConfigError
-from raypipe.errors.redaction import without_secrets
+from raypipe.errors.redaction import public_path
 from raypipe.storage import locations
 from raypipe.storage.archives.entries import Contents, Entry, ReportProgress
 from raypipe.storage.archives.gzip_scan import Part, parts_of, scan_gzip_tar
@@ -18,9 +18,9 @@ from raypipe.storage.archives.tar_scan import BLOCK_BYTES, scan_plain_tar
 from raypipe.storage.archives.zip_scan import scan_zip
 from raypipe.storage.folder import Folder, LocalFolder, open_folder
 from raypipe.storage.places import Place, Unavailable, VideoPath
-from raypipe.storage.random_access import RandomAccessFile
+from raypipe.storage.random_access import Listed, RandomAccessFile
 
-_FORMAT = 1  # This is part of an index's name, so an index in another format is simply made again.
+_FORMAT = 2  # This is part of an index's name, so an index in another format is simply made again.
 
 
 class UnreadableArchiveError(ConfigError):
@@ -71,11 +71,16 @@ class IndexFiles(NamedTuple):
             return None
         # A web server's query may name the file, while pyarrow's options never do.
         named = location if locations.is_web(location) else locations.split_options(location)[0]
-        identity = [_FORMAT, without_secrets(named), file.size_bytes, file.version]
+        identity = [_FORMAT, public_path(named), file.size_bytes, file.version]
         name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
         folder = open_folder(index_dir)
         windows = locations.join(folder.location, f"{name}.windows") if kind == "tar.gz" else ""
-        return cls(Archive(location, kind, file.size_bytes, file.version, windows), folder, name)
+        archive = Archive(location, kind, file.size_bytes, Listed(file.version), windows)
+        return cls(archive, folder, name)
+
+    def is_current(self) -> bool:
+        """Whether there is an index, and a version that says that it is this archive's."""
+        return bool(self.archive.listed.version) and self.is_kept()
 
     def is_kept(self) -> bool:
         try:
@@ -98,7 +103,7 @@ class IndexFiles(NamedTuple):
                     contents = (scan_zip if archive.kind == "zip" else scan_plain_tar)(file, report)
         except ArchiveRefusedError as refusal:
             raise UnreadableArchiveError(archive.location, str(refusal)) from None
-        stored = [contents.entries, contents.sidecars, contents.losses, contents.doubt, parts]
+        stored = [contents.entries, contents.sidecars, contents.losses, parts]
         self.folder.write(f"{self.name}.index", zlib.compress(json.dumps(stored).encode(), 1))
 
     def _create_folder(self) -> None:
@@ -119,9 +124,9 @@ class IndexFiles(NamedTuple):
         except zlib.error:
             self.build()
             data = zlib.decompress(self.folder.read(f"{self.name}.index"))
-        rows, sidecars, losses, doubt, parts = json.loads(data)
+        rows, sidecars, losses, parts = json.loads(data)
         entries = [Entry._make([*row[:-1], row[-1] and tuple(row[-1])]) for row in rows]
-        contents = Contents(entries, sidecars, losses, doubt)
+        contents = Contents(entries, sidecars, losses)
         return ArchiveIndex(self.archive, contents, list(map(Part._make, parts)))
 
 

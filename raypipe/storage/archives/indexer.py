@@ -1,6 +1,7 @@
 """Indexes many archives at once, with a progress bar."""
 
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,9 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raypipe.errors import warn
-from raypipe.storage import locations
-from raypipe.storage.archives.index import ArchiveIndex, IndexFiles, default_index_dir
+from raypipe.storage import locations, remote
+from raypipe.storage.archives.index import (
+    ArchiveIndex,
+    IndexFiles,
+    UnreadableArchiveError,
+    default_index_dir,
+)
+from raypipe.storage.output_names import mark_name
 
+_SHARD_OF_A_PACK = re.compile(r"/shard-(\d{5,})\.tar$")
 _PARALLEL_REQUESTS = 16
 _LOG_LINE_SECONDS = 30
 _QUIET_SECONDS = 2
@@ -27,6 +35,8 @@ class Indexer:
     index_dir: str = field(default_factory=default_index_dir)
     progress: bool = True
     build_elsewhere: BuildElsewhere | None = None
+    archives_read: set[str] = field(default_factory=set)
+    """The locations of all the archives whose indexes it has given."""
 
     def find(self, files: Sequence[str]) -> list[IndexFiles]:
         """Return those of the files that are archives."""
@@ -39,10 +49,11 @@ class Indexer:
         if unindexed := _without_index(archives):
             self._build(unindexed)
         for files in archives:
+            self.archives_read.add(files.archive.location)
             index = files.load()
-            causes = [cause for _, cause in index.contents.losses[:1]] or [index.contents.doubt]
-            if causes[0]:
-                warn(f"{files.archive.location}: {causes[0]}")
+            _check_not_marked(index)
+            for _, cause in index.contents.losses[:1]:
+                warn(f"{files.archive.location}: {cause}")
             yield index
 
     def _build(self, archives: list[IndexFiles]) -> None:
@@ -58,15 +69,30 @@ class Indexer:
             mininterval=0.2 if sys.stderr.isatty() else _LOG_LINE_SECONDS,
         ) as bar:
             if self.build_elsewhere:
+                names = set()
                 for built in self.build_elsewhere(archives):
                     bar.update(built.archive.size_bytes)
-                archives = _without_index(archives)
+                    names.add(built.name)
+                # This machine may not see what another has built.
+                archives = [e for e in archives if not (e.name in names and e.is_kept())]
             _build_here(archives, bar)
+
+
+def _check_not_marked(index: ArchiveIndex) -> None:
+    """Refuse a pack's shard that has failed `verify`, unless its clips can be checked singly."""
+    location = index.archive.location
+    found = _SHARD_OF_A_PACK.search(locations.split_options(location)[0])
+    if not found or locations.is_web(location):
+        return
+    if any(entry.block_crc32s for entry in index.contents.entries):
+        return
+    if remote.exists(locations.join(locations.parent(location), mark_name(int(found[1])))):
+        raise UnreadableArchiveError(location, "it failed verification; make it again")
 
 
 def _without_index(archives: list[IndexFiles]) -> list[IndexFiles]:
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
-        are_kept = threads.map(IndexFiles.is_kept, archives)
+        are_kept = threads.map(IndexFiles.is_current, archives)
         return [each for each, is_kept in zip(archives, are_kept, strict=True) if not is_kept]
 
 

@@ -3,21 +3,19 @@
 import functools
 import io
 import zlib
-from collections.abc import Callable
 from typing import IO, NamedTuple
 
 from raypipe import heartbeat
 from raypipe.errors import DecodeError, StorageError
-from raypipe.storage import remote
+from raypipe.storage import checksums, remote
 from raypipe.storage.archives import zip_scan
 from raypipe.storage.archives.entries import Entry
 from raypipe.storage.archives.gzip_points import WINDOW_BYTES, SeekPoint, inflate
 from raypipe.storage.archives.gzip_scan import Part
 from raypipe.storage.archives.kinds import Kind
 from raypipe.storage.archives.tar_scan import BLOCK_BYTES
-from raypipe.storage.random_access import RandomAccessFile, open_listed, open_shared
-
-_ReadRange = Callable[[int, int], bytes]
+from raypipe.storage.random_access import Listed, RandomAccessFile, open_listed, open_shared
+from raypipe.storage.retry import has_changed
 
 
 class Archive(NamedTuple):
@@ -26,18 +24,15 @@ class Archive(NamedTuple):
     location: str
     kind: Kind
     size_bytes: int
-    version: str
+    listed: Listed
     windows: str
     """For a tar.gz, the index's file with the windows of its seek points."""
 
     def open(self) -> RandomAccessFile:
-        file = open_listed(self.location, self.version)
+        file = open_listed(self.location, self.listed.version)
         if file.size_bytes != self.size_bytes:
-            raise self.has_changed()
+            raise has_changed(self.location)
         return file
-
-    def has_changed(self) -> StorageError:
-        return StorageError(f"{self.location} has changed since it was indexed; start again")
 
 
 class Member(NamedTuple):
@@ -52,20 +47,52 @@ class Member(NamedTuple):
     def file(self) -> str:
         return self.archive.location
 
-    def open(self, path: str) -> IO[bytes]:
-        file, entry = self.archive.open(), self.entry
+    @property
+    def stamp(self) -> str:
+        entry = self.entry
+        if entry.block_crc32s:  # These stay the same in a copy, which then need not be read.
+            return f"{entry.size_bytes} {checksums.crc32(entry.block_crc32s.encode())}"
         if self.archive.kind == "zip":
-            return _open_in_zip(path, file, entry)
-        read = self._read_unpacked if self.parts else file.read_at
+            return f"{entry.size_bytes} {entry.checksum:08x}"
+        version = self.archive.listed.version
+        return version and f"{self.archive.size_bytes} {version} {entry.offset}"
+
+    def open(self, path: str) -> IO[bytes]:
+        """Every read is checked, as other bytes at this offset could decode as another clip."""
+        file = self.archive.open()
+        entry = self.entry
         whole_bytes, block_bytes = self._read_sizes()
-        is_small = entry.size_bytes <= whole_bytes
-        data = read(entry.offset, BLOCK_BYTES + (entry.size_bytes if is_small else 0))
-        # Other bytes at this offset could well decode, as another clip.
-        if zlib.crc32(data[:BLOCK_BYTES]) != entry.checksum:
-            raise self.archive.has_changed()
-        if is_small:
-            return io.BytesIO(data[BLOCK_BYTES:])
-        return _open_range(path, read, entry.offset + BLOCK_BYTES, entry.size_bytes, block_bytes)
+        read = self._read_unpacked if self.parts else file.read_at
+        if self.archive.kind == "zip":
+            if not entry.block_crc32s:
+                return _open_whole_in_zip(path, file, entry)
+            data_offset = zip_scan.data_offset(file, entry)
+            if data_offset is None:
+                raise _damage(path)
+        else:
+            data_offset = entry.offset + BLOCK_BYTES
+
+        def read_with_checksums(start: int, count: int) -> bytes:
+            data = read(data_offset + start, count)
+            if not checksums.blocks_match(entry.block_crc32s, start, count, data):
+                raise _damage(path)
+            return data
+
+        def read_without_checksums(start: int, count: int) -> bytes:
+            # The header comes with the first bytes. It tells another node's copy from another tar.
+            header_bytes = 0 if start else BLOCK_BYTES
+            data = read(data_offset + start - header_bytes, header_bytes + count)
+            if header_bytes and zlib.crc32(data[:header_bytes]) != entry.checksum:
+                raise has_changed(self.file)
+            file.check_unchanged(self.archive.listed)
+            return data[header_bytes:]
+
+        read_checked = read_with_checksums if entry.block_crc32s else read_without_checksums
+        if entry.size_bytes <= whole_bytes:
+            return io.BytesIO(read_checked(0, entry.size_bytes))
+        from raypipe.storage.ranges import RangedFile
+
+        return RangedFile(path, entry.size_bytes, read_checked, block_bytes)
 
     def _read_sizes(self) -> tuple[int, int | None]:
         """Return the size up to which a member is read whole, and the blocks' size above that."""
@@ -86,7 +113,7 @@ class PackedMember(Member):
     __slots__ = ()
 
     def _read_sizes(self) -> tuple[int, int | None]:
-        return 2 << 20, 1 << 18
+        return 2 << 20, checksums.BLOCK_BYTES
 
 
 @functools.lru_cache(3)
@@ -104,22 +131,17 @@ def _inflate(archive: Archive, part: Part) -> bytes:
     packed = archive.open().read_at(part.packed_start, part.packed_end - part.packed_start)
     point = SeekPoint(part.start, part.packed_start, part.bits, window)
     if len(data := inflate(point, packed, part.end - part.start)) < part.end - part.start:
-        raise archive.has_changed()  # These bytes did inflate when they were indexed.
+        raise has_changed(archive.location)  # These bytes did inflate when they were indexed.
     return data
 
 
-def _open_in_zip(path: str, file: RandomAccessFile, entry: Entry) -> IO[bytes]:
-    if entry.method or entry.size_bytes <= remote.WHOLE_FILE_BYTES:
-        if len(data := zip_scan.read_member(file, entry)) == entry.size_bytes:
-            return io.BytesIO(data)
-    elif (start := zip_scan.data_offset(file, entry)) is not None:
-        return _open_range(path, file.read_at, start, entry.size_bytes)
-    raise DecodeError("unreadable", path, "the archive is damaged within it")
+def _open_whole_in_zip(path: str, file: RandomAccessFile, entry: Entry) -> IO[bytes]:
+    data = zip_scan.read_member(file, entry)
+    if len(data) != entry.size_bytes:
+        raise _damage(path)
+    return io.BytesIO(data)
 
 
-def _open_range(
-    path: str, read: _ReadRange, start: int, size_bytes: int, block_bytes: int | None = None
-) -> IO[bytes]:
-    from raypipe.storage.ranges import RangedFile
-
-    return RangedFile(path, size_bytes, lambda at, count: read(start + at, count), block_bytes)
+def _damage(path: str) -> DecodeError:
+    cause = "the archive is damaged within it, as its bytes do not match their checksum"
+    return DecodeError("unreadable", path, cause)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Protocol, cast
 
+from raypipe.storage import checksums
 from raypipe.storage.archives.entries import LINK, Contents, Entry, Problem, ReportProgress
 from raypipe.storage.random_access import RandomAccessFile
 
@@ -64,7 +65,10 @@ def scan_plain_tar(file: RandomAccessFile, report: ReportProgress) -> Contents:
 
 
 def scan_tar(
-    stream: TarStream, readable_bytes: Callable[[], int], on_header: Callable[[int], None]
+    stream: TarStream,
+    readable_bytes: Callable[[], int],
+    on_header: Callable[[int], None],
+    notes_checksums: bool = False,
 ) -> Contents:
     """List a tar's files, only ever seeking forwards.
 
@@ -72,6 +76,7 @@ def scan_tar(
         stream: The tar, at its beginning.
         readable_bytes: Gives the stream's length, once it has been read to its end.
         on_header: Is told where each file's header is.
+        notes_checksums: Whether to read all the contents, and note their checksums.
     """
     contents, watched = Contents(), _WatchedStream(stream)
     for member, following, has_global_header in _members(watched):
@@ -83,7 +88,13 @@ def scan_tar(
             offset, checksum = member.offset_data - BLOCK_BYTES, zlib.crc32(watched.last_block)
             on_header(offset)
             entry = Entry(member.name, offset, member.size, checksum, problem=_problem(member))
+            comment = member.pax_headers.get("comment", "")
+            entry = entry._replace(block_crc32s=checksums.from_tar_comment(comment))
             contents.add(entry, lambda each: stream.read(each.size_bytes))
+            is_unread = stream.tell() == member.offset_data
+            if notes_checksums and is_unread and not (entry.problem or entry.block_crc32s):
+                block_crc32s = checksums.block_crc32s(_pieces(stream, member.size))
+                contents.entries[-1] = contents.entries[-1]._replace(block_crc32s=block_crc32s)
 
     length = readable_bytes()
     last = contents.entries[-1] if contents.entries else None
@@ -95,6 +106,12 @@ def scan_tar(
     elif watched.has_skipped_damage(length):
         contents.add_loss("unreadable", "is damaged")
     return contents
+
+
+def _pieces(stream: TarStream, size_bytes: int) -> Iterator[bytes]:
+    while size_bytes > 0 and (piece := stream.read(min(size_bytes, checksums.BLOCK_BYTES))):
+        size_bytes -= len(piece)
+        yield piece
 
 
 def _members(stream: _WatchedStream) -> Iterator[tuple[tarfile.TarInfo, int, bool]]:

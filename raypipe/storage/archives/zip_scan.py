@@ -12,7 +12,7 @@ from typing import Any
 
 from raypipe import heartbeat, limits
 from raypipe.errors import StorageError
-from raypipe.storage import locations
+from raypipe.storage import checksums, locations, remote
 from raypipe.storage.archives.entries import LINK, Contents, Entry, Problem, ReportProgress
 from raypipe.storage.archives.kinds import SPLIT_ZIP, ZIP_MAGIC, ArchiveRefusedError
 from raypipe.storage.random_access import RandomAccessFile
@@ -38,11 +38,31 @@ def scan_zip(file: RandomAccessFile, report: ReportProgress) -> Contents:
         if _NAME_OF_A_PART.search(locations.split_options(file.location)[0]):
             raise ArchiveRefusedError(SPLIT_ZIP) from None
         _add_from_headers(file, contents, report)
-        return contents
-    for entry in entries:
-        report(entry.offset)
-        contents.add(entry, lambda each: read_member(file, each))
+    else:
+        for entry in entries:
+            report(entry.offset)
+            contents.add(entry, lambda each: read_member(file, each))
+    for at, entry in enumerate(contents.entries):
+        if not (entry.method or entry.problem) and entry.size_bytes > remote.WHOLE_FILE_BYTES:
+            contents.entries[at] = _with_block_checksums(file, entry, report)
     return contents
+
+
+def _with_block_checksums(file: RandomAccessFile, entry: Entry, report: ReportProgress) -> Entry:
+    """Read a large stored member once. A zip has no checksum by which a part can be checked."""
+    start = data_offset(file, entry)
+    whole_crc32 = 0
+    block_crc32s = []
+    if start is not None:
+        end = start + entry.size_bytes
+        for at in range(start, end, _READ_BYTES):
+            report(at)
+            piece = file.read_at(at, min(_READ_BYTES, end - at))
+            whole_crc32 = zlib.crc32(piece, whole_crc32)
+            block_crc32s.append(checksums.block_crc32s([piece]))
+    if start is None or whole_crc32 != entry.checksum:
+        return entry._replace(problem=("unreadable", "the archive is damaged within it"))
+    return entry._replace(block_crc32s="".join(block_crc32s))
 
 
 def data_offset(file: RandomAccessFile, entry: Entry) -> int | None:
@@ -106,7 +126,7 @@ def _entry(
         raise ArchiveRefusedError("it is encrypted; unpack it, or pack it again with no password")
     # macOS and Linux write UTF-8 names without saying so.
     text = name.decode("utf-8", "surrogateescape")
-    return Entry(text, offset, size, crc, packed, method, _problem(method, size, packed))
+    return Entry(text, offset, size, crc, packed, method, problem=_problem(method, size, packed))
 
 
 def _problem(method: int, size_bytes: int, packed_bytes: int) -> Problem | None:

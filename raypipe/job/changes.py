@@ -1,0 +1,155 @@
+"""Finds the stored samples whose row, video or code has changed since they were made."""
+
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+
+from raypipe.config import ClipSpec
+from raypipe.decode.demux.source import Source
+from raypipe.errors import ConfigError, DecodeError
+from raypipe.errors.redaction import split_link
+from raypipe.job.code_digest import code_digest
+from raypipe.manifest import Manifest
+from raypipe.manifest.identity import digest_of_columns
+from raypipe.shards.origins import Origin, Origins
+from raypipe.shards.output import PARALLEL_READS, Output
+from raypipe.storage import locations
+from raypipe.storage.health import StoreHealth
+from raypipe.storage.stamps import stamp_of
+
+_NAMED_ROWS = 3
+_END_OF_A_FOLDER = re.compile(f"/|{locations.INSIDE}")
+
+
+def digests_of_code(clip: ClipSpec) -> dict[str, str]:
+    return {name: code_digest(code) for name, code in clip.user_code.items()}
+
+
+def file_name_of(path: str) -> str:
+    bare = locations.split_options(split_link(path)[0])[0]
+    return _END_OF_A_FOLDER.split(bare)[-1]
+
+
+@dataclass
+class Changes:
+    samples: dict[int, set[str]] = field(default_factory=dict)
+    """By shard: the keys of the samples whose own row or video has changed."""
+    whole_shards: set[int] = field(default_factory=set)
+    """The shards of which every sample has to be made again."""
+    causes: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def shards(self) -> set[int]:
+        return self.samples.keys() | self.whole_shards
+
+    def refuse(self, output: Output) -> None:
+        """Raise `ConfigError` if anything has changed."""
+        if not self.causes:
+            return
+        named = list(self.causes)[:_NAMED_ROWS]
+        if more := len(self.causes) - len(named):
+            named.append(f"and {more:,} more")
+        raise ConfigError(
+            f"{output.folder} was made from other inputs: {'; '.join(named)}. Use --redo-changed "
+            "to make only those samples again, or use another folder, or --overwrite"
+        )
+
+
+def find_changes(
+    output: Output, manifest: Manifest, code: Mapping[str, str], store_health: StoreHealth
+) -> Changes:
+    """Compare the finished shards with the rows that this manifest has of them.
+
+    A video is opened only if its stamp differs. If its digest is the same, the new stamp is
+    recorded, so that the next run need not open it.
+    """
+    row_numbers = {key: number for number, key in enumerate(manifest.columns["key"])}
+
+    def check(shard: int) -> Changes:
+        return _ShardCheck(output, shard, store_health).compare(manifest, row_numbers, code)
+
+    filled = [at for at, each in sorted(output.finished.items()) if each.ok or each.dropped]
+    changes = Changes()
+    # A local disk is quicker without threads, which would only take turns with the GIL.
+    is_remote = store_health.check_files or locations.scheme_of(output.folder.location)
+    with ThreadPoolExecutor(2 * PARALLEL_READS if is_remote else 1) as threads:
+        for found in threads.map(check, filled):
+            changes.samples |= found.samples
+            changes.whole_shards |= found.whole_shards
+            changes.causes |= found.causes
+    return changes
+
+
+class _ShardCheck:
+    def __init__(self, output: Output, shard: int, store_health: StoreHealth) -> None:
+        self._output = output
+        self._shard = shard
+        self._store_health = store_health
+        # Several rows may be spans of one file.
+        self._stamps: dict[str, str | None] = {}
+        self._digests: dict[str, str | None] = {}
+
+    def compare(
+        self, manifest: Manifest, row_numbers: Mapping[str, int], code: Mapping[str, str]
+    ) -> Changes:
+        output, shard = self._output, self._shard
+        origins = Origins.read(output.folder, shard)
+        if origins is None or origins.shard_sha256 != output.finished[shard].sha256:
+            if not output.layout.is_checked:  # The release that wrote it recorded none.
+                return Changes()
+            name = output.layout.shard_name(shard)
+            return self._whole(f"the record of what {name} was made from is damaged or gone")
+        for setting, digest in origins.code.items():
+            if code.get(setting) != digest:
+                return self._whole(f"clip.{setting} has been edited, or Python has another version")
+
+        changes = Changes()
+        current = dict(origins.samples)
+        for key, origin in origins.samples.items():
+            if origin.row_key not in row_numbers:  # An append need not list the earlier rows.
+                continue
+            row = manifest.row(row_numbers[origin.row_key])
+            if digest_of_columns(row) != origin.columns:
+                cause = f"the row {origin.row_key} has other values in its columns"
+            elif renewed := self._if_same_video(origin, row["path"]):
+                current[key] = renewed
+                continue
+            else:
+                cause = f"the row {origin.row_key} has another video, {row['path']}"
+            changes.samples.setdefault(shard, set()).add(key)
+            changes.causes[cause] = None
+        if current != origins.samples:
+            with suppress(OSError):  # A read-only copy only has to compare its videos again.
+                origins._replace(samples=current).write(output.folder, shard)
+        return changes
+
+    def _whole(self, cause: str) -> Changes:
+        return Changes(whole_shards={self._shard}, causes={cause: None})
+
+    def _if_same_video(self, origin: Origin, path: str) -> Origin | None:
+        """Return the origin with the file's present name and stamp, or None for another video."""
+        if path not in self._stamps:
+            self._stamps[path] = stamp_of(path, self._store_health)
+        stamp = self._stamps[path]
+        file_name = file_name_of(path)
+        has_same_name = file_name == origin.file_name
+        if has_same_name and stamp and stamp == origin.stamp:
+            return origin
+        if path not in self._digests:
+            self._digests[path] = None if stamp is None else self._digest_of(path)
+        digest = self._digests[path]
+        if digest is None:  # Deleting a video once it is stored changes nothing.
+            return origin if has_same_name else None
+        if digest != origin.digest:
+            return None
+        return origin._replace(file_name=file_name, stamp=stamp or "")
+
+    def _digest_of(self, path: str) -> str | None:
+        """Return None for a video that is gone, or that can no longer be fetched."""
+        try:
+            with closing(Source(path, store_health=self._store_health)) as source:
+                return source.digest()
+        except DecodeError as error:
+            return "" if error.kind == "empty" else None

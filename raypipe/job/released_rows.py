@@ -1,0 +1,87 @@
+"""Appending to outputs of format versions 1 to 3, which record only each row's key and path.
+
+Those releases numbered links that differ only in their query: `get`, `get-2` and so on. Such a key
+says where the row stood, and not which video it is. The same goes for a Parquet file's videos that
+have no names.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from raypipe.errors import ConfigError, warn
+from raypipe.errors.redaction import HASH_DIGITS, public_path
+from raypipe.manifest import Manifest
+from raypipe.manifest.keys import default_key
+from raypipe.shards.origins import Origins
+from raypipe.shards.output import Output
+from raypipe.storage import locations
+from raypipe.storage.cells import Cell
+from raypipe.storage.places import VideoPath
+
+_LINK_HASH = re.compile(rf"_[0-9a-f]{{{HASH_DIGITS}}}$")
+_SUFFIX_OF_A_REPEAT = re.compile(r"(-[0-9a-f]{8})?(-\d+)?")
+
+
+def with_their_keys(manifest: Manifest, known: Mapping[str, str]) -> Manifest:
+    """Give each link that the output holds the key that it has there. `known` has paths by key."""
+    if manifest.keys_of_0_2 is None:
+        return manifest
+    keys = list(manifest.columns["key"])
+    paths = list(map(public_path, manifest.columns["path"]))
+    unclaimed = defaultdict(list)
+    for key, path in known.items():
+        unclaimed[path].append(key)
+    unsettled = []
+    for number, path in enumerate(paths):
+        own_keys = (manifest.keys_of_0_2[number], keys[number])
+        if found := [key for key in own_keys if key in unclaimed[path]]:
+            keys[number] = found[0]
+            unclaimed[path].remove(found[0])
+        else:
+            unsettled.append(number)
+    for number in unsettled:
+        stem = _LINK_HASH.sub("", keys[number])
+        candidates = unclaimed[paths[number]]
+        for key in candidates:
+            if key.startswith(stem) and _SUFFIX_OF_A_REPEAT.fullmatch(key[len(stem) :]):
+                keys[number] = key
+                candidates.remove(key)
+                break
+    return Manifest(manifest.columns | {"key": keys})
+
+
+def check_known_rows(
+    output: Output, manifest: Manifest, paths_by_part: Sequence[Mapping[str, str]]
+) -> None:
+    """Refuse rows that their keys cannot vouch for, and warn of those that have other paths."""
+    paths = dict(zip(manifest.columns["key"], manifest.columns["path"], strict=True))
+    moved = []
+    for part, stored in zip(output.layout.parts, paths_by_part, strict=True):
+        finished = [shard for shard in part.shards if shard in output.finished]
+        if all(Origins.read(output.folder, shard) for shard in finished):
+            continue  # This release has written them, and compares their rows itself.
+        finished_ns = max(map(output.finished_at_ns, finished))
+        own = {key: paths[key] for key in stored if key in paths}
+        moved += [(key, stored[key]) for key in own if public_path(own[key]) != stored[key]]
+        for file in {_file_that_numbers(key, path) for key, path in own.items()}:
+            if file and not locations.scheme_of(file) and os.stat(file).st_mtime_ns > finished_ns:
+                raise ConfigError(
+                    f"{file} has changed since an earlier release stored its videos in "
+                    f"{output.folder}, by their row numbers; append a file of only the new videos"
+                )
+    if moved:
+        key, path = moved[0]
+        warn(
+            f"{len(moved):,} rows are left out, as the output has their keys with other paths: "
+            f"{key} was {path} and is now {paths[key]}. If they are other videos, give them a `key`"
+        )
+
+
+def _file_that_numbers(key: str, path: str) -> str:
+    """Return the Parquet file of a video whose key is made of its row's number, or else ""."""
+    if not (isinstance(path, VideoPath) and isinstance(path.place, Cell)):
+        return ""
+    is_numbered = path.name.endswith(f"_{path.place.row}.video")
+    return path.place.file if is_numbered and key.startswith(default_key(path.name)) else ""
