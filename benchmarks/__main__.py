@@ -21,6 +21,7 @@ PARTS = {
     "jobs": "a whole job and a stream, against a DataLoader, plain Ray Data and bare loaders",
     "ray_data": "read_clips against bare loaders and Ray Data's map with torchcodec; its memory",
     "packs": "a pack against the originals: samples, size, loss, cost and a stream",
+    "checks": "checking a pack's clips as they are read, and resuming 200,000 untouched rows",
     "shapes": "three crops, several views and the models' recipes, against torchcodec",
     "archives": "a job over tar, tar.gz, zip and Parquet against loose files: rate, bytes, memory",
     "long": "an hour-long video: spans, memory and cores",

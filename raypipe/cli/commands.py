@@ -229,12 +229,16 @@ def _survey(options: Namespace) -> int:
 
     options.manifest = options.videos[0] if options.videos else None
     destination = census.destination(options.write) if options.write else None
+    job = job_from(options)
+    # A survey has no use for the classes, but the job that names their file does.
+    classes = [locations.absolute(job.read.classes)] if isinstance(job.read.classes, str) else []
 
     def check_inputs(inputs: "JobInput") -> None:
         if options.write:
-            _check_not_read([options.write], options, inputs.files_read(), "--write")
+            read = itertools.chain(classes, inputs.files_read())
+            _check_not_read([options.write], options, read, "--write")
 
-    manifest, outcomes = census.survey(job_from(options), check_inputs)
+    manifest, outcomes = census.survey(job, check_inputs)
     counts = census.count(manifest, outcomes)
     print(json.dumps(counts) if options.json else census.describe(counts), flush=True)
     if destination:

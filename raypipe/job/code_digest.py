@@ -13,6 +13,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -24,19 +25,19 @@ _NOT_SET = object()
 
 def code_digest(code: Any) -> str:
     """Hash a function, a class, a callable object or a partial."""
-    walk = _Walk()
+    # A variable that the code itself assigns, such as a model loaded on first use, is its state.
+    # The first walk finds those, and the second passes over them.
+    first_walk = _Walk(ignored=set())
+    first_walk.visit(code)
+    walk = _Walk(ignored=first_walk.assigned)
     walk.visit(code)
-    # A variable that the code itself assigns, such as a model loaded on first use, is state.
-    values = [
-        f"{name} {fingerprint(value)}"
-        for (module, name), value in walk.variables.items()
-        if (module, name) not in walk.assigned
-    ]
+    values = [f"{name} {fingerprint(value)}" for (_, name), value in walk.variables.items()]
     return digest_of([*walk.instructions, *values])
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, ignored: set[tuple[str, str]]) -> None:
+        self._ignored = ignored
         self.instructions: list[str] = []
         self.variables: dict[tuple[str, str], Any] = {}
         """The global variables and class attributes that are used, by their owner and name."""
@@ -105,8 +106,9 @@ class _Walk:
             self._read(code)
 
     def _note(self, owner: str, name: str, value: Any) -> None:
-        self.variables[owner, name] = value
-        self.visit(value)
+        if (owner, name) not in self._ignored:
+            self.variables[owner, name] = value
+            self.visit(value)
 
     def _read(self, code: CodeType) -> list[tuple[str, Any]]:
         found = list(_instructions_of(code))
@@ -145,8 +147,6 @@ def _is_users(file: str | None) -> bool:
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    import raypipe
-
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     folders += [each for each in sys.path if each.endswith(("site-packages", "dist-packages"))]
-    return ("<frozen ", *(f"{each}/" for each in [*folders, *raypipe.__path__]))
+    return ("<frozen ", *(f"{each}/" for each in [*folders, Path(__file__).parents[1]]))

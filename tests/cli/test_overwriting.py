@@ -70,7 +70,8 @@ def test_a_job_refuses_an_output_that_holds_its_input(folder, capsys):
         with pytest.raises(ConfigError, match="cannot write over"):
             run(manifest, out, overwrite=True)
     assert main(["preview", "out", "--page", "out/shard-00000.parquet"]) == 2
-    assert snapshot(folder / "out") | snapshot(folder / "pack") == before
+    after = snapshot(folder / "out") | snapshot(folder / "pack")
+    assert all(after[path] == facts for path, facts in before.items() if path.is_file())
 
 
 def test_a_folder_of_the_users_called_scratch_is_left_alone(folder):

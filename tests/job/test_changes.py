@@ -198,7 +198,7 @@ def test_only_the_changed_rows_are_named_and_redone(function, rows, videos, open
     before = snapshot(out)
     opened.clear()
     run(rows, out, function, redo_changed=True)
-    assert set(opened) == {"v0.mp4", "v3.mp4"}
+    assert {name for name in opened if name.startswith("v")} == {"v0.mp4", "v3.mp4"}
     assert all(snapshot(out)[each] == before[each] for each in before if "00002" in each.name)
     run(rows, tmp_path / "fresh", function)
     for shard in out.glob("shard-*"):
@@ -372,7 +372,7 @@ def load_code(tmp_path, monkeypatch):
     [
         (
             "    global _model",
-            '    """A docstring."""\n\n    # A comment.\n    global _model',
+            '    """Text."""\n\n    # A comment.\n    global _model',
             False,
         ),
         ("import functools", "\n\n# A comment.\nimport functools", False),

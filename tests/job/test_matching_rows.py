@@ -56,12 +56,12 @@ def test_a_part_that_was_cut_short_is_found_in_a_manifest_that_has_grown(old, tm
     assert (report.rows, report.pending, report.damaged) == (6, 2, {})
     grown = [new("w") | {"extra": 1}, new("x"), *old, new("y")]
     assert match(tmp_path, grown) == ([(2, ["x", "y"])], ["w"])
-    for rows in ([new("x")], [new("x"), new("y") | {"n": 0}]):
-        with pytest.raises(ConfigError, match=r"began at shard-00002.* is unfinished"):
-            match(tmp_path, rows)
+    assert match(tmp_path, [new("y") | {"n": 0}, new("x")]) == ([(2, ["x", "y"])], [])
+    with pytest.raises(ConfigError, match=r"began at shard-00002.* is unfinished"):
+        match(tmp_path, [new("x")])
     with pytest.raises(ConfigError, match="use --append"):
         match(tmp_path, grown, JOB.model_copy(update={"append": False}))
-    assert json.loads((tmp_path / "_job.json").read_text())["format_version"] == 3
+    assert json.loads((tmp_path / "_job.json").read_text())["format_version"] == 4
 
 
 def test_an_unfinished_first_run_needs_its_rows(old, tmp_path):
@@ -83,9 +83,8 @@ def test_a_namesake_does_not_double_a_row(old, tmp_path):
     assert match(tmp_path, rows) == ([], ["a-4567abcd"])
 
 
-def test_keys_that_disagree_with_paths_are_warned_of(old, tmp_path, caplog):
+def test_a_known_video_under_a_new_key_is_warned_of(old, tmp_path, caplog):
     assert match(tmp_path, [new("a"), old[1] | {"key": "again"}]) == ([], ["again"])
-    assert "a was /" in caplog.text
     assert "/gone.mp4 was b and is now again" in caplog.text
 
 

@@ -71,7 +71,8 @@ def test_another_job_is_refused_with_the_difference(rows, tmp_path):
         (rows, {"format": "webdataset"}, 'format was "parquet"'),
         (rows, {"shard_size": 2}, "shard_size was 1 and is now 2"),
         (rows[1:], {}, "had 6 rows and now has 5"),
-        ([rows[0] | {"label": 7}, *rows[1:]], {}, "the manifest's rows"),
+        ([rows[0] | {"label": 7}, *rows[1:]], {}, "has other values in its columns"),
+        (rows[::-1], {}, "the manifest's rows"),
     ]:
         with pytest.raises(ConfigError, match=message):
             run_locally(manifest, tmp_path, **{"clip": SPEC} | settings)
@@ -87,6 +88,7 @@ def test_overwrite_removes_only_our_files(rows, tmp_path):
     files = [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()]
     assert sorted(files) == [
         *(".huggingface.yaml", "_failures.jsonl", "_job.json"),
+        *("_keys/from-00000.json", "_origins/shard-00000.json"),
         *("_receipts/mine.json", "_receipts/shard-00000.json"),
         *("notes.txt", "shard-00000.tar", "shard-notes.parquet"),
     ]

@@ -314,7 +314,7 @@ def test_a_sample_fetches_only_its_own_bytes_from_s3(awkward, s3):
     load(rows[2])
     ((method, _, asked),) = s3.requests
     first, last = map(int, asked.removeprefix("bytes=").split("-"))
-    assert (method, last + 1 - first) == ("GET", 512 + rows[2]["path"].place.entry.size_bytes)
+    assert (method, last + 1 - first) == ("GET", rows[2]["path"].place.entry.size_bytes)
 
 
 def test_damage_to_a_pack_is_named(awkward, tmp_path, caplog):
@@ -325,13 +325,19 @@ def test_damage_to_a_pack_is_named(awkward, tmp_path, caplog):
         member = tar.getmembers()[1]
     data[member.offset_data + member.size - 40] ^= 1
     shard.write_bytes(data)
-    with pytest.raises(DecodeError, match="its table is damaged"):
+    with pytest.raises(DecodeError, match="do not match their checksum"):
         load(read_manifest(tmp_path)[0])
+    taken_out = bytes(data[member.offset_data :][: member.size])
+    with pytest.raises(DecodeError, match="its table is damaged"):
+        load({"path": taken_out})
     index.write_bytes(index.read_bytes()[:-9])
     with pytest.raises(ConfigError, match=r"shard-00001\.parquet is damaged"):
         read_manifest(tmp_path)
     assert len(Output.open(tmp_path, "all").damaged) == 2
     index.unlink()
+    with pytest.raises(ConfigError, match=r"shard-00001\.parquet is gone"):
+        read_manifest(tmp_path)
+    (tmp_path / "_receipts" / "shard-00001.json").unlink()
     assert len(read_manifest(tmp_path)) == 4
     assert "lacks 1 shards" in caplog.text
     shard.write_bytes(data[:-512])
@@ -386,7 +392,7 @@ def test_a_packed_span_is_not_read_as_the_whole_video(make_clip, tmp_path, caplo
 def test_a_job_does_not_overwrite_the_pack_that_it_reads(make_clip, tmp_path):
     make_pack([make_clip(Clip("a.mp4"))], out := tmp_path / "pack")
     (tmp_path / "link").symlink_to(out)
-    with pytest.raises(ConfigError, match="holds the videos that the job reads"):
+    with pytest.raises(ConfigError, match="this command reads it"):
         run(Job(manifest=out, output=tmp_path / "link", overwrite=True))
     assert len(read_manifest(out)) == 1
 

@@ -1,7 +1,7 @@
 """Writes an output of each format with the calls of release 0.2.0, and two saved states.
 
-It takes the folder of the awkward files, and a folder to write to. It also saves there what it
-reads back, for a later release to be held to.
+It takes the folder of the awkward files, a folder to write to, and a URL that serves those files.
+It also saves there what it reads back, for a later release to be held to.
 """
 
 import pickle
@@ -49,7 +49,13 @@ def samples_in(out):
     return list(raypipe.read_shards(out))
 
 
-def main(videos, folder):
+def job_of_links(url, numbers, folder):
+    """0.2.0 told these rows apart only by their order."""
+    rows = pd.DataFrame({"path": [f"{url}/plain.mp4?id={at}" for at in numbers], "label": numbers})
+    return job_for("appended", rows, folder).model_copy(update={"output": str(folder / "links")})
+
+
+def main(videos, folder, url):
     rows = rows_in(videos)
     raypipe.connect()
     raypipe.run(job_for("appended", rows[:2], folder))
@@ -66,8 +72,11 @@ def main(videos, folder):
     sampler = raypipe.ClipSampler(ClipDataset(rows, CLIP), 2)
     _, *later = ([draw.row for draw in batch] for batch in sampler)
     found["sampler"] = sampler.state_dict(1), later
+    links = job_of_links(url, [1, 2], folder)
+    raypipe.run(links.model_copy(update={"append": False}))
+    found["links"] = raypipe.ClipSampler(ClipDataset(links.manifest, CLIP), 1).state_dict(1)
     (folder / "found").write_bytes(pickle.dumps((raypipe.__file__, found)))
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

@@ -3,28 +3,53 @@
 import json
 import pickle
 import shutil
+import tarfile
 
 import pytest
 from torch.utils.data import DataLoader
 
-from raypipe import ClipDataset, ClipSampler, ClipSpec, Job, ShardDataset, collate, read_shards
+from raypipe import (
+    ClipDataset,
+    ClipSampler,
+    ClipSpec,
+    ConfigError,
+    Job,
+    JobError,
+    ShardDataset,
+    collate,
+    read_shards,
+)
 from raypipe.cli import main
 from raypipe.job.run import pack_job, run_job
-from tests.programs.released_outputs import CLIP, OUTPUTS, job_for, rows_in, samples_in
+from tests.programs.released_outputs import (
+    CLIP,
+    OUTPUTS,
+    job_for,
+    job_of_links,
+    rows_in,
+    samples_in,
+)
 from tests.support.executors import InProcessExecutor
 from tests.support.jobs import helper, raypipe, results_in, snapshot
 from tests.support.releases import CURRENT, assert_same
-from tests.support.shards import unfinish, write_shards
+from tests.support.servers import http_server
+from tests.support.shards import flip_bit, unfinish, write_shards
 
 pytestmark = pytest.mark.xdist_group("releases")
 FORMAT_VERSIONS = {"listed": 1, "table": 1, "pack": 2, "typed": 3, "appended": 3}
 
 
 @pytest.fixture(scope="module")
-def written(released, awkward, tmp_path_factory):
+def url(awkward):
+    with http_server(awkward) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="module")
+def written(released, awkward, url, tmp_path_factory):
     """The folder into which 0.2.0 has written its outputs, and what it read back from them."""
     folder = tmp_path_factory.mktemp("written")
-    raypipe(awkward, folder, program=helper("released_outputs"), **released("0.2.0"))
+    raypipe(awkward, folder, url, program=helper("released_outputs"), **released("0.2.0"))
     package, found = pickle.loads((folder / "found").read_bytes())
     assert package.startswith(str(released("0.2.0")["cwd"]))
     return folder, found
@@ -63,6 +88,57 @@ def test_an_output_of_0_2_resumes_to_the_same_bytes_and_grows(name, written, awk
     *old, added = samples_in(out)
     assert [sample["key"] for sample in old] == [sample["key"] for sample in written[1][name]]
     assert added["label"] == 9
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("name", ["listed", "table", "pack"])
+def test_damage_to_an_output_of_0_2_is_found(name, written, tmp_path):
+    out = shutil.copytree(written[0] / name, tmp_path / name)
+    (shard,) = out.glob("shard-00000.*")
+    flip_bit(shard, shard.read_bytes().index(b"mdat" if name == "pack" else b"NUMPY") + 300)
+    if name != "pack":
+        for given in (out, shard):
+            with pytest.raises(JobError, match="its checksum differs"):
+                list(read_shards(given))
+    assert main(["verify", str(out)]) == 1
+    for given in (out, shard):
+        with pytest.raises((JobError, ConfigError), match="failed verification"):
+            ClipDataset(given, CLIP) if name == "pack" else ShardDataset(given)
+
+
+@pytest.mark.ray
+def test_a_copied_tar_of_0_2_is_not_read_in_part_or_after_it_is_replaced(written, tmp_path):
+    whole = (written[0] / "table" / "shard-00000.tar").read_bytes()
+    shard = tmp_path / "shard-00000.tar"
+    shard.write_bytes(whole)
+    dataset = ShardDataset(shard)
+    with tarfile.open(shard) as tar:
+        offsets = [member.offset for member in tar]
+    for offset in offsets:
+        for data in (whole[:offset], whole[:offset] + b"?" + whole[offset + 1 :]):
+            shard.write_bytes(data)
+            with pytest.raises(JobError, match="cut short or damaged"):
+                list(read_shards(tmp_path))
+    with pytest.raises(OSError, match="has changed"):
+        dataset[0]
+
+
+@pytest.mark.ray
+def test_links_of_0_2_keep_their_keys_wherever_they_stand(written, url, tmp_path):
+    out = shutil.copytree(written[0] / "links", tmp_path / "links")
+    unfinish(out, 0)
+    (out / "_receipts" / "shard-00000.json").write_text("")
+    first = job_of_links(url, [1, 2], tmp_path)
+    run_job(first.model_copy(update={"append": False}), InProcessExecutor())
+    for _ in range(2):
+        run_job(job_of_links(url, [0, 2, 1], tmp_path), InProcessExecutor())
+    samples = list(read_shards(out))
+    assert [each["label"] for each in samples] == [1, 2, 0]
+    assert [each["key"].rpartition("_")[2] for each in samples[:2]] == ["plain", "plain-2"]
+
+    sampler = ClipSampler(ClipDataset(first.manifest, CLIP), 1)
+    sampler.load_state_dict(written[1]["links"])
+    assert len(list(sampler)) == 1
 
 
 @pytest.mark.ray
@@ -124,17 +200,11 @@ def test_a_job_and_a_stream_of_0_1_resume_and_grow(
     assert "newer raypipe" in raypipe("status", out, expect=2, **released("0.1.0")).stderr
 
 
-def test_the_reader_of_0_1_refuses_typed_columns(released, awkward, tmp_path):
-    for array_format in ("npy", "arrow"):
-        clip = ClipSpec(frames=1, size=16)
-        write_shards(tmp_path / array_format, awkward, [{}], clip, array_format=array_format)
-    paths = ["npy", "npy/shard-00000.parquet", "arrow", "arrow/shard-00000.parquet"]
-    command = raypipe(
-        *(tmp_path / path for path in paths), program=helper("count_samples"), **released("0.1.0")
-    )
-    *untyped, folder, single_shard = command.answers
-    assert untyped == ["1", "1"]
+def test_an_earlier_release_refuses_a_new_output(released, awkward, tmp_path):
+    write_shards(tmp_path, awkward, [{}], ClipSpec(frames=1, size=16))
+    paths = [tmp_path, tmp_path / "shard-00000.parquet"]
+    command = raypipe(*paths, program=helper("count_samples"), **released("0.2.0"))
+    folder, single_shard = command.answers
     assert folder.startswith("ConfigError")
     assert "newer raypipe" in folder
-    # A shard by itself has no format version. Its lists are not taken for the bytes of an array.
-    assert single_shard == "TypeError: a bytes-like object is required, not 'list'"
+    assert single_shard == "1"  # It is ordinary Parquet.

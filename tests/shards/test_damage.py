@@ -51,9 +51,8 @@ def write(kind, out, awkward, first_label=0, **settings):
         for at, span in enumerate(spans)
     ]
     rows.append({"key": "broken", "path": str(awkward / "empty.mp4")})
-    job = Job(
-        manifest=rows, output=out, clip=SPEC, shard_size=3, progress=False, **KINDS[kind] | settings
-    )
+    settings = {"clip": SPEC, "shard_size": 3, "progress": False} | KINDS[kind] | settings
+    job = Job(manifest=rows, output=out, **settings)
     (pack_job if kind == "pack" else run_job)(job, InProcessExecutor())
     return out
 
@@ -82,7 +81,8 @@ def damage(draw, out):
     file = draw.choice(draw.choice([files, shards[:2]]))
     data = file.read_bytes()
     # Half of the places are near a byte that is not zero, as most of a small tar is padding.
-    at = draw.choice([draw.randrange(len(data)), draw.choice(np.flatnonzero(bytearray(data)))])
+    filled = np.flatnonzero(bytearray(data)).tolist()
+    at = draw.choice([draw.randrange(len(data)), draw.choice(filled or [0])])
     step = draw.choice([1, 512, 1024, 4096])
     start = at - at % step
     how = draw.choice(["flip"] * 4 + ["cut", "zero", "drop", "swap bytes", "swap files", "remove"])
@@ -200,7 +200,7 @@ def test_damage_in_a_pack_fails_only_that_clip_and_counts(awkward, tmp_path):
 def test_a_large_clip_is_checked_in_the_parts_that_are_read(make_clip, tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "BLOCK_BYTES", 1024)
     monkeypatch.setattr(PackedMember, "_read_sizes", lambda self: (0, 1024))
-    video = make_clip("long.mp4", Clip(Video(frames=250), audio=None))
+    video = make_clip(Clip("long.mp4", video=Video(holds=(1,) * 250), audio=None))
     job = Job(manifest=[video], output=tmp_path / "out", progress=False)
     pack_job(job, InProcessExecutor())
     (row,) = read_manifest(tmp_path / "out")

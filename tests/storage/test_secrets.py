@@ -222,7 +222,7 @@ def test_secrets_under_any_name_reach_no_file_and_no_message(kind, server, tmp_p
     else:
         report = run_job(job.model_copy(update={"format": kind}), InProcessExecutor())
         assert main(["preview", str(out)]) == 0
-    assert report.ok and report.failed
+    assert 0 < report.ok < report.rows
     if kind == "parquet":
         assert main(["probe", str(manifest), "--write", str(out / "survey.parquet")]) == 0
         assert SECRET not in str(pq.read_table(out / "survey.parquet").to_pydict())
