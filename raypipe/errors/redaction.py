@@ -18,12 +18,16 @@ from urllib.parse import unquote
 HASH_DIGITS = 16
 _HASH = re.compile(rf"\?~[0-9a-f]{{{HASH_DIGITS}}}")
 # Parameters may also follow a semicolon, or lie in a link that is percent-encoded within the path.
-_PRIVATE_START = r"[?\#] | (?: ; | %3F | %23 ) [\w.-]+ (?: = | %3D )"
+_PRIVATE_START = r"""
+    [?\#]
+    | (?: ; | %(?:25)*3F | %(?:25)*23 ) [\w.-]+ (?: = | %(?:25)*3D )
+    | (?<=%2F%2F) (?: (?!%2F) [^/] )* %40  # the login of such a link
+"""
 _WEB_LINK = re.compile(
     rf"""
     (?P<public> https?:// (?: \[ [^\]]* \] )? .*? )  # The host may be an IPv6 address.
     (?P<private> (?:{_PRIVATE_START}) .*? )?
-    (?P<member> :: .* )?
+    (?P<member> :: [^&=?\#]* (?: \.\w+ | /\d+ ) )?  # A query may hold "::" too.
     """,
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )

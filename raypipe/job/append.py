@@ -17,11 +17,12 @@ from raypipe.errors import ConfigError, warn
 from raypipe.errors.redaction import public_path
 from raypipe.job import released_rows
 from raypipe.manifest import Manifest
-from raypipe.manifest.identity import hash_in_0_2, hash_of_keys
+from raypipe.manifest.identity import hash_of_keys
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import KEYS_FOLDER, PARALLEL_READS, Output
 from raypipe.storage.folder import Folder
 from raypipe.storage.output_names import JOB_FILE
+from raypipe.storage.places import Unavailable, VideoPath
 
 Paths = dict[str, str]
 """Each row's path, by its key."""
@@ -70,7 +71,6 @@ class KnownRows:
         if not self._may_differ:
             return Match([(output.layout, manifest)], manifest.take([]))
         keys = manifest.columns["key"]
-        numbers = {key: number for number, key in enumerate(keys)}
 
         unfinished = []
         for part, paths in zip(output.layout.parts, self._paths_by_part, strict=True):
@@ -79,24 +79,25 @@ class KnownRows:
             has_changed = any(shard in part.shards for shard in changed_shards)
             if all(receipts) and not has_changed and not (job.retry_failed and has_failures):
                 continue
-            own = [numbers[key] for key in paths if key in numbers]
-            # A list that was made again from the shards is not in the manifest's order.
-            if rows := _rows_of(part, manifest, own) or _rows_of(part, manifest, sorted(own)):
+            given = (
+                _with_absent_rows(manifest, paths) if all(receipts) and has_changed else manifest
+            )
+            if rows := _rows_listed_in(paths, part, given):
                 unfinished.append((part, rows))
             elif not all(receipts):
                 raise _cannot_finish(part, output.folder)
             elif has_changed:
                 cause = f"{output.folder}: {_describe(part)} has changed rows"
-                raise ConfigError(f"{cause}; to redo them, the manifest needs all that run's rows")
+                raise ConfigError(f"{cause}; give that run's manifest, or use --overwrite")
             else:
                 warn(f"the failures in {_describe(part)} are not retried, as it lacks rows here")
 
         unknown = [at for at, key in enumerate(keys) if key not in self._known]
-        new = _without_empty_columns(manifest.take(unknown))
+        new = manifest.take(unknown).without_empty_columns()
         if new and not job.append:
             cause = f"{len(new):,} of the manifest's rows are not in {output.folder}"
             raise ConfigError(f"{cause}; use --append to add them")
-        _check_not_stored_under_other_keys(new, self._known, numbers)
+        _check_not_stored_under_other_keys(new, self._known, set(keys))
         if not output.layout.is_checked:
             released_rows.check_known_rows(output, manifest, self._paths_by_part)
         return Match(unfinished, new)
@@ -159,30 +160,32 @@ def _cannot_finish(part: ShardLayout, folder: Folder) -> ConfigError:
     return ConfigError(f"{cause}; finish it first, with its own manifest")
 
 
-def _without_empty_columns(rows: Manifest) -> Manifest:
-    """Return some of a manifest's rows as a file that held only them would be read."""
-    return Manifest(
-        {
-            name: cells
-            for name, cells in rows.columns.items()
-            if name in ("key", "path") or any(cell is not None for cell in cells)
-        }
-    )
-
-
 def _rows_of(part: ShardLayout, manifest: Manifest, numbers: Iterable[int]) -> Manifest | None:
-    """Return these rows if they are exactly the part's, and otherwise None.
-
-    A first run on rows from Python hashes even the columns that are None in every row.
-    """
+    """Return these rows if they are exactly the part's, and otherwise None."""
     rows = manifest.take(list(numbers))
-    if part.is_checked:  # Their other columns are compared row by row.
-        is_same = hash_of_keys(rows.columns["key"]) == part.manifest_sha256
-        return _without_empty_columns(rows) if is_same else None
-    for form in (_without_empty_columns(rows), rows):
-        if hash_in_0_2(form) == part.manifest_sha256:
-            return form
-    return None
+    if not part.is_checked:
+        return released_rows.rows_with_hash(part, rows)
+    is_same = hash_of_keys(rows.columns["key"]) == part.manifest_sha256
+    return rows.without_empty_columns() if is_same else None
+
+
+def _with_absent_rows(manifest: Manifest, paths: Paths) -> Manifest:
+    """Add the rows that the manifest no longer lists. Their samples can be kept, but not made."""
+    listed = set(manifest.columns["key"])
+    absent = {key: path for key, path in paths.items() if key not in listed}
+    columns = {name: cells + [None] * len(absent) for name, cells in manifest.columns.items()}
+    unlisted = Unavailable("missing", "the manifest no longer lists its row")
+    columns["key"] = [*manifest.columns["key"], *absent]
+    stand_ins = (VideoPath.of(path, unlisted, key) for key, path in absent.items())
+    columns["path"] = [*manifest.columns["path"], *stand_ins]
+    return Manifest(columns)
+
+
+def _rows_listed_in(paths: Paths, part: ShardLayout, manifest: Manifest) -> Manifest | None:
+    numbers = {key: number for number, key in enumerate(manifest.columns["key"]) if key in paths}
+    own = [numbers[key] for key in paths if key in numbers]
+    # A list that was made again from the shards is not in the manifest's order.
+    return _rows_of(part, manifest, own) or _rows_of(part, manifest, sorted(own))
 
 
 def _paths_in(rows: Manifest) -> Paths:

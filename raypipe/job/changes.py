@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 
 from raypipe.config import ClipSpec
 from raypipe.decode.demux.source import Source
-from raypipe.errors import ConfigError, DecodeError
+from raypipe.errors import ConfigError, DecodeError, StorageError, warn
 from raypipe.errors.redaction import split_link
-from raypipe.job.code_digest import code_digest
+from raypipe.job.code_digest import code_digests
 from raypipe.manifest import Manifest
 from raypipe.manifest.identity import digest_of_columns
 from raypipe.shards.origins import Origin, Origins
 from raypipe.shards.output import PARALLEL_READS, Output
 from raypipe.storage import locations
-from raypipe.storage.health import StoreHealth
+from raypipe.storage.health import StoreHealth, store_of
 from raypipe.storage.stamps import stamp_of
 
 _NAMED_ROWS = 3
@@ -24,7 +24,12 @@ _END_OF_A_FOLDER = re.compile(f"/|{locations.INSIDE}")
 
 
 def digests_of_code(clip: ClipSpec) -> dict[str, str]:
-    return {name: code_digest(code) for name, code in clip.user_code.items()}
+    """Return digests under such names as `transform`, and `transform SCALE` for its variable."""
+    return {
+        f"{setting} {variable}".rstrip(): digest
+        for setting, code in clip.user_code.items()
+        for variable, digest in code_digests(code).items()
+    }
 
 
 def file_name_of(path: str) -> str:
@@ -39,6 +44,9 @@ class Changes:
     whole_shards: set[int] = field(default_factory=set)
     """The shards of which every sample has to be made again."""
     causes: dict[str, None] = field(default_factory=dict)
+    new_videos: dict[tuple[str, str], str] = field(default_factory=dict)
+    unlisted_videos: dict[tuple[str, str], str] = field(default_factory=dict)
+    """Keys by their videos' and columns' digests: of changed rows, and of rows that are absent."""
 
     @property
     def shards(self) -> set[int]:
@@ -66,9 +74,11 @@ def find_changes(
     recorded, so that the next run need not open it.
     """
     row_numbers = {key: number for number, key in enumerate(manifest.columns["key"])}
+    stores_down: set[str] = set()
 
     def check(shard: int) -> Changes:
-        return _ShardCheck(output, shard, store_health).compare(manifest, row_numbers, code)
+        own = _ShardCheck(output, shard, store_health, stores_down)
+        return own.compare(manifest, row_numbers, code)
 
     filled = [at for at, each in sorted(output.finished.items()) if each.ok or each.dropped]
     changes = Changes()
@@ -79,11 +89,24 @@ def find_changes(
             changes.samples |= found.samples
             changes.whole_shards |= found.whole_shards
             changes.causes |= found.causes
+            changes.new_videos |= found.new_videos
+            changes.unlisted_videos |= found.unlisted_videos
+    for video in changes.new_videos.keys() & changes.unlisted_videos.keys():
+        raise ConfigError(
+            f"the rows have shifted: the video that {output.folder} holds as "
+            f"{changes.unlisted_videos[video]} is now {changes.new_videos[video]}; "
+            "give each row a `key`, and use another folder, or --overwrite"
+        )
+    if down := sorted(stores_down):
+        warn(f"{down[0]} does not answer, so its finished videos count as deleted and unchanged")
     return changes
 
 
 class _ShardCheck:
-    def __init__(self, output: Output, shard: int, store_health: StoreHealth) -> None:
+    def __init__(
+        self, output: Output, shard: int, store_health: StoreHealth, stores_down: set[str]
+    ) -> None:
+        self._stores_down = stores_down
         self._output = output
         self._shard = shard
         self._store_health = store_health
@@ -101,23 +124,31 @@ class _ShardCheck:
                 return Changes()
             name = output.layout.shard_name(shard)
             return self._whole(f"the record of what {name} was made from is damaged or gone")
-        for setting, digest in origins.code.items():
-            if code.get(setting) != digest:
-                return self._whole(f"clip.{setting} has been edited, or Python has another version")
+        for name, digest in origins.code.items():
+            if code.get(name) == digest:
+                continue
+            setting, _, variable = name.partition(" ")
+            if variable:
+                return self._whole(f"clip.{setting} uses {variable}, which has another value")
+            return self._whole(f"clip.{setting} has been edited, or Python has another version")
 
         changes = Changes()
         current = dict(origins.samples)
         for key, origin in origins.samples.items():
             if origin.row_key not in row_numbers:  # An append need not list the earlier rows.
+                changes.unlisted_videos[origin.digest, origin.columns] = origin.row_key
                 continue
             row = manifest.row(row_numbers[origin.row_key])
-            if digest_of_columns(row) != origin.columns:
+            columns = digest_of_columns(row)
+            renewed = self._if_same_video(origin, row["path"])
+            if renewed is None:
+                cause = f"the row {origin.row_key} has another video, {row['path']}"
+                changes.new_videos[self._digests[row["path"]] or "", columns] = origin.row_key
+            elif columns != origin.columns:
                 cause = f"the row {origin.row_key} has other values in its columns"
-            elif renewed := self._if_same_video(origin, row["path"]):
+            else:
                 current[key] = renewed
                 continue
-            else:
-                cause = f"the row {origin.row_key} has another video, {row['path']}"
             changes.samples.setdefault(shard, set()).add(key)
             changes.causes[cause] = None
         if current != origins.samples:
@@ -131,7 +162,7 @@ class _ShardCheck:
     def _if_same_video(self, origin: Origin, path: str) -> Origin | None:
         """Return the origin with the file's present name and stamp, or None for another video."""
         if path not in self._stamps:
-            self._stamps[path] = stamp_of(path, self._store_health)
+            self._stamps[path] = self._stamp_of(path)
         stamp = self._stamps[path]
         file_name = file_name_of(path)
         has_same_name = file_name == origin.file_name
@@ -145,6 +176,16 @@ class _ShardCheck:
         if digest != origin.digest:
             return None
         return origin._replace(file_name=file_name, stamp=stamp or "")
+
+    def _stamp_of(self, path: str) -> str | None:
+        """A server that has been shut down must not hold up a job that has all it needs from it."""
+        if self._stores_down and store_of(path) in self._stores_down:
+            return None
+        try:
+            return stamp_of(path, self._store_health)
+        except StorageError:
+            self._stores_down.add(store_of(path))
+            return None
 
     def _digest_of(self, path: str) -> str | None:
         """Return None for a video that is gone, or that can no longer be fetched."""

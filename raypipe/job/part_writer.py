@@ -116,18 +116,21 @@ class PartWriter:
             samples = self.part.rows_of(shard)
             own_rows = rows.take(samples)
             keys = own_rows.columns["key"]
+            finished = self.output.finished.get(shard)
+            failed = {each["key"] for each in finished.failures} if finished else set(keys)
             earlier = None if shard in self.changes.whole_shards else reusable.get(shard)
             to_load = frozenset(keys)
             if earlier:
-                failed = (failure["key"] for failure in earlier.failures)
-                to_load = frozenset([*failed, *self.changes.samples.get(shard, ())])
+                to_load = frozenset(failed.union(self.changes.samples.get(shard, ())))
             manifest_rows = []
             for key, sample in zip(keys, samples, strict=True):
                 row = manifest.row(row_numbers[sample])
                 manifest_rows.append((row["key"], digest_of_columns(row)))
                 if key in to_load:
                     rows_to_load[row_numbers[sample]] = None
-            details = ShardDetails(manifest_rows, self.output.has_file_of(shard), earlier, to_load)
+            has_file = self.output.has_file_of(shard)
+            with_samples = frozenset(keys).difference(failed)
+            details = ShardDetails(manifest_rows, has_file, with_samples, earlier, to_load)
             tasks.append(Task.of(shard, own_rows, details, clips=len(to_load)))
         return tasks, list(rows_to_load)
 

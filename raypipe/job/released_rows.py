@@ -13,7 +13,9 @@ from collections.abc import Mapping, Sequence
 from raypipe.errors import ConfigError, warn
 from raypipe.errors.redaction import HASH_DIGITS, public_path
 from raypipe.manifest import Manifest
+from raypipe.manifest.identity import hash_in_0_2
 from raypipe.manifest.keys import default_key
+from raypipe.shards.layout import ShardLayout
 from raypipe.shards.origins import Origins
 from raypipe.shards.output import Output
 from raypipe.storage import locations
@@ -64,7 +66,13 @@ def check_known_rows(
             continue  # This release has written them, and compares their rows itself.
         finished_ns = max(map(output.finished_at_ns, finished))
         own = {key: paths[key] for key in stored if key in paths}
-        moved += [(key, stored[key]) for key in own if public_path(own[key]) != stored[key]]
+        own_moved = [(key, stored[key]) for key in own if public_path(own[key]) != stored[key]]
+        moved += own_moved
+        if not own_moved and _has_other_columns(output, part, manifest, list(own)):
+            raise ConfigError(
+                f"some rows that an earlier release stored in {output.folder} have other values in "
+                "their columns; use another folder, or append a manifest of only the new rows"
+            )
         for file in {_file_that_numbers(key, path) for key, path in own.items()}:
             if file and not locations.scheme_of(file) and os.stat(file).st_mtime_ns > finished_ns:
                 raise ConfigError(
@@ -77,6 +85,36 @@ def check_known_rows(
             f"{len(moved):,} rows are left out, as the output has their keys with other paths: "
             f"{key} was {path} and is now {paths[key]}. If they are other videos, give them a `key`"
         )
+
+
+def rows_with_hash(part: ShardLayout, rows: Manifest) -> Manifest | None:
+    """Return the rows in the form that has the part's hash, if they are exactly its rows.
+
+    A first run on rows from Python hashes even the columns that are None in every row.
+    """
+    for form in (rows.without_empty_columns(), rows):
+        if hash_in_0_2(form) == part.manifest_sha256:
+            return form
+    return None
+
+
+def _has_other_columns(
+    output: Output, part: ShardLayout, manifest: Manifest, keys: Sequence[str]
+) -> bool:
+    """The part's one hash tells this only if all its rows are here, and in their order."""
+    numbers = {key: number for number, key in enumerate(manifest.columns["key"])}
+    # A list of keys that was made from the shards has the rows without samples out of order.
+    unordered = {
+        row["key"]
+        for receipt in output.finished.values()
+        for row in [*receipt.failures, *(receipt.dropped or ())]
+    }
+    in_order = [numbers[key] for key in keys if key not in unordered]
+    if len(keys) != part.manifest_rows or in_order != sorted(in_order):
+        return False
+    if manifest.keys_of_0_2 or manifest.as_released:  # 0.1.0 hashed links with their secrets.
+        return False
+    return rows_with_hash(part, manifest.take(sorted(numbers[key] for key in keys))) is None
 
 
 def _file_that_numbers(key: str, path: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raypipe.errors import DecodeError, DroppedError, JobError
+from raypipe.failures import is_failure
 from raypipe.job.changes import file_name_of
 from raypipe.sample import Row
 from raypipe.shards.formats import pack
@@ -29,6 +30,8 @@ class ShardDetails(NamedTuple):
     manifest_rows: list[tuple[str, str]]
     """For each row, an `Origin`'s `row_key` and `columns`."""
     replaces_a_file: bool
+    keys_with_samples: frozenset[str]
+    """The rows of which a finished shard holds samples."""
     earlier: Receipt | None
     """If given, only `keys_to_redo` are loaded, and the shard's other samples are kept."""
     keys_to_redo: frozenset[str]
@@ -82,7 +85,7 @@ class WriteShard:
                     worker.record(answer)
                 else:
                     answer = next(answers)
-                if key in stored:
+                if key in stored or key in details.keys_with_samples:
                     self._check_not_only_copy(shard, key, answer)
                 writer.add(key, answer.outcome, _origin_of(request.row, manifest_row, answer))
                 seconds.update(answer.seconds)
@@ -99,15 +102,12 @@ class WriteShard:
         return is_intact and has_intact_index(self.folder, receipt)
 
     def _check_not_only_copy(self, shard: int, key: str, answer: Answer) -> None:
-        """Raise `JobError` before a stored sample gives way to a failure to open its video."""
-        error = answer.outcome
-        if not isinstance(error, DecodeError) or answer.source_note:
-            return
-        if error.kind in ("missing", "unreadable"):
+        """Raise `JobError` before a stored sample gives way to a failure."""
+        if is_failure(answer.outcome):
             name = f"{self.folder}/{self.layout.shard_name(shard)}"
             raise JobError(
-                f"{name} has to be made again, which would lose its sample {key}: {error}. "
-                "Restore the video, or delete that shard to go on without its samples"
+                f"{name} has to be made again, which would lose its sample {key}: "
+                f"{answer.outcome}. Mend that row, or delete the shard to go on without its samples"
             )
 
     def _kept_outcomes(self, earlier: Receipt, keys: list[str]) -> Iterator[Record | DroppedError]:

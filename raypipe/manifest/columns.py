@@ -62,6 +62,16 @@ class Manifest:
             as_given[name] = {new: given[old] for new, old in enumerate(numbers) if old in given}
         return Manifest(columns, as_given=as_given)
 
+    def without_empty_columns(self) -> "Manifest":
+        """Return the rows as a file that held only them would be read."""
+        return Manifest(
+            {
+                name: cells
+                for name, cells in self.columns.items()
+                if name in ("key", "path") or any(cell is not None for cell in cells)
+            }
+        )
+
     def row(self, number: int) -> Row:
         row = {}
         for name, cells in self.columns.items():

@@ -25,7 +25,8 @@ def digest_of_columns(row: Row) -> str:
     cells = [
         (str(name), _comparable(cell_without_secrets(cell, fetched=path)))
         for name, cell in row.items()
-        if name not in _NAMES_OF_THE_ROW
+        # A CSV file that gains a column has empty cells in its earlier rows.
+        if name not in _NAMES_OF_THE_ROW and not (isinstance(cell, str) and not cell)
     ]
     cells.sort(key=lambda pair: pair[0])
     return hashlib.sha256(_encode(cells).encode()).hexdigest()[:16]

@@ -70,27 +70,31 @@ class CheckedParquet:
         self._size_bytes = size_bytes = size_of(file)
         footer = _read_footer(file, size_bytes)
         self.checksum = ""
-        self._group_checksums = ""
+        # This comes before parsing, as pyarrow aborts the process on some damaged footers.
+        if _MARK in footer:
+            own_offset = footer.rindex(_MARK) + len(_MARK)
+            self.checksum = crc32_around(footer, own_offset)
+            if not footer.startswith(self.checksum.encode(), own_offset):
+                raise DamagedError("its footer does not match its checksum")
+        elif _KEY in footer:
+            raise DamagedError("its footer does not match its checksum")
         with _arrow_errors_as_damage():
             self.metadata = _parse(footer)
+        if self.checksum:
             self._ranges = _row_group_ranges(self.metadata, size_bytes - len(footer))
-            stored = (self.metadata.metadata or {}).get(_KEY, b"")
-        if not stored and _MARK not in footer:
-            return
-        own_offset = footer.rfind(_MARK) + len(_MARK)
-        self.checksum = crc32_around(footer, own_offset)
-        if not stored.startswith(_MARK + self.checksum.encode()):
-            raise DamagedError("its footer does not match its checksum")
-        self._group_checksums = stored[len(_MARK) + DIGITS :].decode()
+            self._group_checksums = self.metadata.metadata[_KEY][len(_MARK) + DIGITS :].decode()
 
     def read_row_group(self, number: int) -> pa.Table:
-        start, stop = self._ranges[number]
-        data = read_at(self._file, start, stop - start)
-        if self.checksum and not self._group_checksums.startswith(crc32(data), number * DIGITS):
-            raise DamagedError(f"its row group {number} does not match its checksum")
+        source: Seekable = self._file
+        if self.checksum:
+            start, stop = self._ranges[number]
+            data = read_at(self._file, start, stop - start)
+            if not self._group_checksums.startswith(crc32(data), number * DIGITS):
+                raise DamagedError(f"its row group {number} does not match its checksum")
+            source = _OneRange(data, start, self._size_bytes)
         with _arrow_errors_as_damage():
             file = pq.ParquetFile(
-                _OneRange(data, start, self._size_bytes),
+                source,
                 metadata=self.metadata,
                 pre_buffer=False,
                 page_checksum_verification=not self.checksum,
@@ -128,10 +132,12 @@ class _OneRange(io.RawIOBase):
 
 @contextmanager
 def _arrow_errors_as_damage() -> Iterator[None]:
-    """Use this only around parsing. pyarrow raises `OSError` for bad data, as a disk would."""
     try:
         yield
     except (pa.ArrowException, OSError, ValueError, IndexError) as error:
+        # pyarrow reports bad data as a plain `OSError`, and passes on those of the storage.
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+            raise
         raise DamagedError(f"it cannot be parsed ({' '.join(str(error).split())})") from None
 
 

@@ -59,7 +59,7 @@ class StoreHealth:
         that holds a single video, or under 1% of them, counts as up if the manifest's others are.
         """
         files = list(filter(None, map(file_of, paths)))
-        rows_by_store = Counter(_store_of(file) for file in files if "://" in file)
+        rows_by_store = Counter(store_of(file) for file in files if "://" in file)
         if not rows_by_store:
             return cls()
         # The draw is random, as a fixed step could fall in with a period of the rows.
@@ -68,7 +68,7 @@ class StoreHealth:
         check_files = dict.fromkeys(rows_by_store, sample[:_FILES_PER_CHECK])
         sample_by_store = defaultdict(list)
         for file in sample:
-            sample_by_store[_store_of(file)].append(file)
+            sample_by_store[store_of(file)].append(file)
         for store, own in sample_by_store.items():
             if len(own) > 1 and rows_by_store[store] >= _MIN_SHARE_OF_ROWS * len(files):
                 check_files[store] = own[:_FILES_PER_CHECK]
@@ -98,7 +98,7 @@ class StoreHealth:
         raise DecodeError("unreadable", url, f"{hint}, while other files are served: {failure}")
 
     def _remember(self, url: str) -> None:
-        store = _store_of(url)
+        store = store_of(url)
         with self._lock:
             # Putting the store back at the end keeps the one that was used longest ago first.
             earlier = self._served.pop(store, [])
@@ -107,7 +107,7 @@ class StoreHealth:
                 del self._served[next(iter(self._served))]
 
     def _serves_others(self, url: str) -> bool:
-        store = _store_of(url)
+        store = store_of(url)
         # A recent video nearly always settles it with one request.
         if _any_is_served(self._served.get(store, ()), url):
             return True
@@ -117,11 +117,11 @@ class StoreHealth:
     def _expected_from(self, store: str) -> list[str]:
         with self._lock:
             urls = list(dict.fromkeys(self._expected))
-        own = [url for url in urls if _store_of(url) == store]
+        own = [url for url in urls if store_of(url) == store]
         return own[-_FILES_PER_CHECK:]
 
 
-def _store_of(url: str) -> str:
+def store_of(url: str) -> str:
     """Return a URL's scheme with its host or bucket."""
     found = _STORE.match(url)
     if not found:

@@ -54,6 +54,8 @@ class RandomAccessFile(io.RawIOBase):
             version = _local_version(os.fstat(self._local.fileno()))
             if listed.host != HOST:  # Each node may have a copy of its own, with other times.
                 expected = _first_versions_seen.setdefault((self.location, listed), version)
+            if _differ_only_in_attributes(version, expected):
+                return
         elif not locations.is_web(self.location):
             version = _version_in_store(self.location)
         if version != expected:
@@ -97,7 +99,15 @@ _first_versions_seen: dict[tuple[str, Listed], str] = {}
 
 def _local_version(facts: os.stat_result) -> str:
     # Any program can set the modification time back, but not the time of the last change.
-    return f"{facts.st_mtime_ns} {facts.st_ctime_ns}"
+    attributes = f"{facts.st_nlink}:{facts.st_mode}:{facts.st_uid}:{facts.st_gid}"
+    return f"{facts.st_ino}:{facts.st_mtime_ns} {facts.st_ctime_ns} {attributes}"
+
+
+def _differ_only_in_attributes(version: str, earlier: str) -> bool:
+    """`chmod`, `chown` and a new hard link also move the time of the last change."""
+    contents, _, attributes = version.split()
+    earlier_contents, _, earlier_attributes = earlier.split()
+    return contents == earlier_contents and attributes != earlier_attributes
 
 
 def _version_in_store(url: str) -> str | None:

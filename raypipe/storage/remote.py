@@ -6,13 +6,16 @@ import io
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from raypipe import limits
 from raypipe.errors import ConfigError, StorageError
 from raypipe.errors.redaction import public_path
 from raypipe.storage import buckets, locations, web
 from raypipe.storage.retry import RequestError, Retrying, attempt, repeat, with_retries
+
+if TYPE_CHECKING:
+    import requests
 
 WHOLE_FILE_BYTES = 32 << 20
 _PARALLEL_REQUESTS = 16
@@ -55,7 +58,9 @@ def _open_web(url: str, max_bytes: int, retrying: Retrying) -> tuple[IO[bytes], 
         size_bytes = web.file_bytes(response)
         if size_bytes is None or size_bytes <= WHOLE_FILE_BYTES:  # or the server has no ranges
             return web.download(url, response, max_bytes, WHOLE_FILE_BYTES), version
-    read_range = functools.partial(web.read_range, url, version)
+    # The servers behind a load balancer may each give one video an ETag of their own.
+    opened = {"Last-Modified": web.validators(response)["Last-Modified"]}
+    read_range = functools.partial(web.read_range, url, opened)
     return RangedFile(url, size_bytes, read_range, retrying=retrying), version
 
 
@@ -76,19 +81,25 @@ def look_at(url: str) -> tuple[int | None, str]:
     """
     if not locations.is_web(url):
         return buckets.look_at(url)
+    size_bytes, response = _first_byte(url)
+    return size_bytes, web.version(response)
+
+
+def _first_byte(url: str) -> tuple[int | None, "requests.Response"]:
     with web.get(url, 0, 1) as response:
         size_bytes = 0 if response.status_code == web.PAST_THE_END else web.file_bytes(response)
-    return size_bytes, web.version(response)
+    return size_bytes, response
 
 
 def open_ranges(url: str) -> tuple[int, str, Callable[[int, int], bytes]]:
     """Return what `look_at` does, and `read(start, count)`."""
-    size_bytes, version = look_at(url)
+    if not locations.is_web(url):
+        return *buckets.look_at(url), buckets.range_reader(url)
+    size_bytes, response = _first_byte(url)
     if size_bytes is None:
         raise NoRangesError("its server takes no range requests; download it first")
-    if locations.is_web(url):
-        return size_bytes, version, functools.partial(web.read_range, url, version)
-    return size_bytes, version, buckets.range_reader(url)
+    read_range = functools.partial(web.read_range, url, web.validators(response))
+    return size_bytes, web.version(response), read_range
 
 
 def _look_for(location: str) -> bool:

@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING
 
@@ -99,6 +99,10 @@ def file_bytes(response: "requests.Response") -> int | None:
     return int(stated[1]) if stated and response.status_code == 206 else None
 
 
+def validators(response: "requests.Response") -> dict[str, str | None]:
+    return {name: response.headers.get(name) for name in ("ETag", "Last-Modified")}
+
+
 def version(response: "requests.Response") -> str:
     """Return a text that changes when the file does, or "" if the server gives none."""
     return response.headers.get("ETag") or response.headers.get("Last-Modified", "")
@@ -130,10 +134,10 @@ def _range_chunks(url: str, first: "requests.Response", start: int, end: int) ->
     response.close()
 
 
-def read_range(url: str, opened_version: str, start: int, count: int) -> bytes:
-    """Raise `StorageError` if the file is no longer the one that was opened."""
+def read_range(url: str, opened: Mapping[str, str | None], start: int, count: int) -> bytes:
+    """Raise `StorageError` if the answer's `validators` are not those that it was `opened` with."""
     first = get(url, start, count)
-    if first.status_code != PAST_THE_END and version(first) != opened_version:
+    if first.status_code != PAST_THE_END and not opened.items() <= validators(first).items():
         first.close()
         raise has_changed(url)
     return b"".join(_range_chunks(url, first, start, start + count))

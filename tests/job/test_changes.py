@@ -8,13 +8,14 @@ import shutil
 import sys
 import tarfile
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from raypipe import ClipDataset, ClipSpec, ConfigError, Job, JobError, read_shards
 from raypipe.decode.demux.source import Source
-from raypipe.job.code_digest import code_digest
+from raypipe.job.code_digest import code_digests
 from raypipe.job.run import pack_job, run_job
 from raypipe.storage import checksums, remote
 from raypipe.synthetic import write_clip
@@ -234,7 +235,7 @@ def test_a_deleted_video_and_a_new_file_for_a_failed_row_are_no_change(rows, vid
     assert run(rows, out, retry_failed=True).ok == 6
 
 
-@pytest.mark.parametrize("reason", ["changed", "damaged"])
+@pytest.mark.parametrize("reason", ["changed", "damaged", "emptied", "unrecorded"])
 def test_the_only_copy_of_a_sample_is_never_given_up(reason, rows, tmp_path):
     out = tmp_path / "out"
     run(rows, out)
@@ -242,6 +243,10 @@ def test_the_only_copy_of_a_sample_is_never_given_up(reason, rows, tmp_path):
     rows[0]["path"].unlink()
     if reason == "changed":
         rows[0]["label"] = 9
+    elif reason == "emptied":
+        rows[0]["path"].touch()
+    elif reason == "unrecorded":
+        shutil.rmtree(out / "_origins")
     else:
         shard.write_bytes(shard.read_bytes() + b"junk")
     before = shard.read_bytes()
@@ -249,7 +254,7 @@ def test_the_only_copy_of_a_sample_is_never_given_up(reason, rows, tmp_path):
         run(rows, out, redo_changed=True)
     assert shard.read_bytes() == before
     shard.unlink()
-    assert run(rows, out).ok == 5
+    assert run(rows, out, redo_changed=True).ok == 5
 
 
 def test_damaged_records_hide_no_change_and_double_no_row(rows, tmp_path):
@@ -262,6 +267,34 @@ def test_damaged_records_hide_no_change_and_double_no_row(rows, tmp_path):
     with pytest.raises(ConfigError, match=r"what shard-00001\.parquet was made from is damaged"):
         run(rows, out)
     assert run(rows, out, redo_changed=True).ok == run(rows, out).ok == 6
+
+
+def test_rows_that_have_shifted_out_of_a_file_are_not_redone(videos, tmp_path):
+    first = [("", 0, data) for data in videos[:3]]
+    run(as_parquet(first, tmp_path, None), tmp_path / "out")
+    with pytest.raises(ConfigError, match="holds as m_2 is now m_1"):
+        run(as_parquet(first[1:], tmp_path, None), tmp_path / "out", append=True, redo_changed=True)
+
+
+def test_a_row_is_redone_beside_one_that_is_no_longer_listed(rows, videos, tmp_path):
+    folder, out = tmp_path / "in", tmp_path / "out"
+    run(folder, out)
+    kept, *_ = stored(out)
+    rows[0]["path"].unlink()
+    rows[1]["path"].write_bytes(videos[9])
+    run(folder, out, append=True, redo_changed=True)
+    run(folder, tmp_path / "fresh")
+    assert stored(out) == [kept, *stored(tmp_path / "fresh")]
+
+
+def test_a_new_column_and_a_server_that_is_gone_are_no_change(rows, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "0")
+    manifest, out = tmp_path / "m.csv", tmp_path / "out"
+    with http_server(tmp_path / "in") as server:
+        manifest.write_text(f"path,label\n{server.url}/v0.mp4,a\n")
+        run(manifest, out)
+    manifest.write_text(f"path,label,note\n{server.url}/v0.mp4,a,\nin/v1.mp4,b,new\n")
+    assert run(manifest, out, append=True).ok == 2
 
 
 def test_another_root_does_not_store_the_videos_twice(rows, tmp_path):
@@ -299,11 +332,16 @@ def test_a_large_files_digest_covers_both_its_ends(tmp_path, monkeypatch):
 
 
 CODE = """
+import argparse
 import functools
 import torch
 import {helpers}
 
+from os import environ
+from numpy.random import rand
+
 SCALE = 2
+ARGS = argparse.Namespace(gain=1, flag=False)
 _model = None
 
 
@@ -313,12 +351,14 @@ def halve(video):
 
 class Shift:
     AMOUNT = 1
+    module = {helpers}
 
     def __call__(self, video):
         return self.moved(video)
 
     def moved(self, video):
-        return video + self.AMOUNT
+        rand(), environ.get("HOME")
+        return video + self.AMOUNT * ARGS.gain + getattr(self.module, "lift")()
 
 
 @functools.cache
@@ -341,6 +381,10 @@ def transform(sample):
 # FILE
 def dim(video):
     return video // 5
+def lift():
+    return 8
+# FILE
+from {helpers}_later import late
 # FILE
 def late():
     return 6
@@ -351,7 +395,7 @@ def late():
 def load_code(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    names = ["edited", "edited_helpers", "edited_helpers_late"]
+    names = ["edited", "edited_helpers", "edited_helpers_late", "edited_helpers_later"]
 
     def load(old="", new=""):
         assert old in CODE
@@ -387,11 +431,16 @@ def load_code(tmp_path, monkeypatch):
         ("return 3", "return 30", True),
         ("video // 5", "video // 6", True),
         ("return 6", "return 7", True),
+        ("return 8", "return 9", True),
+        ("gain=1", "gain=2", True),
+        ("flag=False", "flag=True", False),
     ],
 )
-def test_which_edits_change_the_code(old, new, is_a_change, load_code):
-    before = code_digest(load_code())
-    assert (code_digest(load_code(old, new)) != before) == is_a_change
+def test_which_edits_change_the_code(old, new, is_a_change, load_code, monkeypatch):
+    before = code_digests(load_code())
+    np.random.rand()
+    monkeypatch.setenv("UNRELATED", "1")
+    assert (code_digests(load_code(old, new)) != before) == is_a_change
 
 
 def test_edited_code_is_refused_and_redone(load_code, rows, tmp_path):
@@ -403,7 +452,7 @@ def test_edited_code_is_refused_and_redone(load_code, rows, tmp_path):
     run_with(transform)
     run_with(transform, append=True)  # Its model has been loaded by now.
     edited = load_code("SCALE = 2", "SCALE = 3")
-    with pytest.raises(ConfigError, match=r"clip\.transform has been edited"):
+    with pytest.raises(ConfigError, match=r"clip\.transform uses SCALE, which has another value"):
         run_with(edited, append=True)
     run_with(edited, redo_changed=True)
     run_with(edited, "fresh")

@@ -80,6 +80,10 @@ def test_an_output_of_0_2_resumes_to_the_same_bytes_and_grows(name, written, awk
     assert results_in(out) == whole
     assert kept.items() < snapshot(out).items()
 
+    relabelled = job_for(name, [rows[0] | {"label": 8}, *rows[1:]], tmp_path)
+    with pytest.raises(ConfigError, match=r"other values in their columns|the manifest's rows"):
+        run(relabelled, InProcessExecutor())
+
     # The new row comes first, so that the old ones can only be known by their keys.
     new_row = {"path": str(awkward / "hevc.mp4"), "label": 9, "end": 1.0}
     grown = job_for(name, [new_row, *rows], tmp_path).model_copy(update={"append": True})

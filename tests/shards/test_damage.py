@@ -1,5 +1,6 @@
 """Whatever happens to an output's bytes, every reader gives the right sample or a named error."""
 
+import io
 import os
 import random
 import shutil
@@ -27,6 +28,7 @@ from raypipe.cli import main
 from raypipe.job.run import pack_job, run_job
 from raypipe.storage import checksums, remote
 from raypipe.storage.archives.members import PackedMember
+from raypipe.storage.checked_parquet import CheckedParquet
 from tests.support.archives import contents, pack, tar_bytes
 from tests.support.executors import InProcessExecutor
 from tests.support.media import Clip, Video
@@ -142,6 +144,13 @@ def test_any_damage_gives_the_right_samples_or_a_named_error(kind, awkward, tmp_
     assert refusals > 20
 
 
+def test_every_byte_of_a_parquet_footer_is_checked(awkward, tmp_path):
+    data = (write("parquet", tmp_path, awkward) / "shard-00000.parquet").read_bytes()
+    for at in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data)):
+        with pytest.raises(checksums.DamagedError):
+            CheckedParquet(io.BytesIO(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]))
+
+
 @pytest.mark.parametrize("kind", ["parquet", "webdataset"])
 def test_a_copied_subset_reads(kind, awkward, tmp_path):
     out = write(kind, tmp_path / "out", awkward)
@@ -246,7 +255,9 @@ def test_an_archive_that_is_rewritten_under_its_rows_is_an_error(kind, tmp_path)
     path = pack(tmp_path / f"a.{kind}", {"a.mp4": b"1" * 900})
     before = path.stat()
     rows = read_manifest(path)
+    os.link(path, tmp_path / "link")
     assert contents(rows) == [b"1" * 900]
+    (tmp_path / "link").unlink()
     with open(path, "r+b") as file:
         file.write(pack(tmp_path / f"b.{kind}", {"a.mp4": b"2" * 900}).read_bytes())
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -95,7 +95,7 @@ UNKNOWN_SECRETS = [
     *(f"?{name}={SECRET}" for name in ("key", "rlkey", "code", "file=my video.mp4&k")),
     *(f";token={SECRET}", f"#access_token={SECRET}", f"?{SECRET}", f"?a=1#{SECRET}.mp4"),
     f"?url=https%3A%2F%2Fg%2Fa.mp4%3Fcode%3D{SECRET}",
-    f"%3Fcode%3D{SECRET}",
+    *(f"%3Fcode%3D{SECRET}", f"%253Fcode%253D{SECRET}", f"?ip=2001:db8::1&code={SECRET}"),
 ]
 
 
@@ -109,6 +109,10 @@ def test_no_value_of_a_fetched_link_is_shown(ending):
     # A renewed signature makes no other link, and any other change does.
     is_a_signature = "token" in ending
     assert (public_path(link.replace(SECRET, "other")) == public) == is_a_signature
+
+
+def test_the_login_of_an_encoded_inner_link_is_not_shown():
+    assert SECRET not in public_path(f"https://h/https%3A%2F%2Fme%3A{SECRET}%40g%2Fa.mp4")
 
 
 def links(secret, host="h"):
