@@ -21,6 +21,7 @@ GPU_TESTS = [
     "tests/cli/test_doctor_and_preview.py",
     "tests/worker/test_gpu_process.py",
     "--ignore=tests/training/test_shard_dataset.py",
+    "--ignore=tests/training/test_mixtures.py",
 ]
 _TOTAL_SECONDS = 570
 

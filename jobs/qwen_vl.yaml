@@ -1,6 +1,6 @@
 # Qwen3-VL: 2 frames a second from the first frame to the last, in an even count, at sides that are
-# multiples of 32. For Qwen2-VL and Qwen2.5-VL, set size_multiple to 28 and the budget to
-# 100352 and 602112.
+# multiples of 32, within the model's budget for a whole video. For Qwen2-VL and Qwen2.5-VL, set
+# size_multiple to 28, and replace the budget with min_pixels: 100352 and max_pixels: 602112.
 #
 #   raypipe run --config qwen_vl
 #
@@ -14,11 +14,10 @@ clip:
   sampler: linspace
   fps: 2
   min_frames: 4
-  max_frames: 128    # Qwen allows 768, but then lowers each frame's budget to fit its context.
+  max_frames: 768
   frame_count: even
   size_multiple: 32
-  min_pixels: 131072    # 128 tokens
-  max_pixels: 786432    # 768 tokens
+  max_total_pixels: 25165824    # 12,288 tokens, each of two frames of 32x32
   interpolation: bicubic
   metadata: true
   audio: none

@@ -23,11 +23,14 @@ from .job.report import PackReport as PackReport
 from .job.report import Report as Report
 from .manifest import list_classes as list_classes
 from .manifest import read_manifest as read_manifest
+from .manifest.mixtures import mix as mix
 from .shards.reader import read_shards as read_shards
 from .training.batches import collate as collate
 from .training.dataset import ClipDataset as ClipDataset
 from .training.decoding_loader import DecodingLoader as DecodingLoader
+from .training.huggingface import collate_for_transformers as collate_for_transformers
 from .training.huggingface import for_transformers as for_transformers
+from .training.huggingface import without_ignored as without_ignored
 from .training.sampler import ClipSampler as ClipSampler
 from .training.shard_dataset import ShardDataset as ShardDataset
 

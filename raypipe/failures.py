@@ -15,7 +15,7 @@ from raypipe.errors import DecodeError, DroppedError, FailureBudgetError, warn
 from raypipe.sample import PADDING, ClipRequest, Sample, plain_row, rename_reserved
 
 FLAG_COLUMNS = ("ok", "error")
-_BATCH_COLUMNS = ("row", *FLAG_COLUMNS, "epoch", "audio_lengths")
+BATCH_COLUMNS = ("row", *FLAG_COLUMNS, "epoch", "audio_lengths")
 
 _MIN_ROWS_FOR_BUDGET = 200
 _FAILURES_BEFORE_SEARCH = 50
@@ -197,7 +197,7 @@ class BatchEntry(NamedTuple):
             sample = self.outcome
             is_ok = True
         flags = {"row": self.number, "ok": is_ok, "error": error_flag(self.outcome)}
-        return rename_reserved(sample, _BATCH_COLUMNS) | flags
+        return rename_reserved(sample, BATCH_COLUMNS) | flags
 
 
 def batch_entries(

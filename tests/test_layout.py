@@ -17,7 +17,17 @@ MODULES = {
 }
 # Each may import only those before it. docs/architecture.md lists them in reverse.
 PARTS = [
-    *("errors", "limits", "sample", "arrays", "failures", "heartbeat", "synthetic", "storage"),
+    *(
+        "errors",
+        "limits",
+        "sample",
+        "column_types",
+        "arrays",
+        "failures",
+        "heartbeat",
+        "synthetic",
+        "storage",
+    ),
     *("config", "manifest", "audio", "decode", "transforms", "clips", "packing", "shards"),
     *("worker", "job", "training", "compat", "distributed", "cli", "__main__"),
 ]

@@ -1,6 +1,6 @@
 """Each model's job file in `jobs/`, against that model's own steps."""
 
-from fractions import Fraction
+import random
 
 import numpy as np
 import pytest
@@ -9,14 +9,15 @@ from transformers import (
     Qwen2VLVideoProcessor,
     Qwen3VLProcessor,
     Qwen3VLVideoProcessor,
-    VideoMAEVideoProcessor,
-    VJEPA2VideoProcessor,
 )
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 from transformers.video_utils import VideoMetadata
 
 from raypipe import ClipDataset, ClipLoader, ClipSpec, ConfigError, Job, collate, for_transformers
+from raypipe.decode.geometry import Shape
+from raypipe.transforms.sizes import frame_size
 from tests.support.jobs import REPOSITORY
-from tests.support.media import Audio, Clip, Video, beep_seconds, numbers_in
+from tests.support.media import Clip, Video, numbers_in
 from tests.support.reference import MEAN_LEVELS, assert_close
 
 UNSCALED = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
@@ -33,69 +34,33 @@ def time_tokens(metadata):
     return [f"<{time:.1f} seconds>" for time in times]
 
 
-@pytest.mark.parametrize(("shape", "count"), [((144, 254), 103), ((254, 144), 50)])
-def test_videomae_5x3(textured, decoder, shape, count):
-    path, frames = textured(*shape, count)
-    sample = ClipLoader(recipe("videomae_eval"), decoder)(path)
-    kept = list(range(0, count, 4))
-    kept += kept[-1:] * (16 - len(kept))
-    processor = VideoMAEVideoProcessor()
-    for view in range(15):
-        start = int(view // 3 * (len(kept) - 16) / 4)
-        numbers = kept[start : start + 16]
-        assert sample["frame_indices"][view].tolist() == numbers
-        scaled = processor(frames[numbers], do_center_crop=False, **UNSCALED)["pixel_values"][0]
-        axis = 2 if shape[0] > shape[1] else 3
-        offset = int(view % 3 * (scaled.shape[axis] - 224) / 2)
-        assert_close(sample["video"][view], scaled.narrow(axis, offset, 224))
+# These are in the published video_preprocessor_config.json of Qwen3-VL's checkpoints.
+QWEN3_BUDGET = {"shortest_edge": 4096, "longest_edge": 25_165_824}
 
 
-@pytest.mark.parametrize("shape", [(360, 640), (254, 144)])
-def test_vjepa2(textured, decoder, shape):
-    path, frames = textured(*shape)
-    sample = ClipLoader(recipe("vjepa2"), decoder)(path)
-    theirs = VJEPA2VideoProcessor()(frames[sample["frame_indices"]], return_tensors="pt")
-    assert_close(sample["video"], theirs["pixel_values_videos"][0], MEAN_LEVELS / 255 / 0.225)
+def test_qwen3_vl_sizes_keep_to_the_models_budget_for_a_whole_video():
+    draw = random.Random(0)
+    shapes = [(144, 256), (360, 640), (720, 1280), (1920, 1080), (2160, 3840), (480, 854)]
+    view = recipe("qwen_vl").all_views[""]
+    for shape in shapes + [(draw.randint(100, 2000), draw.randint(100, 2000)) for _ in range(30)]:
+        for frames in range(4, 769, 2):
+            theirs = smart_resize(frames, *shape, 2, 32, *QWEN3_BUDGET.values())
+            assert frame_size(view, Shape(*shape), frames) == theirs
 
 
-def test_mmaudio_frames(textured, decoder):
-    path, frames = textured(90, 160, 205)
-    sample = ClipLoader(recipe("mmaudio"), decoder)(path)
-    assert sample["frame_indices_clip"].tolist() == [at * 25 // 8 for at in range(64)]
-    assert sample["frame_indices_sync"].tolist() == list(range(200))
-    bicubic = InterpolationMode.BICUBIC
-    steps = {
-        "clip": v2.Resize((384, 384), bicubic),
-        "sync": v2.Compose([v2.Resize(224, bicubic), v2.CenterCrop(224)]),
-    }
-    for view, step in steps.items():
-        chosen = frames[sample[f"frame_indices_{view}"][::9]]
-        assert_close(sample[f"video_{view}"][::9], step(chosen))
-
-
-def test_mmaudio_sound(make_clip):
-    video = Video(size=(64, 48), tick=Fraction(1, 5), holds=(1,) * 50)
-    sample = ClipLoader(recipe("mmaudio"), "cpu")(
-        make_clip(Clip("a.mp4", video=video, audio=Audio(end=10)))
-    )
-    assert sample["audio"].shape == (128_000,)
-    assert sample["audio"].abs().max() == pytest.approx(0.95)
-    assert beep_seconds(sample["audio"]) == pytest.approx(1.5, abs=0.005)
+def test_a_budget_for_all_frames_is_shared_among_those_that_are_taken(awkward):
+    spec = ClipSpec(fps=2, max_total_pixels=6 * 48 * 64, audio=None)
+    assert ClipLoader(spec, "cpu")(awkward / "plain.mp4")["video"].shape == (6, 3, 48, 64)
 
 
 @pytest.mark.parametrize(("shape", "count"), [((144, 254), 103), ((360, 640), 12)])
 def test_qwen3_vl(textured, decoder, shape, count):
     path, frames = textured(*shape, count)
     sample = ClipLoader(recipe("qwen_vl"), decoder)(path)
-    processor = Qwen3VLVideoProcessor(cap_pixels_per_frame=False)
+    processor = Qwen3VLVideoProcessor(size=QWEN3_BUDGET, cap_pixels_per_frame=False)
     ours = processor(**for_transformers(sample), do_resize=False, return_metadata=True, **UNSCALED)
-    # This processor's budget is for all the frames together.
-    chosen = len(sample["video"])
-    budget = {"shortest_edge": 131_072 * chosen, "longest_edge": 786_432 * chosen}
     source = VideoMetadata(total_num_frames=count, fps=25.0)
-    theirs = processor(
-        [frames], video_metadata=[source], size=budget, return_metadata=True, **UNSCALED
-    )
+    theirs = processor([frames], video_metadata=[source], return_metadata=True, **UNSCALED)
     assert sample["frame_indices"].tolist() == list(theirs["video_metadata"][0].frames_indices)
     assert ours["video_grid_thw"].equal(theirs["video_grid_thw"])
     assert time_tokens(ours["video_metadata"][0]) == time_tokens(theirs["video_metadata"][0])

@@ -69,7 +69,8 @@ def _plan_view(
         "frame_indices": np.where(is_black, BLACK, indices + index.frames_before),
         "frame_valid": valid,
     }
-    of_clips = [framing for draw in draws for framing in framings_for(view, track, draw)]
+    frames = indices.shape[1]
+    of_clips = [framing for draw in draws for framing in framings_for(view, track, draw, frames)]
     if view.augment.moves_pixels:
         arrays["crop_box"] = np.array([crop_box(each, track) for each in of_clips], np.float32)
         arrays["flipped"] = np.array([draw.flipped for draw in draws])

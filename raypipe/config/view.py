@@ -40,7 +40,7 @@ SAMPLING_SETTINGS = (
     *("min_frames", "max_frames", "frame_count", "tolerance_seconds"),
 )
 _DEFAULT_FRAMES = {"uniform": 16, "linspace": 16, "segments": 16, "window": 16, "random_frame": 1}
-PIXEL_BUDGET = ("min_pixels", "max_pixels", "size_multiple")
+PIXEL_BUDGET = ("min_pixels", "max_pixels", "max_total_pixels", "size_multiple")
 _MAX_BUCKETS = 1000
 
 Side = Annotated[PositiveCount, Field(le=MAX_SIDE_PIXELS)]
@@ -129,6 +129,8 @@ class View(Settings):
     """Scale a frame with fewer pixels up to at least this many, and keep its aspect."""
     max_pixels: Pixels | None = None
     """Scale a frame with more pixels down to at most this many, and keep its aspect."""
+    max_total_pixels: PositiveCount | None = None
+    """Scale the frames down until those of one window have at most this many pixels together."""
     size_multiple: Side | None = None
     """Round both sides to multiples of this, as Qwen-VL does."""
     buckets: Annotated[tuple[tuple[int, int], ...] | None, BeforeValidator(_parse_buckets)] = None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from raypipe.clips.chunks import Chunking, Chunks
+from raypipe.column_types import types_of
 from raypipe.config import Job
 from raypipe.config.pack import clip_settings_of_pack
 from raypipe.job.fingerprint import fingerprint
@@ -44,7 +45,9 @@ def layout_of_pack(job: Job, manifest: Manifest) -> ShardLayout:
 def _layout_with(settings: dict[str, Any], job: Job, manifest: Manifest) -> ShardLayout:
     shard_size = job.shard_size or default_task_rows(len(manifest))
     settings = settings | {"shard_size": shard_size}
-    return ShardLayout(len(manifest), hash_of_keys(manifest.columns["key"]), settings)
+    types = types_of(manifest.columns, job.clip.value_types)
+    keys_hash = hash_of_keys(manifest.columns["key"])
+    return ShardLayout(len(manifest), keys_hash, settings, column_types=types)
 
 
 def in_format_of(earlier: ShardLayout, layout: ShardLayout, manifest: Manifest) -> ShardLayout:
@@ -52,7 +55,9 @@ def in_format_of(earlier: ShardLayout, layout: ShardLayout, manifest: Manifest) 
     if earlier.is_checked:
         return layout
     version = unchecked_version_for(layout.settings)
-    return replace(layout, manifest_sha256=hash_in_0_2(manifest), format_version=version)
+    return replace(
+        layout, manifest_sha256=hash_in_0_2(manifest), format_version=version, column_types={}
+    )
 
 
 def with_chunks(layout: ShardLayout, chunks: Chunks, shard_size: int | None) -> ShardLayout:
@@ -62,7 +67,11 @@ def with_chunks(layout: ShardLayout, chunks: Chunks, shard_size: int | None) -> 
     rows = layout.rows + sum(count - 1 for _, count in chunks)
     shard_size = shard_size or min(default_task_rows(rows), _MAX_SHARD_CHUNKS)
     settings = layout.settings | {"shard_size": shard_size}
-    return replace(layout, rows=rows, settings=settings, chunks=[list(each) for each in chunks])
+    # Splitting gives rows their spans, so only a batch's own values can tell those columns' types.
+    edges = ("start", "end")
+    types = {name: each for name, each in layout.column_types.items() if name not in edges}
+    listed = [list(each) for each in chunks]
+    return replace(layout, rows=rows, settings=settings, chunks=listed, column_types=types)
 
 
 def differences(layout: ShardLayout, earlier: ShardLayout) -> list[str]:

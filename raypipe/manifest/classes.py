@@ -58,7 +58,8 @@ class ClassList:
                 raise ManifestProblem(f"entry {number + 1} {problem}")
             self._numbers[name] = number
         # Lists such as MMAction2's hold the numbers already, unless the names are numbers too.
-        if not any(name.isdecimal() for name in self._numbers):
+        self.has_numbers_for_names = any(name.isdecimal() for name in self._numbers)
+        if not self.has_numbers_for_names:
             self._numbers |= {str(number): number for number in range(len(names))}
 
     def columns(self, keys: Sequence[str], labels: Sequence[Any]) -> dict[str, list[Any]]:

@@ -72,31 +72,31 @@ class ManifestReader:
         """
         if isinstance(manifest, str | os.PathLike):
             name = os.fspath(manifest)
-            with _naming(name):
+            with naming_problems(name):
                 rows = self._read_location(locations.absolute(name))
         else:
             name = _IN_PYTHON
-            with _naming(name):
+            with naming_problems(name):
                 rows = self._read_python(manifest)
         if not rows and not may_be_empty:
             raise ConfigError("the manifest has no rows")
-        classes = self._read_classes()
+        classes = self.read_classes()
         if classes is None:
             return rows
         labels = rows.columns.get("label") or [None] * len(rows)
-        with _naming(name):
+        with naming_problems(name):
             numbered = classes.columns(rows.columns["key"], labels)
         return replace(rows, columns=rows.columns | numbered)
 
-    def _read_classes(self) -> ClassList | None:
+    def read_classes(self) -> ClassList | None:
         given = self._options.classes
         if given is None:
             return None
         if isinstance(given, str):
-            with _naming(f"read.classes {given}"):
+            with naming_problems(f"read.classes {given}"):
                 self.files_read.add(locations.absolute(given))
                 return ClassList(parse_classes(_read_whole(locations.absolute(given))))
-        with _naming("read.classes"):
+        with naming_problems("read.classes"):
             return ClassList(given)
 
     def _open_root(self, default: str, may_hold_archives: bool = False) -> Root:
@@ -117,12 +117,28 @@ class ManifestReader:
             names = [os.fspath(each) for each in found if isinstance(each, str | os.PathLike)]
             files = locations.join_all(self._root or os.getcwd(), names)
             return python_rows.as_if_listed(self._read_datasets(files, os.getcwd()))
+        self._check_not_datasets(found)
         return python_rows.manifest_from_list(
             found,
             self._locate,
             label_from_folder=self._options.label_from_folder,
             has_root=self._root is not None,
         )
+
+    def _check_not_datasets(self, items: list[Any]) -> None:
+        """Each of these would be a row that fails."""
+        for item in items[:_PROBED_ROWS]:
+            if not isinstance(item, str | os.PathLike):
+                return
+            path = locations.join(self._root or os.getcwd(), os.fspath(item))
+            is_list = locations.extension_of(path) in set(MANIFEST_EXTENSIONS) - {"gz", "parquet"}
+            if not (is_list or os.path.isdir(path)):
+                return
+        if items:
+            raise ConfigError(
+                f"{os.fspath(items[0])} is a dataset, and a list in Python is one of videos; "
+                "to join datasets, write raypipe.mix({'first': FIRST, 'second': SECOND})"
+            )
 
     def _locate(self, paths: list[str]) -> list[str]:
         """Return the full paths of a Python list's videos."""
@@ -206,7 +222,7 @@ def is_manifest(location: str) -> bool:
     location, extension = locations.absolute(location), locations.extension_of(location)
     if split_inside(location):
         return False
-    with _naming(location):
+    with naming_problems(location):
         if extension in MANIFEST_EXTENSIONS or kind_by_name(location) or list_files(location):
             return True
     is_local_file = os.path.isfile(location) and os.access(location, os.R_OK)
@@ -214,7 +230,7 @@ def is_manifest(location: str) -> bool:
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming_problems(name: str) -> Iterator[None]:
     """Raise what is wrong with a manifest as a `ConfigError` that names it."""
     try:
         yield

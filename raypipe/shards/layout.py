@@ -37,6 +37,8 @@ class ShardLayout:
     The file calls them `windows`.
     """
     first_shard: int = 0
+    column_types: dict[str, list[str]] = field(default_factory=dict)
+    """As `column_types.py` describes them. Format versions 1 to 3 have none."""
     appended: tuple["ShardLayout", ...] = ()
 
     @property
@@ -88,7 +90,11 @@ class ShardLayout:
 
     def _to_stored(self) -> dict[str, Any]:
         names = ("rows", "manifest_sha256", "settings", "format_version")
-        optional = {"windows": self.chunks, "first_shard": self.first_shard}
+        optional = {
+            "windows": self.chunks,
+            "first_shard": self.first_shard,
+            "column_types": self.column_types,
+        }
         stored = {name: getattr(self, name) for name in names}
         return stored | {name: value for name, value in optional.items() if value}
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 from numpy.typing import NDArray
 
 from raypipe.arrays import as_tensor, map_arrays
+from raypipe.column_types import ColumnTypes, joined
 from raypipe.errors import ConfigError, JobError, warn
 from raypipe.sample import Sample
 from raypipe.shards.formats import BY_EXTENSION, Format
@@ -38,6 +39,8 @@ class Shard(NamedTuple):
     """What its receipt says, for a shard of format versions 1 to 3, which has no seal."""
     listed: Listed | None = None
     """For such a shard, the version that `locate` has seen."""
+    column_types: ColumnTypes | None = None
+    """Those of the manifest that it was made from, if `_job.json` has them."""
 
     @classmethod
     def of(cls, folder: Folder, name: str, clip: dict[str, Any], receipt: Receipt) -> Self:
@@ -158,7 +161,8 @@ def _shards_in(out: str | os.PathLike[str]) -> list[Shard]:
             absent_rows += len(layout.part_of(shard).rows_of(shard))
     if absent_rows:
         warn(f"{folder} lacks {absent_rows} of its {layout.total_rows} rows")
-    return shards
+    types = joined(part.column_types for part in layout.parts)
+    return [shard._replace(column_types=types) for shard in shards]
 
 
 def _single_shard(folder: Folder, name: str, number: int) -> Shard:

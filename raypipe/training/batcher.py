@@ -9,6 +9,7 @@ import torch
 
 from raypipe.arrays import map_arrays
 from raypipe.clips.loader import ClipLoader
+from raypipe.column_types import ColumnTypes, TypedSample
 from raypipe.config import ClipSpec
 from raypipe.decode.nvdec.streams import hand_over
 from raypipe.errors import DecodeError, cuda_errors_as_gpu_errors
@@ -39,15 +40,22 @@ class Batcher:
         spec: What a sample holds.
         source: Loads rows out of turn. Its outcomes are those that a `BatchEntry` holds.
         failures: Counts the clips that are flagged. With None, they raise their `DecodeError`.
+        column_types: Those of the manifest.
         threads: How many batches are worked on at once.
     """
 
     def __init__(
-        self, spec: ClipSpec, source: RowSource, failures: FailureCounter | None, threads: int = 1
+        self,
+        spec: ClipSpec,
+        source: RowSource,
+        failures: FailureCounter | None,
+        column_types: ColumnTypes,
+        threads: int = 1,
     ) -> None:
         self._spec = spec
         self._source = source
         self._failures = failures
+        self._column_types = column_types
         self._threads = ThreadPoolExecutor(threads, "raypipe-collate")
 
     def max_started(self, batch_size: int) -> int | None:
@@ -95,6 +103,7 @@ class Batcher:
             for name in self._spec.all_views:
                 key = view_key("video", name)
                 raw_shapes[name] = [each[key].shape if each["ok"] else None for each in samples]
+        samples = [TypedSample.of(each, self._column_types) for each in samples]
         batch = collate(samples, pin_memory=device.type == "cuda")
         return Collated(batch, [entry.number for entry in entries], raw_shapes)
 

@@ -8,10 +8,20 @@ import numpy as np
 import torch
 
 from raypipe.arrays import Array, as_tensor, is_array
-from raypipe.sample import Sample
+from raypipe.column_types import ColumnTypes, TypedSample, type_names, types_of
+from raypipe.config import ClipSpec
+from raypipe.failures import BATCH_COLUMNS
+from raypipe.manifest import Manifest
+from raypipe.sample import Sample, rename_reserved
 
 Batch = dict[str, Any]
+IGNORED_LABEL = -100
+"""The class number that torch's losses pass over."""
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+def column_types_in_batches(manifest: Manifest, spec: ClipSpec) -> ColumnTypes:
+    return types_of(rename_reserved(manifest.columns, BATCH_COLUMNS), spec.value_types)
 
 
 def collate(samples: Sequence[Sample], *, pin_memory: bool = False) -> Batch:
@@ -19,6 +29,10 @@ def collate(samples: Sequence[Sample], *, pin_memory: bool = False) -> Batch:
 
     Arrays and numbers become tensors with a first axis of clips, on the device that they were on.
     Values of unlike types are promoted to a common one. Other values become lists.
+
+    For a dataset's samples, a column has the same type in every batch. If some of the manifest's
+    rows lack it, it is a list with None for those. A `label` of class numbers stays a tensor then,
+    with -100 for those rows and for clips that are not `ok`.
 
     Arrays of unlike shapes are padded with zeros at the end of each axis. `frame_valid` then marks
     the real frames, `frame_size` gives their real height and width, and `audio_lengths` gives the
@@ -48,14 +62,42 @@ def collate(samples: Sequence[Sample], *, pin_memory: bool = False) -> Batch:
     """
     is_ok = [sample.get("ok", True) for sample in samples]
     batch: Batch = {}
-    for name in dict.fromkeys(name for sample in samples for name in sample):
+    types = next((each.column_types for each in samples if isinstance(each, TypedSample)), {})
+    sparse = [name for name, kinds in types.items() if "none" in kinds and kinds != ["none"]]
+    for name in dict.fromkeys([*(name for sample in samples for name in sample), *sparse]):
         values = [sample.get(name) for sample in samples]
         try:
-            batch |= _collate_field(name, values, is_ok, pin_memory)
+            column = _collate_column(name, values, is_ok, types.get(name, []), pin_memory)
+            if column is None:
+                batch |= _collate_field(name, values, is_ok, pin_memory)
+            else:
+                batch[name] = column
         except (ValueError, TypeError, RuntimeError, OverflowError) as error:
             error.args = (f"cannot collate {name!r}: {error}",)
             raise
     return batch
+
+
+def _collate_column(
+    name: str, values: list[Any], is_ok: list[bool], kinds: list[str], pinned: bool
+) -> Any:
+    """Join a manifest's column by its types, or return None if its values have to decide."""
+    real = [each if ok else None for each, ok in zip(values, is_ok, strict=True)]
+    is_transformed = not set(type_names(real)) <= {*kinds, "none"}
+    if is_transformed or kinds in ([], ["other"]):
+        return None
+    if name == "label" and kinds == ["int", "none"]:
+        numbers = [IGNORED_LABEL if each is None else each for each in real]
+        return torch.tensor(numbers, dtype=torch.int64, pin_memory=pinned)
+    if "none" in kinds or "other" in kinds:
+        return values
+    if any(ok and each is None for each, ok in zip(values, is_ok, strict=True)):
+        return None  # A transform has removed it.
+    dtype = next(_NUMBERS[kind] for kind in (float, int, bool) if kind.__name__ in kinds)
+    numbers = [
+        each if isinstance(each, int | float | np.number | np.bool_) else 0 for each in values
+    ]
+    return torch.tensor(numbers, dtype=dtype, pin_memory=pinned)
 
 
 def _collate_field(name: str, values: list[Any], is_ok: list[bool], pinned: bool) -> Batch:

@@ -3,7 +3,7 @@
 import copy
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -11,16 +11,21 @@ import torch.distributed
 from torch.utils.data import Dataset
 
 from raypipe.clips.loader import ClipLoader
+from raypipe.column_types import TypedSample
 from raypipe.config import ClipSpec, Job, ManifestOptions
 from raypipe.config.base import DecoderChoice
-from raypipe.errors import ConfigError, DecodeError
+from raypipe.errors import ConfigError, DecodeError, warn
 from raypipe.failures import BatchEntry, FailureCounter, RowSource, is_failure
 from raypipe.limits import DEFAULT_MAX_FAILED
 from raypipe.manifest import ManifestLike, ManifestReader
 from raypipe.manifest.columns import FrozenManifest
 from raypipe.sample import PADDING, ClipRequest, Row, Sample
 from raypipe.storage.health import StoreHealth
+from raypipe.training import frameworks
+from raypipe.training.batches import column_types_in_batches
+from raypipe.training.epochs import Epochs
 from raypipe.training.order import Draw
+from raypipe.training.weights import UNUSED_WEIGHTS, is_weighted_mixture
 from raypipe.worker.shared_disk import LocalVideos, find_videos
 
 
@@ -36,7 +41,8 @@ class ClipDataset(Dataset[Sample]):
 
     A sample is the dict that `ClipLoader` gives, with `row`, `ok` and `error` added. By default
     `video` is uint8 (T, 3, H, W) and `audio` is float32 (bins, frames), both on `device`. Batch the
-    samples with `collate`.
+    samples with `collate`. Until `set_epoch` is called, each pass of a DataLoader gets new random
+    draws. See docs/training.md#epochs.
 
     Args:
         manifest: Anything that `read_manifest` takes, such as a folder, a CSV file or a list.
@@ -96,8 +102,10 @@ class ClipDataset(Dataset[Sample]):
         self.frozen_rows = FrozenManifest(rows)
         self._loader.store_health = StoreHealth.of(rows.columns["path"])
         self._blank: Sample | None = None
-        # These two are in shared memory, so a DataLoader's workers all have the same.
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self.column_types = column_types_in_batches(rows, self.spec)
+        self.epochs = Epochs(len(rows))
+        self._warns_of_weights = is_weighted_mixture(rows)
+        # This is in shared memory, so a DataLoader's workers all count together.
         self._row_states = torch.zeros(len(rows), dtype=torch.uint8).share_memory_()
         self.failure_counter = FailureCounter(max_failed, self._row_states)
 
@@ -107,32 +115,39 @@ class ClipDataset(Dataset[Sample]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        # A plain copy has tensors of its own, which its own workers have to share.
-        self._epoch.share_memory_()
+        # A plain copy has a tensor of its own, which its own workers have to share.
         self._row_states.share_memory_()
 
     def __len__(self) -> int:
         """Return the number of rows."""
+        self.epochs.note_length_was_asked()
+        # The Hugging Face Trainer, for one, draws its own order.
+        if self._warns_of_weights and frameworks.is_start_of_a_pass():
+            self._warns_of_weights = False
+            warn(UNUSED_WEIGHTS)
         return len(self.frozen_rows)
 
     def __iter__(self) -> Iterator[Sample]:
         """Yield the samples in the manifest's order."""
         # Without this method, Python would take any IndexError for the end of the dataset.
-        for index in range(len(self)):
+        for index in range(len(self.frozen_rows)):
             yield self[index]
 
     @property
     def epoch(self) -> int:
         """The epoch that `set_epoch` has chosen."""
-        return int(self._epoch)
+        return self.epochs.number
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's random draws. Call it before iterating; it reaches running workers.
 
         Args:
             epoch: A number from 0. With the seed and a row's key, it decides frames and crops.
+
+        Raises:
+            ConfigError: The epoch is not a whole number from 0.
         """
-        self._epoch.fill_(epoch)
+        self.epochs.set(epoch)
 
     def row(self, index: int) -> Row:
         """Return the manifest's row, without loading its clip.
@@ -146,7 +161,7 @@ class ClipDataset(Dataset[Sample]):
         Raises:
             IndexError: There is no such row.
         """
-        return self.request(range(len(self))[index]).row
+        return self.request(range(len(self.frozen_rows))[index]).row
 
     def request(self, number: int, epoch: int = 0) -> ClipRequest:
         """Return what names a row's sample in an epoch.
@@ -175,11 +190,12 @@ class ClipDataset(Dataset[Sample]):
         """Whether a clip that fails raises its error instead of being flagged."""
         return self._errors == "raise"
 
-    def draw_for(self, index: int | Draw) -> Draw:
+    def draw_for(self, index: int | Draw, epoch: int | None = None) -> Draw:
         """Return the row and the epoch that a sampler's index stands for.
 
         Args:
             index: A row's number, or an entry of a `ClipSampler`'s batch.
+            epoch: The epoch for a row's number. The default is the dataset's.
 
         Returns:
             A named tuple of `row`, which is -1 for padding, and the `epoch` of its random draws.
@@ -189,7 +205,20 @@ class ClipDataset(Dataset[Sample]):
         """
         if isinstance(index, Draw):
             return index
-        return Draw(range(len(self))[operator.index(index)], self.epoch)
+        row = range(len(self.frozen_rows))[operator.index(index)]
+        return Draw(row, self.epochs.current if epoch is None else epoch)
+
+    def __getitems__(self, indices: Sequence[int | Draw]) -> list[Sample]:
+        """Load a DataLoader's batch.
+
+        Args:
+            indices: As for `dataset[index]`.
+
+        Returns:
+            Their samples, which have new draws if `set_epoch` has not been called.
+        """
+        with self.epochs.loading_batch(indices):
+            return [self[index] for index in indices]
 
     def __getitem__(self, index: int | Draw) -> Sample:
         """Load one clip.
@@ -210,7 +239,8 @@ class ClipDataset(Dataset[Sample]):
         """
         draw = self.draw_for(index)
         if draw.row == PADDING:
-            return BatchEntry().flagged(lambda: self._new_blank(self.row(0)))
+            padding = BatchEntry().flagged(lambda: self._new_blank(self.row(0)))
+            return TypedSample.of(padding, self.column_types)
         request = self.request(draw.row, draw.epoch)
         (outcome,) = self._load([request])
         if self.raises and is_failure(outcome):
@@ -219,7 +249,7 @@ class ClipDataset(Dataset[Sample]):
         sample = entry.flagged(lambda: self._new_blank(request.row))
         self.update_world_size()
         self.failure_counter.add(draw.row, sample["error"], self._row_source())
-        return sample
+        return TypedSample.of(sample, self.column_types)
 
     def update_world_size(self, world_size: int = 1) -> None:
         """Tell the failure budget among how many ranks the rows are divided.
@@ -245,7 +275,7 @@ class ClipDataset(Dataset[Sample]):
         return outcomes
 
     def _row_source(self) -> RowSource:
-        return RowSource(len(self), self.request, self._load)
+        return RowSource(len(self.frozen_rows), self.request, self._load)
 
     def _new_blank(self, example: Row) -> Sample:
         if self._blank is None:

@@ -10,6 +10,7 @@ import torch
 from raypipe.arrays import map_arrays
 from raypipe.clips.finishing import Clip, Finisher
 from raypipe.clips.loader import CpuRequest
+from raypipe.column_types import ColumnTypes
 from raypipe.config import ClipSpec
 from raypipe.decode.decoder import Frames, warn_of_fallback
 from raypipe.decode.nvdec import backend
@@ -34,11 +35,18 @@ class DecodingBatcher(Batcher):
     """
 
     def __init__(
-        self, spec: ClipSpec, source: RowSource, failures: FailureCounter | None, gpu: TrainerGpu
+        self,
+        spec: ClipSpec,
+        source: RowSource,
+        failures: FailureCounter | None,
+        column_types: ColumnTypes,
+        gpu: TrainerGpu,
     ) -> None:
         self._timeout_seconds = gpu.timeout_seconds
         self._engines = engine_threads(gpu.number, gpu.engines_per_gpu)
-        super().__init__(spec, source, failures, threads=self.max_started(batch_size=1))
+        super().__init__(
+            spec, source, failures, column_types, threads=self.max_started(batch_size=1)
+        )
         self._stream = SideStream(gpu.number)
         self._is_warm = False
         raw = spec.with_raw_frames()

@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -44,12 +44,14 @@ class _Plans(Dataset[BatchEntry]):
         self._forwarder = forwarder
         self._loader = ClipLoader(dataset.spec, "cpu", arrays="numpy")
         self._loader.store_health = dataset.store_health
+        self.generator: torch.Generator | None = None
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitems__(self, indices: Sequence[int | Draw]) -> list[BatchEntry]:
-        draws = list(map(self._dataset.draw_for, indices))
+        epoch = self._dataset.epochs.of_batch(indices, self.generator)
+        draws = [self._dataset.draw_for(index, epoch) for index in indices]
         requests = [self._dataset.request(row, epoch) for row, epoch in draws if row != PADDING]
         return batch_entries([draw.row for draw in draws], requests, self.plan(requests))
 
@@ -139,7 +141,9 @@ class DecodingLoader:
             plans = _Plans(dataset, gpu.forwarder)
             source = RowSource(len(dataset), dataset.request, plans.plan)
             failures = None if dataset.raises else dataset.failure_counter
-            self._batcher = DecodingBatcher(dataset.spec, source, failures, gpu)
+            self._batcher = DecodingBatcher(
+                dataset.spec, source, failures, dataset.column_types, gpu
+            )
             self.loader = DataLoader(plans, collate_fn=list, **options)
         else:
             self.loader = DataLoader(dataset, collate_fn=collate, **options)
@@ -172,6 +176,10 @@ class DecodingLoader:
         # A pass that was left early may still be reading from workers that this one will use.
         self._reader.submit(lambda: None).result()
         self.dataset.update_world_size()  # The process group may be newer than this loader.
+        if not self.loader.num_workers and not self.dataset.epochs.is_set:
+            # Drawing from the global generator on another thread would race with the model's draws.
+            seed = int(torch.randint(1 << 62, (), device="cpu"))
+            cast(_Plans, self.loader.dataset).generator = torch.Generator().manual_seed(seed)
         plans = iter(self.loader)
         loadings = (self._reader.submit(_next_entries, plans) for _ in itertools.count())
         prefetcher = Prefetcher(batcher, loadings)

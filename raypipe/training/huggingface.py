@@ -1,6 +1,7 @@
-"""`for_transformers`: samples as the arguments of a Hugging Face processor."""
+"""Samples as the arguments of a Hugging Face processor or model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from raypipe.arrays import as_numpy, as_tensor
 from raypipe.errors import ConfigError
-from raypipe.sample import METADATA_COLUMNS, view_key
+from raypipe.sample import METADATA_COLUMNS, Sample, view_key
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +22,100 @@ class _Clip(NamedTuple):
     numbers: NDArray[np.int64]
     seconds: NDArray[np.float64]
     source: dict[str, float]
+
+
+def collate_for_transformers(
+    samples: Sequence[Sample], view: str = "", name: str = "pixel_values"
+) -> dict[str, "torch.Tensor"]:
+    """Join samples into a video classifier's inputs, for a `Trainer`'s `data_collator`.
+
+    Clips that are not `ok`, and rows without a label, get the label -100, which the model's loss
+    passes over. Wrap your metrics in `without_ignored` to leave them out there too.
+
+    Args:
+        samples: Those of a `ClipDataset` or a `ShardDataset`, with `augment.normalize` as the model
+            needs it, and with class numbers from `read.classes`.
+        view: The view to take, if the spec has several.
+        name: What the model calls its frames. V-JEPA 2 has `pixel_values_videos`.
+
+    Returns:
+        `pixel_values` as float (N, T, 3, H, W), unless the spec has another `layout`, on the device
+        that they were on. If the manifest has labels, `labels` is int64 (N,) on the CPU.
+
+    Raises:
+        ConfigError: The Trainer has removed the samples' keys, the frames are not normalised, or
+            the labels are not single class numbers.
+
+    Example:
+        ```python
+        from raypipe import ClipDataset, ClipSpec, collate_for_transformers
+
+        spec = ClipSpec(audio=None, augment={"normalize": True})
+        dataset = ClipDataset("videos/list.csv", spec, options={"classes": ["cat", "dog"]})
+        inputs = collate_for_transformers([dataset[0], dataset[1]])
+        assert inputs["pixel_values"].shape == (2, 16, 3, 224, 224)
+        ```
+    """
+    import torch
+
+    from raypipe.training.batches import IGNORED_LABEL, collate
+
+    if "key" not in samples[0]:
+        raise ConfigError("the samples lack their keys; pass remove_unused_columns=False")
+    batch = collate(samples)
+    video = batch.get(view_key("video", view))
+    if video is None:
+        raise ConfigError(f"the sample has no {view_key('video', view)!r}; give its view's name")
+    if not video.is_floating_point():
+        raise ConfigError("a model takes normalised frames; write augment={'normalize': True}")
+    if "label" not in batch:
+        return {name: video}
+    labels = batch["label"]
+    if not (torch.is_tensor(labels) and labels.dtype == torch.int64 and labels.ndim == 1):
+        raise ConfigError(
+            "only a loss over one class number for each clip can pass over failed clips; write "
+            "options={'classes': list_classes(MANIFEST)}, or use `collate` and weigh by `ok`"
+        )
+    is_ok = batch.get("ok", torch.ones(len(labels), dtype=torch.bool))
+    return {name: video, "labels": labels.where(is_ok, IGNORED_LABEL)}
+
+
+def without_ignored(compute_metrics: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a `Trainer`'s `compute_metrics`, so that it sees no clip whose label is -100.
+
+    Args:
+        compute_metrics: Takes an `EvalPrediction` of a classifier.
+
+    Returns:
+        The function to give to the Trainer.
+
+    Example:
+        ```python
+        from raypipe import without_ignored
+
+
+        @without_ignored
+        def accuracy(found):
+            return {"accuracy": (found.predictions.argmax(1) == found.label_ids).mean()}
+        ```
+    """
+    from raypipe.training.batches import IGNORED_LABEL
+
+    @functools.wraps(compute_metrics)
+    def on_real_clips(found: Any, **options: Any) -> Any:
+        is_real = found.label_ids != IGNORED_LABEL
+
+        def real_part(values: Any) -> Any:
+            if isinstance(values, tuple | list):
+                return type(values)(map(real_part, values))
+            if isinstance(values, Mapping):
+                return {name: real_part(each) for name, each in values.items()}
+            return None if values is None else values[is_real]
+
+        parts = real_part([found.predictions, found.label_ids, found.inputs])
+        return compute_metrics(type(found)(*parts, losses=real_part(found.losses)), **options)
+
+    return on_real_clips
 
 
 def for_transformers(

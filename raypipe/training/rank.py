@@ -221,6 +221,7 @@ class RankBatches:
     def _new_batcher(self, device: "torch.device") -> "Batcher":
         """Settle where this rank's clips are decoded."""
         from raypipe.training.batcher import Batcher
+        from raypipe.training.batches import column_types_in_batches
         from raypipe.training.decoding_batcher import DecodingBatcher
 
         spec = self._config.spec
@@ -230,12 +231,13 @@ class RankBatches:
         source = RowSource(len(manifest), manifest.request, load)
         row_states = np.zeros(len(manifest), np.uint8)
         failures = FailureCounter(self._config.max_failed, row_states, self._order.world_size)
+        column_types = column_types_in_batches(manifest, spec)
         if self._config.trainer:
             gpu = find_trainer_gpu(spec, self._config.trainer, str(device), "actors")
             if gpu:
                 self._forwarder = gpu.forwarder
-                return DecodingBatcher(spec, source, failures, gpu)
-        return Batcher(spec, source, failures)
+                return DecodingBatcher(spec, source, failures, column_types, gpu)
+        return Batcher(spec, source, failures, column_types)
 
     def _move_to(self, position: Position) -> None:
         if self._prefetcher is not None:

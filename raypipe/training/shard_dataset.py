@@ -1,19 +1,19 @@
 """`ShardDataset`: a map-style torch Dataset over finished shards."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset
 
+from raypipe.column_types import TypedSample, joined
 from raypipe.config import Augment
 from raypipe.sample import Sample
 from raypipe.shards.output import PARALLEL_READS
 from raypipe.shards.reader import Outputs, Shard, find_shards, with_tensors
-from raypipe.training.order import whole_number
+from raypipe.training.epochs import Epochs
 from raypipe.transforms.stored import StoredAugment
 
 
@@ -27,7 +27,8 @@ class ShardDataset(Dataset[Sample]):
     Args:
         out: A job's folder, a folder of shards or a single shard, or a list of those.
         augment: An `Augment` or its settings. It is applied to the stored frames and audio, with
-            new draws in each epoch. The frames must be stored as uint8 (T, 3, H, W).
+            new draws in each epoch, or in each pass of a DataLoader until `set_epoch` is called.
+            The frames must be stored as uint8 (T, 3, H, W).
         size: What the augment's random crop is scaled to: one side, or height and width. The
             default is the stored size.
         seed: Selects the augment's draws, together with the epoch and the sample's key.
@@ -67,13 +68,13 @@ class ShardDataset(Dataset[Sample]):
         self._places = np.array(
             [(at, *place) for at, (_, places) in enumerate(located) for place in places], np.int64
         )
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._epoch.share_memory_()  # A plain copy has a tensor of its own.
+        self._epochs = Epochs(len(self._places))
+        # Shards of earlier releases, or away from their folder, do not say what their rows have.
+        recorded = [shard.column_types or {} for shard in self._shards]
+        self._column_types = joined(recorded) if all(recorded) else {}
 
     def __len__(self) -> int:
+        self._epochs.note_length_was_asked()
         return len(self._places)
 
     def __iter__(self) -> Iterator[Sample]:
@@ -82,7 +83,7 @@ class ShardDataset(Dataset[Sample]):
     @property
     def epoch(self) -> int:
         """The epoch that `set_epoch` has chosen."""
-        return int(self._epoch)
+        return self._epochs.number
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the augment's random draws, in a DataLoader's persistent workers too.
@@ -93,10 +94,15 @@ class ShardDataset(Dataset[Sample]):
         Raises:
             ConfigError: The epoch is not such a number.
         """
-        self._epoch.fill_(whole_number("the epoch", epoch))
+        self._epochs.set(epoch)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+        with self._epochs.loading_batch(indices):
+            return [self[index] for index in indices]
 
     def __getitem__(self, index: int) -> Sample:
-        number, *place = self._places[range(len(self))[operator.index(index)]].tolist()
+        number, *place = self._places[range(len(self._places))[operator.index(index)]].tolist()
         shard = self._shards[number]
         sample = with_tensors(shard.read_one(tuple(place)))
-        return self._augment(sample, self.epoch, shard.clip_settings)
+        augmented = self._augment(sample, self._epochs.current, shard.clip_settings)
+        return TypedSample.of(augmented, self._column_types)

@@ -8,14 +8,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raypipe.config.base import suggestion
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, warn
 from raypipe.manifest import Manifest
 from raypipe.manifest.classes import names_in
+
+UNUSED_WEIGHTS = (
+    "the weights of this mixture are not used; to draw by them, give a ClipSampler or a stream "
+    'weights="weight"'
+)
+
+
+def is_weighted_mixture(manifest: Manifest) -> bool:
+    columns = manifest.columns
+    return "dataset" in columns and len(set(map(str, columns.get("weight", ())))) > 1
 
 
 def row_probabilities(manifest: Manifest, weights: str | None) -> NDArray[np.float64] | None:
     """Return probabilities that sum to 1, from a column's name or "balanced". None gives None."""
     if weights is None:
+        if is_weighted_mixture(manifest):
+            warn(UNUSED_WEIGHTS)
         return None
     column = "label" if weights == "balanced" else weights
     if not isinstance(column, str):

@@ -43,12 +43,12 @@ def draw_crop(view: View, track: VideoTrack, generator: np.random.Generator) -> 
     )
 
 
-def framings_for(view: View, track: VideoTrack, draw: CropDraw) -> list[Framing]:
-    """Return the framing of each of a window's crops."""
+def framings_for(view: View, track: VideoTrack, draw: CropDraw, frames: int) -> list[Framing]:
+    """Return the framing of each crop of a window that has so many frames."""
     is_native = not (view.size or view.short_side or view.buckets or view.has_pixel_budget)
     turn = track.orientation
     framing = Framing(
-        output=track.full_shape if is_native else frame_size(view, track.native_shape),
+        output=track.full_shape if is_native else frame_size(view, track.native_shape, frames),
         fit="stretch" if view.has_pixel_budget else view.fit,
         orientation=turn._replace(flip_horizontal=turn.flip_horizontal != draw.flipped),
         region=draw.region,

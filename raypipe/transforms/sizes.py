@@ -6,14 +6,14 @@ from raypipe.config.view import View
 from raypipe.decode.geometry import Shape, output_shape, with_short_side
 
 
-def frame_size(view: View, native: Shape) -> Shape:
-    """Return the height and width of a view's frames, for a video that is shown at `native`."""
+def frame_size(view: View, native: Shape, frames: int = 1) -> Shape:
+    """Return the size of a window's `frames` frames, for a video that is shown at `native`."""
     if view.buckets:
         return Shape(*min(view.buckets, key=lambda bucket: _aspect_distance(bucket, native)))
     if view.size is not None:
         return output_shape(view.size, native)
     shape = with_short_side(native, view.short_side) if view.short_side else native
-    return _within_budget(view, shape) if view.has_pixel_budget else shape
+    return _within_budget(view, shape, frames) if view.has_pixel_budget else shape
 
 
 def _aspect_distance(bucket: tuple[int, int], native: Shape) -> float:
@@ -22,19 +22,22 @@ def _aspect_distance(bucket: tuple[int, int], native: Shape) -> float:
     return max(wider, taller) / min(wider, taller)
 
 
-def _within_budget(view: View, shape: Shape) -> Shape:
+def _within_budget(view: View, shape: Shape, frames: int) -> Shape:
     """Round as Qwen-VL does: to the nearest multiple, or towards the inside of the budget."""
-    multiple, most = view.size_multiple or 1, view.max_pixels or math.inf
+    multiple = view.size_multiple or 1
+    most = min(view.max_pixels or math.inf, (view.max_total_pixels or math.inf) / frames)
     units = [max(1, round(side / multiple)) for side in shape]
     pixels, area = math.prod(units) * multiple**2, math.prod(shape)
     if view.min_pixels and pixels < view.min_pixels:
         zoom = math.sqrt(view.min_pixels / area)
         units = [math.ceil(side * zoom / multiple) for side in shape]
     if math.prod(units) * multiple**2 > most:
-        reduction = math.sqrt(area / most)
+        # Qwen's own order of operations matters where a side falls exactly on a multiple.
+        of_all_frames = frames * area / (view.max_total_pixels or math.inf)
+        reduction = math.sqrt(max(area / (view.max_pixels or math.inf), of_all_frames))
         units = [max(1, math.floor(side / reduction / multiple)) for side in shape]
         # If a very thin frame's short side was raised to one unit, its long side has to give way.
-        units = [min(count, int(most) // multiple**2) for count in units]
+        units = [min(count, max(1, int(most) // multiple**2)) for count in units]
     return Shape(*(count * multiple for count in units))
 
 

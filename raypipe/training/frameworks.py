@@ -1,0 +1,108 @@
+"""What Lightning, accelerate and torchdata are doing with a loader, read from the call stack.
+
+Those frameworks tell a dataset or a batch sampler neither the epoch at which they resume, nor that
+they will shard its batches. They are not imported here, and nothing of theirs is changed.
+"""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.utils.data import Sampler
+
+_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
+
+
+def _frames() -> Iterator[tuple[str, FrameType]]:
+    """Yield the callers outside raypipe, nearest first, each with the name of its package."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "raypipe":
+            yield package, frame
+        frame = frame.f_back
+
+
+def _objects_at_work(*packages: str) -> Iterator[Any]:
+    """Yield the objects of these packages whose methods have led to this call."""
+    for package, frame in _frames():
+        if package in packages and (found := frame.f_locals.get("self")) is not None:
+            yield found
+
+
+def is_start_of_a_pass() -> bool:
+    """Whether one of torch's samplers is asking for the dataset's length, to draw a pass."""
+    return any(
+        frame.f_code.co_name == "__iter__" and isinstance(frame.f_locals.get("self"), Sampler)
+        for package, frame in _frames()
+        if package in ("torch", "torchdata")
+    )
+
+
+def trainers_epoch() -> int | None:
+    """Return the epoch of the Lightning loop or the accelerate loader that is at work, if any."""
+    for each in _objects_at_work("accelerate", *_LIGHTNING):
+        known = getattr(each, "__dict__", {})
+        if "iteration" in known:
+            return int(known["iteration"])
+        if "trainer" in known:
+            return _epoch_of_lightning(known["trainer"].fit_loop)
+    return None
+
+
+def _epoch_of_lightning(fit_loop: Any) -> int:
+    """On resuming, Lightning begins a pass before its counters have left the saved epoch."""
+    epochs = fit_loop.epoch_progress.current
+    is_at_the_end = fit_loop.restarting and fit_loop.epoch_loop.batch_progress.is_last_batch
+    return int(epochs.started if is_at_the_end else epochs.processed)
+
+
+def is_under_lightning() -> bool:
+    return any(package in _LIGHTNING for package, _ in _frames())
+
+
+def is_called_by_torchdata() -> bool:
+    return next(_frames())[0] == "torchdata"
+
+
+def is_pulled_by_a_plain_loader() -> bool:
+    """Whether a DataLoader that keeps no state is taking batches from a sampler."""
+    for each in _objects_at_work("torch", "torchdata"):
+        if hasattr(each, "_sampler_iter"):
+            return not hasattr(each, "state_dict")
+    return False
+
+
+def who_sets_the_epoch() -> str:
+    """Say where a call of `set_epoch` comes from.
+
+    Returns:
+        "user"; "loader" for a call of `set_epoch` on accelerate's loader; or "accelerate" or
+        "lightning" for the call that each makes by itself before a pass.
+    """
+    callers = _frames()
+    package, _ = next(callers)
+    if package in _LIGHTNING:
+        return "lightning"
+    if package == "accelerate":
+        return "accelerate" if next(callers)[0] == "accelerate" else "loader"
+    return "user"
+
+
+class Sharding(NamedTuple):
+    """How accelerate deals out a batch sampler's batches."""
+
+    processes: int
+    splits_batches: bool
+    """Whether it cuts each batch into parts, instead of giving each process whole batches."""
+
+
+def sharding_by_accelerate() -> Sharding | None:
+    for each in _objects_at_work("accelerate"):
+        known = getattr(each, "__dict__", {})
+        if "split_batches" in known and "num_processes" in known:  # a `BatchSamplerShard`
+            return Sharding(known["num_processes"], known["split_batches"])
+        if "split_batches" in known and "state" in known:  # a `DataLoaderDispatcher`
+            return Sharding(known["state"].num_processes, known["split_batches"])
+    return None
