@@ -20,13 +20,14 @@ lists a sample's keys. The examples read a video `match.mp4`, a folder `videos` 
 # A name with no module is imported from `raypipe` itself.
 GROUPS = {
     "Reading videos": ["VideoReader", "raypipe.decode.reader:Frame", "ClipLoader"],
-    "Manifests": ["read_manifest", "list_classes"],
+    "Manifests": ["read_manifest", "list_classes", "mix"],
     "Jobs": ["run", "pack", "Report", "PackReport", "connect"],
     "Training": [
         "stream",
         "raypipe.distributed.streaming.stream:ClipStream",
         "raypipe.training.rank:RankBatches",
-        *("ClipDataset", "ClipSampler", "DecodingLoader", "collate", "for_transformers"),
+        *("ClipDataset", "ClipSampler", "DecodingLoader", "collate"),
+        *("for_transformers", "collate_for_transformers", "without_ignored"),
     ],
     "Ray Data": ["read_clips", "read_dataset"],
     "Reading shards": ["read_shards", "ShardDataset"],

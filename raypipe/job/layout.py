@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from raypipe.clips.chunks import Chunking, Chunks
-from raypipe.column_types import types_of
 from raypipe.config import Job
 from raypipe.config.pack import clip_settings_of_pack
 from raypipe.job.fingerprint import fingerprint
 from raypipe.manifest import Manifest
+from raypipe.manifest.column_types import types_of
 from raypipe.manifest.identity import hash_in_0_2, hash_of_keys
 from raypipe.shards.layout import ShardLayout, unchecked_version_for
 from raypipe.worker.executor import default_task_rows

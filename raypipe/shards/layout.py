@@ -38,7 +38,7 @@ class ShardLayout:
     """
     first_shard: int = 0
     column_types: dict[str, list[str]] = field(default_factory=dict)
-    """As `column_types.py` describes them. Format versions 1 to 3 have none."""
+    """As `manifest/column_types.py` describes them. Format versions 1 to 3 have none."""
     appended: tuple["ShardLayout", ...] = ()
 
     @property

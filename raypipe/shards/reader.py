@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, Self
 from numpy.typing import NDArray
 
 from raypipe.arrays import as_tensor, map_arrays
-from raypipe.column_types import ColumnTypes, joined
 from raypipe.errors import ConfigError, JobError, warn
+from raypipe.manifest.column_types import ColumnTypes, joined
 from raypipe.sample import Sample
 from raypipe.shards.formats import BY_EXTENSION, Format
 from raypipe.shards.layout import ShardLayout

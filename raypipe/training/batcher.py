@@ -9,11 +9,11 @@ import torch
 
 from raypipe.arrays import map_arrays
 from raypipe.clips.loader import ClipLoader
-from raypipe.column_types import ColumnTypes, TypedSample
 from raypipe.config import ClipSpec
 from raypipe.decode.nvdec.streams import hand_over
 from raypipe.errors import DecodeError, cuda_errors_as_gpu_errors
 from raypipe.failures import BatchEntry, FailureCounter, RowSource, is_failure
+from raypipe.manifest.column_types import ColumnTypes, TypedSample
 from raypipe.sample import ClipRequest, Sample, view_key
 from raypipe.training.batches import Batch, collate
 from raypipe.transforms.values import batch_to_model_input

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from raypipe.arrays import Array, as_tensor, is_array
-from raypipe.column_types import ColumnTypes, TypedSample, type_names, types_of
 from raypipe.config import ClipSpec
 from raypipe.failures import BATCH_COLUMNS
 from raypipe.manifest import Manifest
+from raypipe.manifest.column_types import ColumnTypes, TypedSample, type_names, types_of
 from raypipe.sample import Sample, rename_reserved
 
 Batch = dict[str, Any]

@@ -11,13 +11,13 @@ import torch.distributed
 from torch.utils.data import Dataset
 
 from raypipe.clips.loader import ClipLoader
-from raypipe.column_types import TypedSample
 from raypipe.config import ClipSpec, Job, ManifestOptions
 from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, DecodeError, warn
 from raypipe.failures import BatchEntry, FailureCounter, RowSource, is_failure
 from raypipe.limits import DEFAULT_MAX_FAILED
 from raypipe.manifest import ManifestLike, ManifestReader
+from raypipe.manifest.column_types import TypedSample
 from raypipe.manifest.columns import FrozenManifest
 from raypipe.sample import PADDING, ClipRequest, Row, Sample
 from raypipe.storage.health import StoreHealth

@@ -10,7 +10,6 @@ import torch
 from raypipe.arrays import map_arrays
 from raypipe.clips.finishing import Clip, Finisher
 from raypipe.clips.loader import CpuRequest
-from raypipe.column_types import ColumnTypes
 from raypipe.config import ClipSpec
 from raypipe.decode.decoder import Frames, warn_of_fallback
 from raypipe.decode.nvdec import backend
@@ -21,6 +20,7 @@ from raypipe.decode.nvdec.plan import NvdecPlan
 from raypipe.decode.nvdec.streams import SideStream
 from raypipe.errors import DecodeError, GpuError, cuda_errors_as_gpu_errors, printable
 from raypipe.failures import BatchEntry, FailureCounter, RowSource
+from raypipe.manifest.column_types import ColumnTypes
 from raypipe.sample import ClipRequest, Sample
 from raypipe.training.batcher import Batcher, Collated
 from raypipe.training.trainer_gpu import TrainerGpu

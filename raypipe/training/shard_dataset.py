@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from raypipe.column_types import TypedSample, joined
 from raypipe.config import Augment
+from raypipe.manifest.column_types import TypedSample, joined
 from raypipe.sample import Sample
 from raypipe.shards.output import PARALLEL_READS
 from raypipe.shards.reader import Outputs, Shard, find_shards, with_tensors
