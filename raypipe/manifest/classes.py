@@ -57,9 +57,9 @@ class ClassList:
                 problem = f"repeats {name!r:.100}" if name else "is empty"
                 raise ManifestProblem(f"entry {number + 1} {problem}")
             self._numbers[name] = number
+        self.has_only_numbers = all(name.isdecimal() for name in self._numbers)
         # Lists such as MMAction2's hold the numbers already, unless the names are numbers too.
-        self.has_numbers_for_names = any(name.isdecimal() for name in self._numbers)
-        if not self.has_numbers_for_names:
+        if not any(name.isdecimal() for name in self._numbers):
             self._numbers |= {str(number): number for number in range(len(names))}
 
     def columns(self, keys: Sequence[str], labels: Sequence[Any]) -> dict[str, list[Any]]:

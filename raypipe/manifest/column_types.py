@@ -1,5 +1,6 @@
 """The types of a manifest's columns, by which every batch gets the same keys and types."""
 
+from collections import OrderedDict
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
@@ -41,12 +42,15 @@ def joined(parts: Iterable[ColumnTypes]) -> dict[str, list[str]]:
 
 
 class TypedSample(dict[str, Any]):
-    """A sample that tells `collate` the types of its manifest's columns. It pickles as a dict."""
+    """A sample that tells `collate` the types of its manifest's columns."""
 
     column_types: ColumnTypes = {}  # noqa: RUF012 - it is replaced, and never changed
 
     @classmethod
     def of(cls, sample: Sample, column_types: ColumnTypes) -> Sample:
+        """Return the sample itself where its own values tell all, as they mostly do."""
+        if sample.get("ok", True) and all(len(kinds) == 1 for kinds in column_types.values()):
+            return sample
         typed = cls(sample)
         typed.column_types = column_types
         return typed
@@ -55,4 +59,5 @@ class TypedSample(dict[str, Any]):
         return self.of(dict(self) | other, self.column_types)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        # By default, `torch.load` refuses this class, and even a call of `dict`.
+        return OrderedDict, (), None, None, iter(self.items())

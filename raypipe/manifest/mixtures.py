@@ -1,12 +1,13 @@
 """`mix`: several datasets as one manifest."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from numbers import Real
 
 from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
-from raypipe.manifest.classes import ClassList, class_name, names_in
+from raypipe.manifest.classes import ClassList, names_in
 from raypipe.manifest.keys import make_unique, safe_key
 from raypipe.manifest.loading import ManifestLike, ManifestReader, naming_problems
 from raypipe.sample import Row, rename_reserved
@@ -18,7 +19,7 @@ def mix(
     datasets: Mapping[str, ManifestLike],
     weights: Mapping[str, float] | None = None,
     *,
-    classes: Sequence[str] | range | str | None = None,
+    classes: Sequence[str] | range | str | os.PathLike[str] | None = None,
     audio_files: bool = False,
 ) -> list[Row]:
     """Join named datasets into one manifest. To draw by the weights, pass `weights="weight"`.
@@ -58,7 +59,8 @@ def mix(
         except ConfigError as error:
             raise ConfigError(f"the dataset {name!r}: {error}") from None
     shares = _shares(weights or {name: len(rows) for name, rows in sources.items()}, sources)
-    names = classes if isinstance(classes, str | None) else tuple(map(str, classes))
+    given = os.fspath(classes) if isinstance(classes, os.PathLike) else classes
+    names = given if isinstance(given, str | None) else tuple(map(str, given))
     class_list = ManifestReader(None, ManifestOptions(classes=names)).read_classes()
     _check_numbers_stay_apart(sources, class_list)
 
@@ -99,11 +101,11 @@ def _check_numbers_stay_apart(sources: Mapping[str, list[Row]], classes: ClassLi
     """Class 3 of one dataset is not class 3 of another, unless the user's list says so."""
     labelled = {name: [e for e in rows if "label" in e] for name, rows in sources.items()}
     labelled = {name: rows for name, rows in labelled.items() if rows}
-    if len(labelled) < 2 or (classes and classes.has_numbers_for_names):
+    if len(labelled) < 2 or (classes and classes.has_only_numbers):
         return
     for name, rows in labelled.items():
         labels = (_label_of(row) if classes else row["label"] for row in rows)
-        if not all(class_name(each).isdecimal() for label in labels for each in names_in(label)):
+        if not all(each.lstrip("-").isdecimal() for label in labels for each in names_in(label)):
             continue
         remedy = "give mix one list of names as `classes`"
         if "label_name" not in rows[0]:

@@ -16,7 +16,7 @@ from raypipe.sample import Sample, rename_reserved
 
 Batch = dict[str, Any]
 IGNORED_LABEL = -100
-"""The class number that torch's losses pass over."""
+"""The class number that torch's losses ignore."""
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 

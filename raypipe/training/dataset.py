@@ -3,7 +3,7 @@
 import copy
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -103,7 +103,7 @@ class ClipDataset(Dataset[Sample]):
         self._loader.store_health = StoreHealth.of(rows.columns["path"])
         self._blank: Sample | None = None
         self.column_types = column_types_in_batches(rows, self.spec)
-        self.epochs = Epochs(len(rows))
+        self.epoch_of_draws = Epochs(len(rows))
         self._warns_of_weights = is_weighted_mixture(rows)
         # This is in shared memory, so a DataLoader's workers all count together.
         self._row_states = torch.zeros(len(rows), dtype=torch.uint8).share_memory_()
@@ -120,7 +120,7 @@ class ClipDataset(Dataset[Sample]):
 
     def __len__(self) -> int:
         """Return the number of rows."""
-        self.epochs.note_length_was_asked()
+        self.epoch_of_draws.note_length_was_asked()
         # The Hugging Face Trainer, for one, draws its own order.
         if self._warns_of_weights and frameworks.is_start_of_a_pass():
             self._warns_of_weights = False
@@ -136,7 +136,7 @@ class ClipDataset(Dataset[Sample]):
     @property
     def epoch(self) -> int:
         """The epoch that `set_epoch` has chosen."""
-        return self.epochs.number
+        return self.epoch_of_draws.number
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's random draws. Call it before iterating; it reaches running workers.
@@ -147,7 +147,7 @@ class ClipDataset(Dataset[Sample]):
         Raises:
             ConfigError: The epoch is not a whole number from 0.
         """
-        self.epochs.set(epoch)
+        self.epoch_of_draws.set(epoch)
 
     def row(self, index: int) -> Row:
         """Return the manifest's row, without loading its clip.
@@ -206,19 +206,12 @@ class ClipDataset(Dataset[Sample]):
         if isinstance(index, Draw):
             return index
         row = range(len(self.frozen_rows))[operator.index(index)]
-        return Draw(row, self.epochs.current if epoch is None else epoch)
+        return Draw(row, self.epoch_of_draws.current if epoch is None else epoch)
 
-    def __getitems__(self, indices: Sequence[int | Draw]) -> list[Sample]:
-        """Load a DataLoader's batch.
-
-        Args:
-            indices: As for `dataset[index]`.
-
-        Returns:
-            Their samples, which have new draws if `set_epoch` has not been called.
-        """
-        with self.epochs.loading_batch(indices):
-            return [self[index] for index in indices]
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int | Draw]], list[Sample]] | None:
+        """The function by which a DataLoader loads a batch, with that pass's draws."""
+        return self.epoch_of_draws.batch_loader(self)
 
     def __getitem__(self, index: int | Draw) -> Sample:
         """Load one clip.

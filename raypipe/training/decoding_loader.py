@@ -50,7 +50,7 @@ class _Plans(Dataset[BatchEntry]):
         return len(self._dataset)
 
     def __getitems__(self, indices: Sequence[int | Draw]) -> list[BatchEntry]:
-        epoch = self._dataset.epochs.of_batch(indices, self.generator)
+        epoch = self._dataset.epoch_of_draws.of_batch(indices, self.generator)
         draws = [self._dataset.draw_for(index, epoch) for index in indices]
         requests = [self._dataset.request(row, epoch) for row, epoch in draws if row != PADDING]
         return batch_entries([draw.row for draw in draws], requests, self.plan(requests))
@@ -176,7 +176,7 @@ class DecodingLoader:
         # A pass that was left early may still be reading from workers that this one will use.
         self._reader.submit(lambda: None).result()
         self.dataset.update_world_size()  # The process group may be newer than this loader.
-        if not self.loader.num_workers and not self.dataset.epochs.is_set:
+        if not self.loader.num_workers and not self.dataset.epoch_of_draws.is_set:
             # Drawing from the global generator on another thread would race with the model's draws.
             seed = int(torch.randint(1 << 62, (), device="cpu"))
             cast(_Plans, self.loader.dataset).generator = torch.Generator().manual_seed(seed)

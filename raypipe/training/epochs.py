@@ -1,8 +1,7 @@
 """Which epoch's random draws a dataset's clips get, in a DataLoader and in all its workers."""
 
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,14 +25,19 @@ class Epochs:
     def __init__(self, rows: int) -> None:
         # These two are in shared memory, so a DataLoader's workers all have the same.
         self._state = torch.tensor([0, False, _UNKNOWN]).share_memory_()
-        self._is_drawn = torch.zeros(rows, dtype=torch.bool).share_memory_()
+        self._drawn_in = torch.full((rows,), _UNKNOWN, dtype=torch.int32).share_memory_()
         self._is_set_by_user = False
+        self._trainers_when_copied: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A forked worker still has the trainer on its call stack, and a spawned one has not.
+        return vars(self) | {"_trainers_when_copied": frameworks.trainers_epoch()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         # A plain copy has tensors of its own, which its own workers have to share.
         self._state.share_memory_()
-        self._is_drawn.share_memory_()
+        self._drawn_in.share_memory_()
 
     @property
     def number(self) -> int:
@@ -65,29 +69,42 @@ class Epochs:
         if not self.is_set and frameworks.is_start_of_a_pass():
             epoch = frameworks.trainers_epoch()
             self._state[_TRAINERS] = _UNKNOWN if epoch is None else epoch
-            self._is_drawn.zero_()
+            self._drawn_in.fill_(_UNKNOWN)
 
     def of_batch(self, indices: Sequence[Any], generator: torch.Generator | None = None) -> int:
         """Return the epoch for the row numbers in a DataLoader's batch."""
         rows = [operator.index(each) for each in indices if not isinstance(each, Draw)]
         if self.is_set or not rows:
             return self.number
-        trainers = int(self._state[_TRAINERS])
-        # A row that comes again belongs to a pass whose start was not seen, as behind a `Subset`.
-        if trainers != _UNKNOWN and not self._is_drawn[rows].any():
-            self._is_drawn[rows] = True
+        known = (
+            int(self._state[_TRAINERS]),
+            frameworks.trainers_epoch(),
+            self._trainers_when_copied,
+        )
+        trainers = max(each for each in known if each is not None)
+        # If a row comes again, this is a further pass, or a persistent worker has an old epoch.
+        if trainers != _UNKNOWN and not (self._drawn_in[rows] == trainers).any():
+            self._drawn_in[rows] = trainers
             return trainers
-        # A resumed run may start from the first run's seed, but its sampler then has other batches.
-        return hash((int(torch.randint(1 << 62, (), generator=generator, device="cpu")), *rows))
+        # A resumed run may start from the first run's seed, in another epoch or with other batches.
+        drawn = int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
+        return hash((drawn, trainers, *rows))
 
-    @contextmanager
-    def loading_batch(self, indices: Sequence[Any]) -> Iterator[None]:
-        """Within this, `current` is the batch's epoch, even behind a subclass's `__getitem__`."""
-        token = _of_this_batch.set((id(self), self.of_batch(indices)))
-        try:
-            yield
-        finally:
-            _of_this_batch.reset(token)
+    def batch_loader(self, dataset: Any) -> Callable[[Sequence[Any]], list[Any]] | None:
+        """Return what a dataset's `__getitems__` is, through which a DataLoader loads a batch.
+
+        It is None for a wrapper that forwards attributes, whose own `__getitem__` would be skipped.
+        """
+
+        def load_batch(indices: Sequence[Any]) -> list[Any]:
+            # `current` is then the batch's epoch, even behind a subclass's `__getitem__`.
+            token = _of_this_batch.set((id(self), self.of_batch(indices)))
+            try:
+                return [dataset[index] for index in indices]
+            finally:
+                _of_this_batch.reset(token)
+
+        return None if frameworks.is_forwarded_by_a_wrapper() else load_batch
 
     @property
     def current(self) -> int:

@@ -66,6 +66,16 @@ def is_called_by_torchdata() -> bool:
     return next(_frames())[0] == "torchdata"
 
 
+def is_called_by_lightning() -> bool:
+    return next(_frames())[0] in _LIGHTNING
+
+
+def is_forwarded_by_a_wrapper() -> bool:
+    """Whether an attribute is being fetched by another object's `__getattr__`."""
+    _, frame = next(_frames())
+    return frame.f_code.co_name == "__getattr__"
+
+
 def is_pulled_by_a_plain_loader() -> bool:
     """Whether a DataLoader that keeps no state is taking batches from a sampler."""
     for each in _objects_at_work("torch", "torchdata"):

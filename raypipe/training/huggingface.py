@@ -30,7 +30,7 @@ def collate_for_transformers(
     """Join samples into a video classifier's inputs, for a `Trainer`'s `data_collator`.
 
     Clips that are not `ok`, and rows without a label, get the label -100, which the model's loss
-    passes over. Wrap your metrics in `without_ignored` to leave them out there too.
+    ignores. Wrap your metrics in `without_ignored` to leave them out there too.
 
     Args:
         samples: Those of a `ClipDataset` or a `ShardDataset`, with `augment.normalize` as the model
@@ -73,7 +73,7 @@ def collate_for_transformers(
     labels = batch["label"]
     if not (torch.is_tensor(labels) and labels.dtype == torch.int64 and labels.ndim == 1):
         raise ConfigError(
-            "only a loss over one class number for each clip can pass over failed clips; write "
+            "only a loss over one class number for each clip can ignore failed clips; write "
             "options={'classes': list_classes(MANIFEST)}, or use `collate` and weigh by `ok`"
         )
     is_ok = batch.get("ok", torch.ones(len(labels), dtype=torch.bool))

@@ -114,13 +114,15 @@ class ClipSampler(Sampler[list[Draw]]):
     def _copy_for_lightning(self, other: Self, injected: Sampler[Any], drop_last: bool) -> None:
         vars(self).update(vars(other))
         self._order = replace(self._order, drop_last=drop_last)
-        if isinstance(injected, DistributedSampler):
+        if isinstance(injected, DistributedSampler) and self._world_size is None:
             self._rank = injected.rank
             self._world_size = injected.num_replicas
 
     @property
     def batch_size(self) -> int:
         """The clips in each batch."""
+        if not frameworks.is_called_by_lightning():
+            return self._order.batch_size
         size = _BatchSize(self._order.batch_size)
         size.of = self
         return size
@@ -132,7 +134,7 @@ class ClipSampler(Sampler[list[Draw]]):
 
     @property
     def sampler(self) -> Self:
-        """This very object. Lightning and accelerate call `set_epoch` on what they find here."""
+        """For Lightning and accelerate, which look here for the object that has `set_epoch`."""
         return self
 
     def _rank_and_world_size(self) -> tuple[int, int]:
@@ -158,7 +160,7 @@ class ClipSampler(Sampler[list[Draw]]):
         return replace(self._order, batch_size=parts * self._order.batch_size), parts
 
     def _next_start(self) -> Position:
-        epochs = self._dataset.epochs
+        epochs = self._dataset.epoch_of_draws
         if epochs.is_set or self._loaded:
             is_resumed = self._loaded and self._loaded.epoch == epochs.number
             return self._loaded if self._loaded and is_resumed else Position(epochs.number)
@@ -204,7 +206,7 @@ class ClipSampler(Sampler[list[Draw]]):
     @property
     def epoch(self) -> int:
         """The epoch that `set_epoch` or a loaded state has chosen, or else the last pass's."""
-        epochs = self._dataset.epochs
+        epochs = self._dataset.epoch_of_draws
         if epochs.is_set or self._loaded or not self._latest:
             return epochs.number
         return self._latest.start.epoch
@@ -220,7 +222,7 @@ class ClipSampler(Sampler[list[Draw]]):
                 loaded state.
         """
         caller = frameworks.who_sets_the_epoch()
-        is_taken = caller == "accelerate" and self._dataset.epochs.takes_call_from(caller)
+        is_taken = caller == "accelerate" and self._dataset.epoch_of_draws.takes_call_from(caller)
         if is_taken and self._loaded and self._loaded.epoch != epoch:
             raise ConfigError(
                 f"the loaded state is in epoch {self._loaded.epoch}, and accelerate's loader is in "
@@ -271,14 +273,24 @@ class ClipSampler(Sampler[list[Draw]]):
         """
         position = self._order.position_of(state, self._identity, self._identity_in_0_2)
         self._is_loaded_by_loader = frameworks.is_called_by_torchdata()
-        if self._is_loaded_by_loader and not self._order_here()[0].count_steps(position):
-            # That loader loads as a pass begins, when the loop may be in the next epoch already.
-            if frameworks.is_under_lightning():
-                position = Position(position.epoch + 1)
-            elif self.epoch > position.epoch and self._dataset.epochs.is_set:
-                position = Position(self.epoch)
+        if self._is_loaded_by_loader:
+            position = self._start_for_stateful_loader(position)
         self._loaded = position
-        self._dataset.epochs.move_to(position.epoch)
+        self._dataset.epoch_of_draws.move_to(position.epoch)
+
+    def _start_for_stateful_loader(self, saved: Position) -> Position:
+        """That loader loads its state only as a pass begins, after the loop has set its epoch."""
+        is_at_the_end = not self._order_here()[0].count_steps(saved)
+        if frameworks.is_under_lightning():
+            return Position(saved.epoch + 1) if is_at_the_end else saved
+        if not self._dataset.epoch_of_draws.is_set or self.epoch == saved.epoch:
+            return saved
+        if is_at_the_end and self.epoch > saved.epoch:
+            return Position(self.epoch)
+        raise ConfigError(
+            f"the loader's state is in epoch {saved.epoch}, and the loop is in epoch {self.epoch}; "
+            f"save the epoch with the state, and resume with set_epoch({saved.epoch})"
+        )
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """`ShardDataset`: a map-style torch Dataset over finished shards."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -96,9 +96,10 @@ class ShardDataset(Dataset[Sample]):
         """
         self._epochs.set(epoch)
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
-        with self._epochs.loading_batch(indices):
-            return [self[index] for index in indices]
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Sample]] | None:
+        """The function by which a DataLoader loads a batch, with that pass's draws."""
+        return self._epochs.batch_loader(self)
 
     def __getitem__(self, index: int) -> Sample:
         number, *place = self._places[range(len(self._places))[operator.index(index)]].tolist()

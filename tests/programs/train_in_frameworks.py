@@ -19,7 +19,7 @@ import accelerate
 import lightning
 import torch
 import transformers
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from raypipe import (
@@ -159,6 +159,11 @@ def scenario(name, dataset):
         "lightning after a last step": (2, 6, partial(with_lightning, sampled(num_workers=1))),
         "lightning with a dataset": (2, 6, partial(by_epochs, plain)),
         "trainer": (2, 4, partial(with_trainer, dataset, 2, **persistent)),
+        "trainer with a subset": (
+            2,
+            4,
+            partial(with_trainer, Subset(dataset, range(len(dataset))), 2),
+        ),
         "trainer alone": (1, 14, partial(with_trainer, dataset, 1)),
         "accelerate": (2, 4, partial(with_accelerate, sampled())),
         "accelerate split": (

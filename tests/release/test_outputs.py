@@ -73,16 +73,15 @@ def test_an_output_of_0_2_resumes_to_the_same_bytes_and_grows(name, written, awk
     run = pack_job if name == "pack" else run_job
     rows = rows_in(awkward)
     whole = results_in(out)
+    relabelled = job_for(name, [rows[0] | {"label": 8}, *rows[1:]], tmp_path)
+    with pytest.raises(ConfigError, match="other values in their columns"):
+        run(relabelled.model_copy(update={"append": True}), InProcessExecutor())
     unfinish(out, 0)
     unfinish(out, 1)
     kept = {path: facts for path, facts in snapshot(out).items() if path.match("shard-00002.*")}
     run(job_for(name, rows, tmp_path), InProcessExecutor())
     assert results_in(out) == whole
     assert kept.items() < snapshot(out).items()
-
-    relabelled = job_for(name, [rows[0] | {"label": 8}, *rows[1:]], tmp_path)
-    with pytest.raises(ConfigError, match=r"other values in their columns|the manifest's rows"):
-        run(relabelled, InProcessExecutor())
 
     # The new row comes first, so that the old ones can only be known by their keys.
     new_row = {"path": str(awkward / "hevc.mp4"), "label": 9, "end": 1.0}

@@ -19,6 +19,7 @@ def test_a_released_program_gives_the_same_samples(version, released, manifest, 
     assert old_file.startswith(str(released(version)["cwd"]))
     assert new_file.startswith(str(REPOSITORY))
     for name, parameters in old_names.items():
-        assert new_names[name][: len(parameters)] == parameters, name
+        for now, was in zip(new_names[name][: len(parameters)], parameters, strict=True):
+            assert now == was or (now[:2] == was[:2] and "empty" in was[2]), name  # now optional
         assert all("empty" not in default for _, _, default in new_names[name][len(parameters) :])
     assert_same(new, old)

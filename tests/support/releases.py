@@ -12,6 +12,7 @@ from tests.support.jobs import REPOSITORY
 from tests.support.speed import QUICK_STARTUP
 
 RELEASES = {"0.1.0": "1a918ac", "0.2.0": "817807b"}
+_SPARSE_COLUMNS = ("/start", "/end")
 CURRENT = {"environment": {"PYTHONPATH": f"{REPOSITORY}:{QUICK_STARTUP}"}}
 
 
@@ -28,9 +29,14 @@ def check_out(version, folder):
 
 
 def assert_same(new, old, where=""):
-    assert type(new) is type(old), where
+    """A column that some rows lack is now in every batch, as a list. All else is as it was."""
+    if isinstance(new, list) and torch.is_tensor(old) and where.endswith(_SPARSE_COLUMNS):
+        old = old.tolist()
+        new = [was if now is None and not was else now for now, was in zip(new, old, strict=True)]
+    assert isinstance(new, type(old)), where
     if isinstance(old, dict):
-        assert new.keys() == old.keys(), where
+        assert new.keys() >= old.keys(), where
+        assert all(new[name] == [None] * len(new["key"]) for name in new.keys() - old.keys()), where
         for name in old:
             assert_same(new[name], old[name], f"{where}/{name}")
     elif isinstance(old, list | tuple):

@@ -83,6 +83,31 @@ def test_a_subclass_gets_plain_indices_and_new_draws(rows):
     assert len(set(draws_in(loader) + draws_in(loader))) == 10
 
 
+def test_a_wrapper_that_forwards_attributes_is_not_skipped(rows):
+    class Relabelled:
+        def __init__(self, dataset):
+            self.dataset = dataset
+
+        def __getattr__(self, name):
+            return getattr(self.dataset, name)
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return self.dataset[index] | {"label": 7}
+
+    (batch,) = DataLoader(Relabelled(ClipDataset(rows, SPEC)), 2, collate_fn=collate)
+    assert batch["label"].tolist() == [7, 7]
+
+
+def test_a_sample_and_a_batch_size_can_be_saved_and_loaded(rows, tmp_path):
+    dataset = ClipDataset(rows, SPEC)
+    torch.save([dataset[0], ClipSampler(dataset, 2).batch_size], tmp_path / "saved")
+    sample, batch_size = torch.load(tmp_path / "saved")
+    assert (sample["key"], batch_size) == ("k0", 2)
+
+
 def test_a_run_that_resumes_from_its_first_seed_does_not_replay_its_draws(rows):
     def one_pass(epoch):
         torch.manual_seed(0)
@@ -129,6 +154,9 @@ def test_a_stateful_loader_resumes_from_any_batch_and_between_epochs(workers, se
     whole, saved = train()
     for done, epoch, state in saved[4:8]:
         assert train(epoch, state)[0] == whole[done:]
+    if sets_epoch:
+        with pytest.raises(ConfigError, match=r"resume with set_epoch\(1\)"):
+            train(0, saved[4][2])
 
 
 def test_a_state_that_would_skip_prefetched_batches_is_refused(rows):

@@ -19,6 +19,7 @@ WITH_OWN_SAMPLER = [
     "lightning with a dataset",
     "accelerate with a dataset",
     "trainer",
+    "trainer with a subset",
     "trainer alone",
 ]
 SCRIPTS = [f"jobs/finetune_{name}.py" for name in ("lightning", "transformers")]

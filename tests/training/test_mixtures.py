@@ -71,6 +71,8 @@ def test_class_numbers_merge_only_when_asked_to(awkward):
     for datasets, options in [
         ((pets, wild), {}),
         ((bare, bare), {}),
+        ((listed(awkward, [0, -1]),) * 2, {}),
+        ((bare, bare), {"classes": ["0", "1", "cat"]}),
         ((listed(awkward, ["cat"]), bare), {}),
         ((pets, bare), {"classes": classes}),
     ]:
