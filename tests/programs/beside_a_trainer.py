@@ -21,7 +21,7 @@ def noting(timeline, generator):
 @ray.remote(num_cpus=1, num_gpus=1)
 def trainer(batches):
     batch = next(iter(batches))
-    while len(Path(log).read_text().split()) < 12:
+    while len(Path(log).read_text().split()) < 18:
         time.sleep(0.1)
     time.sleep(2)
     pids = Path(log).read_text().split()

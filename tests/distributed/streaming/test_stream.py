@@ -120,8 +120,8 @@ def test_nvdec_beside_a_slow_trainer_that_holds_the_whole_node(standin, awkward,
     manifest = write_manifest(tmp_path / "m.jsonl", [{"path": awkward / "plain.mp4"}] * 99)
     options = {"program": helper("beside_a_trainer"), "environment": standin.environment(ENGINES=2)}
     printed = raypipe(manifest, tmp_path / "log", **options).stdout
-    # Four batches are decoded and no more, by two threads of one process.
-    assert "['nvdec', 'nvdec', 'nvdec'] 12 1\n" in printed
+    # One actor feeds four decoders. It holds four batches and the rank two, and there are no more.
+    assert "['nvdec', 'nvdec', 'nvdec'] 18 1\n" in printed
 
 
 @pytest.mark.slow
