@@ -22,14 +22,11 @@ WITH_OWN_SAMPLER = [
     "trainer with a subset",
     "trainer alone",
 ]
-# Each scenario takes three runs, so `make test` has each framework's usual one.
-USUAL = ["lightning", "accelerate", "trainer"]
-VARIANTS = [name for name in WITH_CLIP_SAMPLER + WITH_OWN_SAMPLER if name not in USUAL]
 SCRIPTS = [f"jobs/finetune_{name}.py" for name in ("lightning", "transformers")]
 
 
 @pytest.fixture(scope="module")
-def trained(awkward, tmp_path_factory, request):
+def trained(awkward, tmp_path_factory):
     """The folder of the logs, and what was printed. One program runs all, to import only once."""
     from tests.support.executors import make_pack  # `make gpu-check` runs without pyarrow.
 
@@ -45,18 +42,12 @@ def trained(awkward, tmp_path_factory, request):
             write_clip(path, at % 3 / 3 + at / 400, seconds=0.2, height=32, width=32)
             clips.append({"path": path, "label": "abc"[at % 3]})
         make_pack(clips, folder / f"{name}-pack", audio=None)
-    selected = [item for item in request.session.items if item.path == request.path]
-    has_variants = any(item.get_closest_marker("slow") for item in selected)
     command = raypipe(
         *(write_manifest(folder / "m.jsonl", rows), folder),
-        *(*USUAL, *(VARIANTS if has_variants else ()), *SCRIPTS),
+        *(*WITH_CLIP_SAMPLER, *WITH_OWN_SAMPLER, *SCRIPTS),
         program=("-m", "tests.programs.train_in_frameworks"),
     )
     return folder, command.stdout
-
-
-def marked(names):
-    return [pytest.param(e, marks=() if e in USUAL else pytest.mark.slow) for e in names]
 
 
 def logs_of(folder, phase):
@@ -65,7 +56,7 @@ def logs_of(folder, phase):
     return [list(map(json.loads, file.read_text().splitlines())) for file in files]
 
 
-@pytest.mark.parametrize("name", marked(USUAL + VARIANTS))
+@pytest.mark.parametrize("name", WITH_CLIP_SAMPLER + WITH_OWN_SAMPLER)
 def test_each_clip_comes_once_an_epoch_with_new_draws_and_a_killed_run_resumes(name, trained):
     folder = trained[0] / name
     ranks = logs_of(folder, "undisturbed")
@@ -88,15 +79,14 @@ def test_each_clip_comes_once_an_epoch_with_new_draws_and_a_killed_run_resumes(n
     assert [before + after for before, after in zip(killed, resumed, strict=True)] == ranks
 
 
-@pytest.mark.parametrize("name", marked(["trainer", "accelerate", "accelerate split"]))
+@pytest.mark.parametrize("name", ["trainer", "accelerate", "accelerate split"])
 def test_metrics_see_each_clip_once_and_no_padding(name, trained):
     found = json.loads((trained[0] / name / "undisturbed-0.evaluated").read_text())
     assert found == [at for at in range(ROWS) if at != BROKEN or name != "trainer"]
 
 
 def test_the_scripts_learn_from_a_pack(trained):
-    accuracies = re.findall(r"Accuracy on 9 held-out clips: (\d+)%", trained[1])
-    assert [int(each) > 80 for each in accuracies] == [True] * 4  # Guessing gives 33.
+    assert re.findall(r"Accuracy on 9 held-out clips: (\d+)%", trained[1]) == ["100"] * 4
 
 
 @pytest.mark.slow
@@ -105,4 +95,5 @@ def test_the_scripts_learn_from_a_pack(trained):
 def test_a_script_makes_its_own_pack_and_resumes(script, tmp_path):
     for _ in range(2):
         command = raypipe(f"--output={tmp_path}", program=(REPOSITORY / script,))
+        # Guessing gives 33. With its own small pack the Trainer's script gets 8 of the 9 right.
         assert int(re.search(r"on 9 held-out clips: (\d+)%", command.stdout)[1]) > 80
