@@ -33,7 +33,9 @@ def read_archives(indexes: Iterable[ArchiveIndex], extensions: Collection[str]) 
 
 def _rows_of(index: ArchiveIndex, extensions: Collection[str]) -> Iterator[dict[str, Any]]:
     location, contents = index.archive.location, index.contents
-    sidecars = {_lower_extension(name): text for name, text in contents.sidecars.items()}
+    sidecars = {
+        _lower_extension(contents.entries[at].name): text for at, text in contents.sidecars.items()
+    }
     problems = {_lower_extension(e.name): e.problem for e in contents.entries if e.problem}
     if contents.losses:
         problems = _lost_sidecars(index, sidecars, extensions) | problems

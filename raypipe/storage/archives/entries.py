@@ -50,8 +50,8 @@ class Contents:
     """An archive's entries, in their order."""
 
     entries: list[Entry] = field(default_factory=list)
-    sidecars: dict[str, str] = field(default_factory=dict)
-    """The text of each JSON, .txt and .cls entry, by name, as WebDataset keeps labels in those."""
+    sidecars: dict[int, str] = field(default_factory=dict)
+    """The text of each JSON, .txt and .cls entry, by its position, as a name may occur twice."""
     losses: list[Problem] = field(default_factory=list)
     """One for each damaged stretch, in which entries may have been lost."""
     _sidecar_bytes: int = 0
@@ -67,7 +67,7 @@ class Contents:
             elif not _is_intact(entry, data := read(entry)):
                 entry = entry._replace(problem=("unreadable", "it is damaged"))
             else:
-                self.sidecars[name] = data.decode("utf-8-sig", "surrogateescape")
+                self.sidecars[len(self.entries)] = data.decode("utf-8-sig", "surrogateescape")
                 self._sidecar_bytes += len(data)
         self.entries.append(entry)
         if len(self.entries) > limits.MAX_MANIFEST_ROWS:

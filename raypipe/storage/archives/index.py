@@ -20,7 +20,7 @@ from raypipe.storage.folder import Folder, LocalFolder, open_folder
 from raypipe.storage.places import Place, Unavailable, VideoPath
 from raypipe.storage.random_access import Listed, RandomAccessFile
 
-_FORMAT = 2  # This is part of an index's name, so an index in another format is simply made again.
+_FORMAT = 3  # This is part of an index's name, so an index in another format is simply made again.
 
 
 class UnreadableArchiveError(ConfigError):
@@ -103,7 +103,7 @@ class IndexFiles(NamedTuple):
                     contents = (scan_zip if archive.kind == "zip" else scan_plain_tar)(file, report)
         except ArchiveRefusedError as refusal:
             raise UnreadableArchiveError(archive.location, str(refusal)) from None
-        stored = [contents.entries, contents.sidecars, contents.losses, parts]
+        stored = [contents.entries, list(contents.sidecars.items()), contents.losses, parts]
         self.folder.write(f"{self.name}.index", zlib.compress(json.dumps(stored).encode(), 1))
 
     def _create_folder(self) -> None:
@@ -126,7 +126,7 @@ class IndexFiles(NamedTuple):
             data = zlib.decompress(self.folder.read(f"{self.name}.index"))
         rows, sidecars, losses, parts = json.loads(data)
         entries = [Entry._make([*row[:-1], row[-1] and tuple(row[-1])]) for row in rows]
-        contents = Contents(entries, sidecars, losses)
+        contents = Contents(entries, dict(sidecars), losses)
         return ArchiveIndex(self.archive, contents, list(map(Part._make, parts)))
 
 
