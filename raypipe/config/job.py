@@ -25,7 +25,17 @@ from raypipe.limits import DEFAULT_MAX_FAILED
 
 ShardFormat = Literal["parquet", "webdataset"]
 Role = Literal[
-    "path", "key", "label", "spans", "start", "end", "duration", "start_ms", "end_ms", "duration_ms"
+    "path",
+    "audio_path",
+    "key",
+    "label",
+    "spans",
+    "start",
+    "end",
+    "duration",
+    "start_ms",
+    "end_ms",
+    "duration_ms",
 ]
 Layout = Literal["auto", "table", "list", "multilabel", "dali"]
 

@@ -8,7 +8,15 @@ from raypipe.config import ManifestOptions
 from raypipe.manifest import table as names
 from raypipe.manifest.roots import Root
 from raypipe.manifest.rows import path_column
-from raypipe.manifest.table import LOCATED, ManifestProblem, Table, find_column, folded
+from raypipe.manifest.table import (
+    AUDIO_PATH,
+    LOCATED,
+    ManifestProblem,
+    Needs,
+    Table,
+    find_column,
+    folded,
+)
 from raypipe.storage.places import path_of_bytes
 
 _VIDEO_NAMES = (
@@ -21,7 +29,7 @@ _PROBED_ROWS = 16
 
 
 def video_column(
-    binary: Collection[str], others: Table, root: Root, options: ManifestOptions, audio_files: bool
+    binary: Collection[str], others: Table, root: Root, options: ManifestOptions, needs: Needs
 ) -> str | None:
     """Return the binary column that holds the videos, or None if the table only names them.
 
@@ -30,17 +38,21 @@ def video_column(
         others: The table without those.
         root: Where the table's paths would lead.
         options: The user's settings.
-        audio_files: Whether a column of sound counts as much as one of video.
+        needs: What the clip's settings ask for.
     """
     if not binary or options.pattern:
         return None
     if asked := options.columns.get("path"):
         return None if asked in others.columns else find_column(binary, (asked, folded(asked)))
-    if plain := find_column(binary, _VIDEO_NAMES + (_AUDIO_NAMES if audio_files else ())):
+    further = further_file_columns(binary, options, needs)
+    binary = [name for name in binary if name not in further]
+    if not binary:
+        return None
+    if plain := find_column(binary, _VIDEO_NAMES + (_AUDIO_NAMES if needs.audio_files else ())):
         return plain
     by_ending = (name for name in binary if folded(name).endswith(("bytes", "data", "blob")))
     vague = find_column(binary, _VAGUE_NAMES) or next(by_ending, None)
-    if listed := path_column(others):
+    if listed := path_column(others, needs):
         cells = others.sample(_PROBED_ROWS).columns[listed]
         return None if not vague or root.has_any(e for e in cells if isinstance(e, str)) else vague
     if vague or find_column(others.columns, names.ID_NAMES):
@@ -50,9 +62,17 @@ def video_column(
     return next(iter(binary))
 
 
-def video_names(others: Table, own: list[Any] | None) -> list[str | None]:
+def further_file_columns(
+    binary: Collection[str], options: ManifestOptions, needs: Needs
+) -> list[str]:
+    """Return the binary columns that hold a row's separate sound, or the video of a view."""
+    named = {*needs.file_columns, options.columns.get(AUDIO_PATH, AUDIO_PATH)}
+    return [name for name in binary if name in named]
+
+
+def video_names(others: Table, own: list[Any] | None, needs: Needs) -> list[str | None]:
     """Return what each video is called, going by its struct's `path` or else a column of names."""
-    listed = path_column(others)
+    listed = path_column(others, needs)
     given = own if own and any(own) else others.columns[listed] if listed else [None] * len(others)
     # A full path says where the file was on the machine that made the table.
     return [
@@ -63,7 +83,7 @@ def video_names(others: Table, own: list[Any] | None) -> list[str | None]:
     ]
 
 
-def locate_bytes(table: Table, root: Root, options: ManifestOptions, audio_files: bool) -> Table:
+def locate_bytes(table: Table, root: Root, options: ManifestOptions, needs: Needs) -> Table:
     """Give paths to the videos of a table that is in memory, if it holds their bytes."""
     firsts = {
         name: next((c for c in cells if c is not None), None)
@@ -76,13 +96,17 @@ def locate_bytes(table: Table, root: Root, options: ManifestOptions, audio_files
     binary = [name for name, first in firsts.items() if bytes_in(first) is not None]
     plain = {name: cells for name, cells in table.columns.items() if name not in binary}
     others = Table(plain, table.lines)
-    if (column := video_column(binary, others, root, options, audio_files)) is None:
+    column = video_column(binary, others, root, options, needs)
+    for name in further_file_columns(binary, options, needs):
+        if name != column:
+            table.columns[name] = list(map(bytes_in, table.columns[name]))
+    if column is None:
         return table
     cells = table.columns.pop(column)
     own = [cell.get("path") if isinstance(cell, dict) else None for cell in cells]
     table.columns[LOCATED] = [
         path_of_bytes(bytes_in(cell) or b"", name)
-        for cell, name in zip(cells, video_names(others, own), strict=True)
+        for cell, name in zip(cells, video_names(others, own, needs), strict=True)
     ]
     return table
 

@@ -18,9 +18,16 @@ from raypipe.manifest.columns import Manifest
 from raypipe.manifest.embedded import locate_bytes
 from raypipe.manifest.formats import SPREADSHEET, read_table
 from raypipe.manifest.listing import MANIFEST_EXTENSIONS, Listing, keep_media, list_files
-from raypipe.manifest.roots import FolderRoot, Root, choose_root, open_root
+from raypipe.manifest.roots import FolderRoot, Root, locate_from, open_root
 from raypipe.manifest.rows import manifest_from_table
-from raypipe.manifest.table import LOCATED, ManifestProblem, Table, media_extensions
+from raypipe.manifest.table import (
+    AUDIO_PATH,
+    LOCATED,
+    ManifestProblem,
+    Needs,
+    Table,
+    media_extensions,
+)
 from raypipe.storage import locations, remote
 from raypipe.storage.archives.index import IndexFiles, default_index_dir
 from raypipe.storage.archives.indexer import Indexer
@@ -40,6 +47,9 @@ class ManifestReader:
     """Reads any kind of manifest. `read_manifest` explains the first three arguments.
 
     Args:
+        file_columns: The columns that name further files of a row. Like `audio_path`, they get
+            full paths.
+        spans_in_frames: Whether the clip's settings say that spans are in frames.
         indexer: Makes and keeps the indexes of archives.
         may_list_root: Whether a root on object storage may be searched for archives.
 
@@ -53,11 +63,15 @@ class ManifestReader:
         options: ManifestOptions,
         audio_files: bool = False,
         *,
+        file_columns: Iterable[str] = (),
+        spans_in_frames: bool = False,
         indexer: Indexer | None = None,
         may_list_root: bool = True,
     ) -> None:
         self._root = None if root is None else locations.absolute(os.fspath(root))
-        self._options, self._audio_files, self._may_list_root = options, audio_files, may_list_root
+        self._options = options
+        self._needs = Needs(audio_files, tuple(file_columns), spans_in_frames)
+        self._may_list_root = may_list_root
         self._indexer = indexer or Indexer(options.index_dir or default_index_dir())
         self.files_read: set[str] = set()
 
@@ -106,8 +120,8 @@ class ManifestReader:
 
     def _finish(self, table: Table, root: Root) -> Manifest:
         if LOCATED not in table.columns:
-            table = locate_bytes(table, root, self._options, self._audio_files)
-        return manifest_from_table(table, root, self._options, self._audio_files)
+            table = locate_bytes(table, root, self._options, self._needs)
+        return manifest_from_table(table, root, self._options, self._needs)
 
     def _read_python(self, given: Any) -> Manifest:
         found = python_rows.table_or_items(given, self._options)
@@ -121,6 +135,7 @@ class ManifestReader:
         return python_rows.manifest_from_list(
             found,
             self._locate,
+            file_columns=(AUDIO_PATH, *self._needs.file_columns),
             label_from_folder=self._options.label_from_folder,
             has_root=self._root is not None,
         )
@@ -142,10 +157,7 @@ class ManifestReader:
 
     def _locate(self, paths: list[str]) -> list[str]:
         """Return the full paths of a Python list's videos."""
-        some_paths = paths[:: max(1, len(paths) // _PROBED_ROWS)]
-        root = self._open_root(os.getcwd())
-        root = choose_root(root, self._options.prefer, lambda _: some_paths)
-        return root.locate(paths)
+        return locate_from(self._open_root(os.getcwd()), self._options.prefer, paths)
 
     def _read_location(self, location: str) -> Manifest:
         base, extension = locations.parent(location), locations.extension_of(location)
@@ -176,7 +188,7 @@ class ManifestReader:
             names = [name for name in listing.names if name == JOB_FILE or "shard-" in name]
             self.files_read.update(locations.join_all(listing.base, names))
             return read_pack(listing, job)
-        extensions = media_extensions(self._audio_files)
+        extensions = media_extensions(self._needs.audio_files)
         if not listing.paths(extensions):
             candidates = listing.possible_archives()
             # Looking into each of a million other files would take long, and find nothing.
@@ -194,7 +206,7 @@ class ManifestReader:
     def _one_row_each(self, paths: list[str], base: str) -> Manifest:
         table = Table({LOCATED: paths}, range(len(paths)))
         options = ManifestOptions(label_from_folder=self._options.label_from_folder)
-        return manifest_from_table(table, FolderRoot(base, self._indexer), options)
+        return manifest_from_table(table, FolderRoot(base, self._indexer), options, Needs())
 
     def _read_datasets(self, files: list[str], base: str) -> Manifest:
         """Read files that are either all archives or all Parquet."""
@@ -205,7 +217,9 @@ class ManifestReader:
         return self._read_archives(archives, base)
 
     def _read_archives(self, archives: list[IndexFiles], base: str) -> Manifest:
-        table = read_archives(self._indexer.load(archives), media_extensions(self._audio_files))
+        table = read_archives(
+            self._indexer.load(archives), media_extensions(self._needs.audio_files)
+        )
         return self._finish(table, FolderRoot(base, self._indexer))
 
     def _read_parquet(self, files: list[str], base: str) -> Manifest:
@@ -213,8 +227,8 @@ class ManifestReader:
 
         self.files_read.update(files)
         root = self._open_root(base)
-        table = read_parquet_files(files, root, self._options, self._audio_files)
-        return manifest_from_table(table, root, self._options, self._audio_files)
+        table = read_parquet_files(files, root, self._options, self._needs)
+        return manifest_from_table(table, root, self._options, self._needs)
 
 
 def is_manifest(location: str) -> bool:

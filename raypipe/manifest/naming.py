@@ -22,7 +22,6 @@ _ALIASES = {
 }
 _FOLDERS = ("", "{label}/", "{split}/", "{split}/{label}/", "video/", "videos/")
 _AUDIO_FOLDERS = ("", "audio/", "{split}/")
-_YOUTUBE_PAGE = re.compile(r"https?://((www\.|m\.)?youtube\.com|youtu\.be)/")
 _PROBED_ROWS = 16
 
 
@@ -81,7 +80,7 @@ def dataset_pattern(table: Table, root: Root, audio_files: bool) -> Pattern | No
         candidates = ["{id}.mp4"]
     elif present & set(names.ID_NAMES) and not present & set(names.PATH_NAMES) - {"url"}:
         # A link to a YouTube page, as Panda-70M has beside its ids, is not the video's file.
-        links_to_pages = any(map(_YOUTUBE_PAGE.match, media))
+        links_to_pages = any(map(names.is_upload_page, media))
         if "url" in present and not (present & set(names.YOUTUBE_ID_NAMES) or links_to_pages):
             return None
         if any(map(_is_video_file, media)):  # A column of real paths says more than an id does.

@@ -13,9 +13,9 @@ from raypipe import limits
 from raypipe.config import ManifestOptions
 from raypipe.errors import StorageError, warn
 from raypipe.manifest.arrow import to_columns
-from raypipe.manifest.embedded import video_column, video_names
+from raypipe.manifest.embedded import further_file_columns, video_column, video_names
 from raypipe.manifest.roots import Root
-from raypipe.manifest.table import LOCATED, ManifestProblem, Table, check_size, shared
+from raypipe.manifest.table import LOCATED, ManifestProblem, Needs, Table, check_size, shared
 from raypipe.storage import locations
 from raypipe.storage.cells import Cell
 from raypipe.storage.places import Unavailable, VideoPath
@@ -30,14 +30,14 @@ class _DamagedError(ManifestProblem):
 
 
 def read_parquet_files(
-    files: list[str], root: Root, options: ManifestOptions, audio_files: bool
+    files: list[str], root: Root, options: ManifestOptions, needs: Needs
 ) -> Table:
     """Read files as one table. Among files of videos, a damaged one becomes a row that fails."""
 
     def read(location: str) -> tuple[Table, list[str]] | _DamagedError:
         try:
             with RandomAccessFile(location) as file, _reading():
-                return _read_file(file, root, options, audio_files)
+                return _read_file(file, root, options, needs)
         except _DamagedError as error:
             return error
 
@@ -80,28 +80,39 @@ def _reading() -> Iterator[None]:
 
 
 def _read_file(
-    file: RandomAccessFile, root: Root, options: ManifestOptions, audio_files: bool
+    file: RandomAccessFile, root: Root, options: ManifestOptions, needs: Needs
 ) -> tuple[Table, list[str]]:
     """Return the table, and the names of the columns that are too large to pass on."""
     parquet = _Parquet(file)
     binary = [name for name in parquet.names if parquet.holds_bytes(name)]
     others = parquet.read([name for name in parquet.names if name not in binary])
-    column = None if parquet.is_shard else video_column(binary, others, root, options, audio_files)
+    column = None if parquet.is_shard else video_column(binary, others, root, options, needs)
     limit_bytes = _MAX_OTHER_CELL_BYTES * len(others)
-    rest = [name for name in binary if name != column]
+    further = further_file_columns(binary, options, needs)
+    rest = [name for name in binary if name != column and name not in further]
     left_out = [name for name in rest if column and parquet.size_bytes([name]) > limit_bytes]
     found = others.columns | parquet.read([name for name in rest if name not in left_out]).columns
     columns = {name: found[name] for name in parquet.names if name in found}
     for name in filter(parquet.is_struct_of_paths, list(columns)):
         columns[name] = [cell and cell["path"] for cell in columns[name]]
+    for name in further:
+        columns[name] = _cells_of(file, name, [None] * len(others))
     if column:
-        stem, columns[LOCATED] = _stem(file.location), []
-        listed = Listed(file.version)
-        for row, name in enumerate(video_names(others, parquet.paths_in(column))):
-            text = f"{file.location}{locations.INSIDE}{column}/{row}"
-            cell = Cell(file.location, listed, column, row)
-            columns[LOCATED].append(VideoPath.of(text, cell, name or f"{stem}_{row}.video"))
+        names = video_names(others, parquet.paths_in(column), needs)
+        columns[LOCATED] = _cells_of(file, column, names)
     return Table(columns, others.lines, "row"), left_out
+
+
+def _cells_of(file: RandomAccessFile, column: str, names: list[str | None]) -> list[str]:
+    """Return a path for each row of a binary column. `names` says what each file is called."""
+    stem = _stem(file.location)
+    listed = Listed(file.version)
+    paths: list[str] = []
+    for row, name in enumerate(names):
+        text = f"{file.location}{locations.INSIDE}{column}/{row}"
+        cell = Cell(file.location, listed, column, row)
+        paths.append(VideoPath.of(text, cell, name or f"{stem}_{row}.video"))
+    return paths
 
 
 def _stem(location: str) -> str:

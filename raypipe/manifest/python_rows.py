@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from raypipe.manifest.keys import (
     safe_key,
     tell_apart,
 )
-from raypipe.manifest.rows import folder_name
+from raypipe.manifest.rows import folder_name, locate_column
 from raypipe.manifest.table import YOUTUBE_ID_NAMES, Table, find_column
 from raypipe.sample import COMPUTED_COLUMNS, ClipRequest, Row, rename_reserved
 from raypipe.storage.lookup import split_inside
@@ -47,6 +47,7 @@ def manifest_from_list(
     items: list[RowLike],
     locate: Callable[[list[str]], list[str]],
     *,
+    file_columns: Collection[str],
     label_from_folder: bool,
     has_root: bool,
 ) -> Manifest:
@@ -55,6 +56,7 @@ def manifest_from_list(
     Args:
         items: The rows.
         locate: Turns the rows' paths into full ones.
+        file_columns: The columns other than `path` that may name files.
         label_from_folder: As in `ManifestOptions`.
         has_root: Whether the caller has named a root. If not, a path also works as it was given.
     """
@@ -78,6 +80,9 @@ def manifest_from_list(
     keys = _safe_unique_keys(listed_keys, paths)
     del columns["key"]  # It comes first, wherever the dicts have it.
     columns = {"key": keys, **columns, "path": paths}
+    for name in columns.keys() & file_columns:
+        table = Table({name: list(map(_plain, columns[name]))}, range(len(items)), "row")
+        columns[name] = locate_column(table, name, "", locate)
     if label_from_folder:
         columns["label"] = list(map(folder_name, paths))
 

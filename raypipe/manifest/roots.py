@@ -18,6 +18,8 @@ from raypipe.storage.archives.kinds import kind_by_name
 from raypipe.storage.lookup import absent_from, with_places
 from raypipe.storage.places import Unavailable, VideoPath
 
+_PROBED_ROWS = 32
+
 
 class FolderRoot(NamedTuple):
     base: str
@@ -136,6 +138,12 @@ def choose_root(root: Root, prefer: str | None, some_names: Callable[[Root], lis
         return root
     archives = root.archives(prefer)
     return archives if archives and archives.has_any(some_names(archives)) else root
+
+
+def locate_from(root: Root, prefer: str | None, names: list[str]) -> list[str]:
+    """Return the names' full paths, in the root's folder or in the archives that it holds."""
+    some_names = names[:: max(1, len(names) // _PROBED_ROWS)]
+    return choose_root(root, prefer, lambda _: some_names).locate(names)
 
 
 def _is_full(name: str) -> bool:

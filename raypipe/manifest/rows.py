@@ -1,6 +1,7 @@
 """Gives a table's columns their roles, and every row its full path and its key."""
 
 import functools
+import math
 import os
 import posixpath
 from collections.abc import Callable
@@ -21,30 +22,36 @@ from raypipe.manifest.keys import (
     safe_key,
 )
 from raypipe.manifest.naming import Pattern, dataset_pattern
-from raypipe.manifest.roots import Root, choose_root
+from raypipe.manifest.roots import Root, choose_root, locate_from
 from raypipe.manifest.table import (
+    AUDIO_PATH,
     LOCATED,
     ManifestProblem,
+    Needs,
     Table,
     find_column,
     folded,
+    is_upload_page,
     looks_like_media,
 )
 from raypipe.sample import COMPUTED_COLUMNS, rename_reserved
 from raypipe.storage import locations
 from raypipe.storage.archives.members import Member
-from raypipe.storage.places import VideoPath
+from raypipe.storage.places import VideoPath, path_of_bytes
 
-_RESERVED = {"key", "path", "label", "start", "end", *COMPUTED_COLUMNS}
+_RESERVED = {"key", "path", "label", "start", "end", AUDIO_PATH, *COMPUTED_COLUMNS}
 _PROBED_ROWS = 50
 
 
 def manifest_from_table(
-    table: Table, root: Root, options: ManifestOptions, audio_files: bool = False
+    table: Table, root: Root, options: ManifestOptions, needs: Needs
 ) -> Manifest:
+    audio_files = needs.audio_files
+    given_root = root
+
     def some_names(root: Root) -> list[str]:
         sample, pattern = table.sample(_PROBED_ROWS), _pattern(table, root, options, audio_files)
-        return _file_names(sample, root, pattern, _roles(table, options, pattern))
+        return _file_names(sample, root, pattern, _roles(table, options, pattern, needs))
 
     if not table:
         raise ManifestProblem("it has no rows")
@@ -52,7 +59,7 @@ def manifest_from_table(
     if LOCATED not in table.columns:
         root = choose_root(root, options.prefer, some_names)
         pattern = _pattern(table, root, options, audio_files)
-    roles = _roles(table, options, pattern)
+    roles = _roles(table, options, pattern, needs)
     _warn_of_unused_times(table, options, pattern, roles)
     if "spans" in roles:
         table = spans.one_row_per_span(table, roles)
@@ -67,8 +74,31 @@ def manifest_from_table(
     columns |= spans.read_spans(table, roles)
     renamed = rename_reserved(table.columns, _RESERVED.difference(roles.values()))
     columns |= {name: column for name, column in renamed.items() if name not in roles.values()}
+    file_columns = {name: name for name in needs.file_columns if name in table.columns}
+    if AUDIO_PATH in roles:
+        file_columns[AUDIO_PATH] = roles[AUDIO_PATH]
+    locate = functools.partial(locate_from, given_root, options.prefer)
+    for name, source in file_columns.items():
+        is_path = source == roles.get("path")
+        columns[name] = paths if is_path else locate_column(table, source, root.base, locate)
     given = table.columns[roles["key"]] if "key" in roles else None
     return _with_keys(columns, given, root.base, _escaped_names(typed, root.base))
+
+
+def locate_column(
+    table: Table, name: str, base: str, locate: Callable[[list[str]], list[str]]
+) -> list[str | None]:
+    """Return the full paths of a column that names further files. An empty cell gives None."""
+
+    def typed_name(cell: Any) -> str | None:
+        if isinstance(cell, bytes | bytearray | memoryview):
+            return path_of_bytes(cell)
+        is_nan = isinstance(cell, float) and math.isnan(cell)  # as pandas has an empty cell
+        return None if cell in (None, "") or is_nan else _typed_name(base, cell)
+
+    typed = table.convert(name, typed_name)
+    paths = iter(locate([each for each in typed if each]))
+    return [each and next(paths) for each in typed]
 
 
 def folder_name(path: str) -> str | None:
@@ -185,12 +215,18 @@ def _pattern(
     return pattern
 
 
-def _roles(table: Table, options: ManifestOptions, pattern: Pattern | None) -> dict[str, str]:
-    """Return which column is the path, key, label, start, end and list of spans."""
+def _roles(
+    table: Table, options: ManifestOptions, pattern: Pattern | None, needs: Needs
+) -> dict[str, str]:
+    """Return which column is the path, audio file, key, label, start, end and list of spans."""
     find = functools.partial(find_column, table.columns)
-    roles = {"path": None if pattern else path_column(table), "label": find(names.LABEL_NAMES)}
+    roles = {
+        "path": None if pattern else path_column(table, needs),
+        "label": find(names.LABEL_NAMES),
+    }
     if not table.describes_files:
         roles |= {"key": find(("key",)), "spans": spans.spans_column(table)}
+        roles[AUDIO_PATH] = find(("audiopath",))
         # In a list of YouTube ids the times refer to the upload, and the file is cut from it.
         has_ids = find(names.YOUTUBE_ID_NAMES) is not None
         edges = spans.plain_edges(table.columns, has_ids)
@@ -210,6 +246,8 @@ def _roles(table: Table, options: ManifestOptions, pattern: Pattern | None) -> d
             f"none of its columns ({', '.join(table.columns)}) names a video; "
             "name one `path`, or set read.columns.path or read.pattern"
         )
+    if roles.get(AUDIO_PATH) == roles["path"]:  # The row is then a file of sound.
+        roles[AUDIO_PATH] = None
     if options.label_from_folder:
         del roles["label"]
     return {role: name for role, name in roles.items() if name}
@@ -229,16 +267,25 @@ def _warn_of_unused_times(
         spans.warn_of_unused_times(table, roles)
 
 
-def path_column(table: Table) -> str | None:
+def path_column(table: Table, needs: Needs) -> str | None:
+    """Return the column of the rows' own videos. One of further files is the last resort."""
     if LOCATED in table.columns:
         return LOCATED
-    heads = {name: column[:_PROBED_ROWS] for name, column in table.columns.items()}
+    further = [name for name in needs.file_columns if name in table.columns]
+    audio = find_column(table.columns, ("audiopath",))
+    if audio and not needs.audio_files:
+        further.append(audio)
+    own = [name for name in table.columns if name not in further]
+    heads = {name: table.columns[name][:_PROBED_ROWS] for name in own}
     with_media = [name for name, cells in heads.items() if any(map(looks_like_media, cells))]
+    if further:  # Beside real files, a link to a page only says where they came from.
+        with_media = [name for name in with_media if not any(map(is_upload_page, heads[name]))]
     return (
         find_column(table.columns, ("path",))
         or find_column(with_media, names.PATH_NAMES)
         or (with_media[0] if len(with_media) == 1 else None)
-        or find_column(table.columns, names.PATH_NAMES)
+        or (further[0] if further and not with_media else None)
+        or find_column(own, names.PATH_NAMES)
     )
 
 

@@ -6,7 +6,7 @@ import re
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Final, NamedTuple, Self, TypeVar
 
 from raypipe import limits
 
@@ -30,6 +30,7 @@ OTHER_SUFFIX = (
     r"(?<=\S)\.(?!(?:[ct]sv|txt|json|xlsx?|id|name|path|file|url|key)\b)(?=\d*[a-z])[a-z\d]{2,4}"
 )
 _MEDIA_NAME = re.compile(rf".*{MEDIA_SUFFIX}|[a-z0-9]+://\S+", re.IGNORECASE)
+_UPLOAD_PAGE = re.compile(r"https?://((www\.|m\.)?youtube\.com|youtu\.be)/")
 
 # Spellings as `folded` leaves them, best first.
 PATH_NAMES = (
@@ -43,6 +44,19 @@ START_NAMES = ("start", "startseconds", "startsec", "starttime", "timestart")
 END_NAMES = ("end", "endseconds", "endsec", "endtime", "timeend")
 LOCATED = "\0located"
 """The column of a table whose videos are found already. It holds each one's full path."""
+AUDIO_PATH: Final = "audio_path"
+"""The column that names a separate file for a row's sound."""
+
+
+class Needs(NamedTuple):
+    """What a clip's settings change about reading its manifest."""
+
+    audio_files: bool = False
+    """Whether a file of sound counts as much as a video."""
+    file_columns: tuple[str, ...] = ()
+    """The columns that name further files of a row, apart from `audio_path`."""
+    spans_in_frames: bool = False
+    """Whether the user has said that starts and ends are frame numbers."""
 
 
 class ManifestProblem(Exception):
@@ -166,3 +180,8 @@ def media_extensions(audio_files: bool) -> set[str]:
 
 def looks_like_media(cell: object) -> bool:
     return isinstance(cell, str) and _MEDIA_NAME.fullmatch(cell) is not None
+
+
+def is_upload_page(cell: object) -> bool:
+    """Whether a cell links to a page on YouTube, which is not a video's file."""
+    return isinstance(cell, str) and _UPLOAD_PAGE.match(cell) is not None
