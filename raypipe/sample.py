@@ -21,7 +21,8 @@ such as `video_slow`. With `frames=0`, there are no arrays but the audio's.
 Attributes:
     key: The row's name, which also decides its random draws.
     path: Where the video is, without any password, query or fragment of a link.
-    video: RGB frames as uint8 (T, 3, H, W). The spec's `normalize` and `layout` change this.
+    video: RGB frames as uint8 (T, 3, H, W). The spec's `bit_depth`, `normalize` and `layout` change
+        this.
     timestamps: The time at which each frame appears, in seconds, as float64 (T,).
     frame_indices: Each frame's number in the video, as int64 (T,).
     frame_valid: False for a frame that is padding, as bool (T,).

@@ -286,6 +286,7 @@ class ClipLoader:
                     selections = select_frames(spec, request, track.index, media.audio_seconds())
                     video_plan = plan_video(spec, request, track, selections)
                     is_counted = track.index.is_counted
+                    self.warnings(track.warnings)
                 if spec.audio is not None:
                     audio_plan = plan_audio(spec, row, media, selections.get(spec.audio_view or ""))
                 _check_size(media.name, video_plan, audio_plan)

@@ -99,13 +99,19 @@ class FileCache:
         spec, views = self._spec, self._spec.all_views.values()
         largest_side = max(map(largest_zoomed_side, views), default=math.inf)
         fast_side = largest_side * _FAST_MIN_REDUCTION if spec.fast else math.inf
+        options = DecoderOptions(
+            motion_vectors=any(view.motion_vectors for view in views),
+            deblock_below_side=fast_side,
+            tone_map=spec.tone_map,
+            bit_depth=spec.bit_depth,
+        )
         return MediaFile(
             source,
             audio=spec.audio is not None,
             video_stream=spec.video_stream,
             audio_stream=spec.audio_stream,
             keep_truncated=spec.keep_truncated,
-            options=DecoderOptions(any(view.motion_vectors for view in views), fast_side),
+            options=options,
             span=seekable_span(spec, row),
         )
 

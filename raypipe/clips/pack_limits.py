@@ -30,6 +30,11 @@ def check_pack(spec: ClipSpec, row: Row, table: ClipTable, name: str) -> None:
     if any(view.motion_vectors for view in views):
         cause = "a pack is encoded anew, so it lacks the source's motion vectors"
         raise ConfigError(f"motion_vectors: {cause}; read the originals")
+    if spec.bit_depth != 8:
+        raise ConfigError("bit_depth: a pack holds only 8 bits; read the originals")
+    if wants_video and not spec.tone_map and table.settings.get("tone_map"):
+        cause = f"{name} was tone-mapped when it was packed"
+        raise ConfigError(f"clip.tone_map: {cause}; pack with clip.tone_map: false too")
     if spec.audio is not None and table.settings["audio"] is None:
         raise ConfigError("the pack was made with pack.audio: none; set clip.audio to none too")
     needs_next_frames = any(view.flow and view.flow_to == "next_frame" for view in views)
@@ -89,7 +94,7 @@ def pack_warnings(
                 f"the audio is asked for at {wanted.sample_rate_hz} Hz, and the pack holds "
                 f"{audio.sample_rate_hz} Hz, as it was made with {made}"
             )
-        if audio.is_mixed and wanted.channels != "mix":
+        if audio.is_mixed and wanted.channels in ("first", "stereo"):
             warnings["pack channels"] = (
                 f"channels: {wanted.channels} is asked for, and the pack holds only a mix of the "
                 f"channels, as it was made with {made}"

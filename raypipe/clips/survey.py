@@ -14,6 +14,9 @@ from raypipe.sample import METADATA_COLUMNS
 SURVEY_COLUMNS = {
     **METADATA_COLUMNS,
     "source_codec": str,
+    "source_transfer": str,
+    "source_bit_depth": int,
+    "source_interlaced": bool,
     "source_has_audio": bool,
     "source_bytes": int,
     "source_nvdec_fallback": str,
@@ -35,7 +38,14 @@ def survey_file(spec: ClipSpec, source: Source) -> Facts:
         if not media.video and media.audio:
             return facts | {"source_duration": media.audio_seconds()}
         track = media.require_video()
-        return facts | video_facts(track) | {"source_nvdec_fallback": _why_not_nvdec(track)}
+        return {
+            **facts,
+            **video_facts(track),
+            "source_transfer": track.transfer_name,
+            "source_bit_depth": track.bit_depth,
+            "source_interlaced": track.interlaced,
+            "source_nvdec_fallback": _why_not_nvdec(track),
+        }
 
 
 def video_facts(track: VideoTrack) -> Facts:

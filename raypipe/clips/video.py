@@ -53,7 +53,7 @@ def plan_video(
         if "frame_size" in spec.arrays_of(view):
             arrays[name]["frame_size"] = np.array([size] * view.clips)
         frames = selections[name].indices.size * view.crops
-        size_bytes += frames * height * width * view.bytes_per_pixel
+        size_bytes += frames * height * width * spec.bytes_per_pixel(view)
     return VideoPlan(plan_decode(track, *outputs), arrays, size_bytes)
 
 
@@ -91,7 +91,7 @@ def _plan_view(
 def view_arrays(planned: dict[str, Arrays], frames: Frames) -> dict[str, Arrays]:
     """Join each view's planned arrays with its frames.
 
-    `video` is uint8 (clips, T, 3, H, W), on the decoder's device.
+    `video` is uint8 or uint16 (clips, T, 3, H, W), on the decoder's device.
     """
     return {
         name: _view_arrays(arrays, frames, number)

@@ -10,7 +10,7 @@ from raypipe.limits import MAX_SAMPLE_BYTES
 PresetName = Literal[
     "ast", "cavmae", "beats", "imagebind", "whisper", "vggish", "vggsound", "waveform"
 ]
-Channels = Literal["mix", "first", "stereo"]
+Channels = Literal["auto", "mix", "first", "stereo"]
 NonNegative = Annotated[float, Field(ge=0)]
 
 
@@ -19,9 +19,9 @@ class AudioInput(Settings):
 
     sample_rate_hz: Annotated[int, Field(ge=1000, le=384_000)] = 16_000
     """The audio is resampled to this rate."""
-    channels: Channels = "mix"
-    """`mix` mixes the channels to one, and `first` takes the first. `stereo` adds a first axis of
-    left and right.
+    channels: Channels = "auto"
+    """`mix` mixes the channels to one, and `first` takes the first. `auto` mixes them, but takes
+    the first where left and right cancel. `stereo` adds a first axis of left and right.
     """
     peak: Positive | None = None
     """Scale the waveform so that its largest magnitude is this. Silence stays as it is."""
@@ -214,7 +214,7 @@ class Preset(Settings):
     `waveform`.
     """
     channels: Channels | None = None
-    """`mix`, `first` or `stereo`, in place of the preset's own choice."""
+    """`auto`, `mix`, `first` or `stereo`, in place of the preset's own choice."""
     peak: Positive | None = None
     """Scale the waveform so that its largest magnitude is this."""
 

@@ -90,6 +90,14 @@ class ClipSpec(View):
     """Decode faster on the CPU, at the price of inexact pixels. See
     docs/sampling.md#trading-exactness-for-speed.
     """
+    tone_map: bool = True
+    """Convert HDR video, and BT.2020 colours, to look as ordinary video does. Without this they are
+    washed out. See docs/decoding.md#hdr.
+    """
+    bit_depth: Literal[8, 16] = 8
+    """16 gives uint16 frames, in which grey video such as a depth map keeps its codes. See
+    docs/decoding.md#depth-maps.
+    """
     transform: Plugin | None = None
     """Your own function, class or `module:name`. It takes the whole sample, and returns a sample,
     or None to drop it. See docs/training.md#your-own-code.
@@ -146,6 +154,11 @@ class ClipSpec(View):
             return self
         views = self.views and {name: each._with_raw_frames() for name, each in self.views.items()}
         return self._with_raw_frames().model_copy(update={"views": views})
+
+    def bytes_per_pixel(self, view: View) -> int:
+        """Return the bytes that one pixel of a view's frame takes, with its flow and confidence."""
+        bytes_per_value = max(view.augment.bytes_per_value, self.bit_depth // 8)
+        return 3 * bytes_per_value + (12 if view.flow else 0)
 
     def arrays_of(self, view: View) -> list[str]:
         """Return the arrays that a view gives, without the view's name."""
@@ -204,6 +217,20 @@ class ClipSpec(View):
         views = self.all_views.values()
         if sum((view.frames or 0) * view.clips for view in views) > MAX_SAMPLE_FRAMES:
             raise ValueError(f"a sample holds at most {MAX_SAMPLE_FRAMES:,} frames")
+        return self
+
+    @model_validator(mode="after")
+    def _check_bit_depth(self) -> Self:
+        if self.bit_depth == 8:
+            return self
+        if self.frames == 0:
+            raise ValueError("frames=0 reads no video, so it takes no bit_depth")
+        for view in self.all_views.values():
+            if view.augment.color_jitter or view.augment.normalize or view.flow:
+                raise ValueError(
+                    "color_jitter, normalize and flow need 8-bit frames, so they cannot go with "
+                    "bit_depth=16; scale the values in a video_transform"
+                )
         return self
 
     @model_validator(mode="after")

@@ -52,11 +52,19 @@ class PackSpec(Settings):
     """`copy` keeps the audio as it is, a sample rate such as `16000` stores it as mono FLAC, and
     `none` leaves it out.
     """
+    channels: Literal["auto", "mix"] = "auto"
+    """How stereo becomes mono at such a sample rate. `auto` takes the first channel where left and
+    right cancel, and `mix` mixes them even there.
+    """
+    cut_to_8_bits: bool = False
+    """Pack grey video of more than 8 bits, such as a depth map, and lose its low bits. Otherwise
+    such a row fails.
+    """
 
 
 def clip_settings_of_pack(clip: ClipSpec) -> dict[str, Any]:
-    """Return the clip settings that matter to a pack: those that say what a row means."""
-    names = {"span_unit", "video_stream", "audio_stream", "keep_truncated"}
+    """Return the clip settings that matter to a pack: those that say what is read for a row."""
+    names = {"span_unit", "video_stream", "audio_stream", "keep_truncated", "tone_map"}
     return clip.model_dump(include=names) | {
         "frames": 0 if clip.frames == 0 else None,
         "count_frames": clip.count_frames or clip.metadata,

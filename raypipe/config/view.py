@@ -185,11 +185,6 @@ class View(Settings):
         """Whether a longer video gives more frames, with no rule for their number."""
         return self.sampler == "fps" and not (self.frames or self.max_frames or self.frame_count)
 
-    @property
-    def bytes_per_pixel(self) -> int:
-        """The bytes that one pixel of one frame takes, with its flow and confidence."""
-        return 3 * self.augment.bytes_per_value + (12 if self.flow else 0)
-
     def _without_user_code(self) -> Self:
         names = ("sampler", "video_transform", "flow")
         changes: dict[str, Any] = {name: None for name in names if callable(getattr(self, name))}

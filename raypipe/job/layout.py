@@ -9,6 +9,7 @@ from raypipe.clips.chunks import Chunking, Chunks
 from raypipe.config import Job
 from raypipe.config.pack import clip_settings_of_pack
 from raypipe.job.fingerprint import fingerprint
+from raypipe.job.released_settings import settings_spelt_out
 from raypipe.manifest import Manifest
 from raypipe.manifest.column_types import types_of
 from raypipe.manifest.identity import hash_in_0_2, hash_of_keys
@@ -113,7 +114,7 @@ def different_settings(layout: ShardLayout, earlier: ShardLayout) -> list[str]:
 
 def _settings_of_samples(layout: ShardLayout) -> dict[str, Any]:
     """Return the settings that all the parts of an output have to share."""
-    settings = {"array_format": "npy", **layout.settings}
+    settings = {"array_format": "npy", **settings_spelt_out(layout)}
     del settings["shard_size"]
     settings.pop(_ARGUMENTS, None)
     return settings

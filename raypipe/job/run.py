@@ -7,13 +7,14 @@ from contextlib import suppress
 from raypipe.clips.chunks import Chunking
 from raypipe.config import ClipSpec, Job
 from raypipe.config.pack import clip_settings_of_pack
-from raypipe.errors import ConfigError, FailureBudgetError, JobError
+from raypipe.errors import ConfigError, FailureBudgetError, JobError, warn
 from raypipe.failures import is_over_budget
 from raypipe.job import append, lock, resume
 from raypipe.job.changes import Changes, digests_of_code, find_changes
 from raypipe.job.inputs import JobInput
 from raypipe.job.layout import in_format_of, layout_of_pack, layout_of_run, with_chunks
 from raypipe.job.part_writer import PartWriter, has_used_nvdec, shards_to_write
+from raypipe.job.released_settings import has_released_defaults, with_released_defaults
 from raypipe.job.report import PackReport, Report, report_of
 from raypipe.job.schema import schema_after
 from raypipe.manifest import Manifest
@@ -28,6 +29,8 @@ from raypipe.worker.executor import Executor
 
 def run_job(job: Job, executor: Executor) -> Report:
     """Do what `raypipe.run` describes, on any executor."""
+    if job.frame_format == "jpeg" and job.clip.bit_depth != 8:
+        raise ConfigError("JPEG frames have 8 bits, so clip.bit_depth: 16 needs frame_format: raw")
     return _run(job, executor, is_pack=False)
 
 
@@ -35,7 +38,12 @@ def pack_job(job: Job, executor: Executor) -> PackReport:
     """Do what `raypipe.pack` describes, on any executor."""
     if job.clip.frames == 0 and job.pack.audio is None:
         raise ConfigError("clip.frames: 0 with pack.audio: none leaves nothing to pack")
-    clip = ClipSpec(audio="waveform", **clip_settings_of_pack(job.clip))
+    if job.clip.bit_depth != 8:
+        raise ConfigError("clip.bit_depth: a pack holds only 8 bits; `run` writes shards with 16")
+    settings = clip_settings_of_pack(job.clip)
+    if "tone_map" not in job.clip.model_fields_set:  # An older pack has another default.
+        del settings["tone_map"]
+    clip = ClipSpec(audio="waveform", **settings)
     job = job.without_classes().model_copy(update={"clip": clip, "split_seconds": None})
     report = _run(job, executor, is_pack=True)
     assert isinstance(report, PackReport)
@@ -54,6 +62,8 @@ def _run(job: Job, executor: Executor, is_pack: bool) -> Report:
         # `split_seconds: auto` depends on the number of rows, so an append goes by the first run's.
         chunking = Chunking.of(job.clip, job.split_seconds, earlier.manifest_rows)
         inputs = inputs._replace(chunking=chunking)
+    if earlier and has_released_defaults(earlier):
+        inputs = inputs._replace(job=with_released_defaults(inputs.job))
     layout = _layout_of(inputs, is_pack)
     if earlier:
         inputs, layout = resume.as_it_began(inputs, layout, earlier)
@@ -64,6 +74,11 @@ def _run(job: Job, executor: Executor, is_pack: bool) -> Report:
         output.update_failures_file()
         return _final_report(job, output)
 
+    if output is not None and has_released_defaults(output.layout):
+        warn(
+            f"an earlier release began {folder}, so it goes on as it began: HDR is not "
+            "tone-mapped, and stereo that cancels is silent; --overwrite starts afresh"
+        )
     if inputs.is_faster_on_cpu and not has_used_nvdec(output):
         executor.keep_to_cpu("it is faster than NVDEC on a pack")
     executor.check()

@@ -59,7 +59,7 @@ class CopiedAudio:
 
 
 class EncodedAudio:
-    """The sound as raypipe hears it, with its clock mended: mono FLAC at `rate_hz`, or as AAC."""
+    """The sound as raypipe hears it, with its clock mended: mono FLAC at a given rate, or AAC."""
 
     def __init__(
         self,
@@ -67,15 +67,16 @@ class EncodedAudio:
         media: MediaFile,
         zero: float,
         span: tuple[float, float],
-        rate_hz: int | None,
+        pack: PackSpec,
     ) -> None:
         assert media.audio
+        rate_hz = None if pack.audio == "copy" else pack.audio
         track = self._track = media.audio
         codec, is_stereo = "flac" if rate_hz else "aac", not rate_hz and track.channels == 2
         is_usual = track.sample_rate_hz in _AAC_RATES_HZ
         rate = self._rate = rate_hz or (track.sample_rate_hz if is_usual else _AAC_RATES_HZ[-1])
         self._layout = "stereo" if is_stereo else "mono"
-        self._forms = [AudioInput(sample_rate_hz=rate)]
+        self._forms = [AudioInput(sample_rate_hz=rate, channels=pack.channels)]
         if is_stereo:
             self._forms = [Channel(sample_rate_hz=rate, number=number) for number in (0, 1)]
         self.stream = container.add_stream(codec, rate, layout=self._layout)
@@ -146,9 +147,7 @@ def add_audio(
     if pack.audio == "copy" and _can_be_copied(track, _stream_of(media)):
         first, stop = track.packet_seconds.searchsorted([start, end], "right").tolist()
         return CopiedAudio(container, media, zero, range(max(0, first - 1), stop))
-    return EncodedAudio(
-        container, media, zero, (start, end), None if pack.audio == "copy" else pack.audio
-    )
+    return EncodedAudio(container, media, zero, (start, end), pack)
 
 
 def _stream_of(media: MediaFile) -> av.AudioStream:

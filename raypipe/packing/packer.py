@@ -29,6 +29,7 @@ from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.packets import demux
 from raypipe.decode.demux.seeking import stated_seconds
 from raypipe.decode.demux.source import Source
+from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing
 from raypipe.decode.packed.media import PackedMedia
 from raypipe.decode.packed.table import ClipTable, SourceFacts, VideoFacts
@@ -71,9 +72,10 @@ class Packer:
                     raise DecodeError("unsupported", source.name, "it is packed; pack its source")
                 media = stack.enter_context(self._files.open(row, source))
                 assert isinstance(media, MediaFile)
-                choice = (
-                    choose_frames(self._spec, self._pack, row, media) if self._spec.frames else None
-                )
+                choice = None
+                if self._spec.frames:
+                    self._check_bit_depth(media.require_video())
+                    choice = choose_frames(self._spec, self._pack, row, media)
             decoding_before = seconds["decode"]
             try:
                 with timing(seconds, "encode"):
@@ -86,6 +88,12 @@ class Packer:
                 raise DecodeError("unsupported", media.name, cause) from None
             finally:
                 seconds["encode"] -= seconds["decode"] - decoding_before
+
+    def _check_bit_depth(self, track: VideoTrack) -> None:
+        if track.is_deep_grey and not self._pack.cut_to_8_bits:
+            cause = f"it is {track.bit_depth}-bit grey video, and a pack holds only 8 lossy bits"
+            remedy = "read it with clip.bit_depth: 16, or set pack.cut_to_8_bits"
+            raise DecodeError("unsupported", track.name, f"{cause}; {remedy}")
 
     def _write(
         self,
@@ -119,7 +127,10 @@ class Packer:
         if audio:
             arrays["audio_starts"] = np.array(audio.starts)
         source = self._source_facts(row, media)
-        table = ClipTable(self._pack.model_dump(), source, None, audio_facts, arrays)
+        settings = self._pack.model_dump(exclude={"channels", "cut_to_8_bits"})
+        if track and choice and track.tone_mapping:
+            settings["tone_map"] = True
+        table = ClipTable(settings, source, None, audio_facts, arrays)
         if choice and video:
             table = _with_video(table, media, choice, *video)
         _check_counts(media.name, arrays)

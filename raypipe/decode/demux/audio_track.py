@@ -248,7 +248,7 @@ class _Stretch:
             self._written += frame.samples
 
     def _is_mixed_stereo(self, frame: av.AudioFrame) -> bool:
-        is_mixed = self._form.channels == "mix" and not isinstance(self._form, Channel)
+        is_mixed = self._form.channels in ("auto", "mix") and not isinstance(self._form, Channel)
         return is_mixed and frame.layout.nb_channels == 2
 
     def _align(self) -> None:

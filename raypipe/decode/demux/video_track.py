@@ -28,6 +28,7 @@ from raypipe.decode.demux.packets import Packet, PacketStore, new_packet
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.sps import usual_format
 from raypipe.decode.geometry import Framing, Shape, displayed_shape
+from raypipe.decode.tone_mapping import TRANSFER_NAMES, ToneMapping, tone_mapping_for
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _FULL_RANGE = 2
@@ -38,11 +39,14 @@ _NO_DISPLAY_TIMES = ("avi", "asf")
 
 
 class DecoderOptions(NamedTuple):
-    """How libavcodec is to decode. It cannot be changed once a frame has been decoded."""
+    """How a track is to be decoded. It cannot be changed once a frame has been decoded."""
 
     motion_vectors: bool = False
     deblock_below_side: float = math.inf
     """Frames whose short side is at least this are decoded without the loop filter."""
+    tone_map: bool = True
+    bit_depth: int = 8
+    """That of the RGB frames, 8 or 16."""
 
 
 class VideoTrack:
@@ -60,6 +64,7 @@ class VideoTrack:
     ) -> None:
         """`head` is the start of the stream, for a track that begins at a later key frame."""
         self.name = source.name
+        self.options = options
         context = stream.codec_context
         if context is None:
             raise DecodeError("unsupported", self.name, "FFmpeg has no decoder for its video")
@@ -71,6 +76,8 @@ class VideoTrack:
         self.pixel_format = context.pix_fmt or "unknown"
         self.matrix = context.colorspace
         self.full_range = context.color_range == _FULL_RANGE or self.pixel_format[:4] == "yuvj"
+        self._transfer = context.color_trc
+        self._primaries = context.color_primaries
         self._header_aspect, extradata = Fraction(1), context.extradata or b""
         if self.codec == "h264" and not context.pix_fmt and (header := usual_format(extradata)):
             # FFmpeg has not decoded this stream, so its header is read here.
@@ -176,6 +183,38 @@ class VideoTrack:
     def has_left_sited_chroma(self) -> bool:
         """Whether 4:2:0 chroma lies on the even columns, as is usual for the codec."""
         return self.codec in _LEFT_SITED
+
+    @property
+    def transfer_name(self) -> str:
+        """The transfer function that the stream states, such as "bt709", "hlg" or "pq"."""
+        return TRANSFER_NAMES.get(self._transfer, "unknown")
+
+    @cached_property
+    def tone_mapping(self) -> ToneMapping | None:
+        """How its colours are to be converted, or None if they stay as they are."""
+        if not self.options.tone_map:
+            return None
+        return tone_mapping_for(self._transfer, self._primaries)
+
+    @cached_property
+    def bit_depth(self) -> int:
+        """The bits of each of the stream's own values."""
+        if self.pixel_format == "unknown":
+            return int(self._first_frame.format.components[0].bits)
+        return int(av.VideoFormat(self.pixel_format).components[0].bits)
+
+    @property
+    def is_deep_grey(self) -> bool:
+        """Whether it is grey video of more than 8 bits, as depth maps are."""
+        return self.pixel_format.startswith(("gray", "ya")) and self.bit_depth > 8
+
+    @property
+    def warnings(self) -> dict[str, str]:
+        """By topic, what its frames lose that a user would not expect."""
+        if not self.is_deep_grey or self.options.bit_depth != 8:
+            return {}
+        cause = f"{self.name}: its {self.bit_depth}-bit grey values are cut to 8 bits"
+        return {"depth is cut": f"{cause}; to keep them, set bit_depth to 16"}
 
     @property
     def format_changes(self) -> bool:

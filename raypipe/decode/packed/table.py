@@ -80,7 +80,7 @@ class SourceFacts(NamedTuple):
 @dataclass(frozen=True)
 class ClipTable:
     settings: dict[str, Any]
-    """The `PackSpec` that it was made with."""
+    """The `PackSpec`'s sizes and rates. `tone_map` is there if this clip's colours were mapped."""
     source: SourceFacts
     video: VideoFacts | None
     audio: AudioFacts | None

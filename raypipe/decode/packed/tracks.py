@@ -19,7 +19,7 @@ from raypipe.decode.demux.orientation import Orientation
 from raypipe.decode.demux.packets import Packet, PacketStore, new_packet
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.timeline import Timeline
-from raypipe.decode.demux.video_track import VideoTrack
+from raypipe.decode.demux.video_track import DecoderOptions, VideoTrack
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.packed.table import AudioFacts, ClipTable, VideoFacts
 
@@ -72,6 +72,7 @@ class PackedVideo(VideoTrack):
 
     codec, pixel_format, matrix, full_range, interlaced = "h264", "yuv420p", BT709, False, False
     has_left_sited_chroma, is_lossy_copy = False, True
+    options = DecoderOptions(tone_map=False)  # That was done when it was packed.
 
     def __init__(self, source: Source, table: ClipTable, facts: VideoFacts) -> None:
         arrays = table.arrays

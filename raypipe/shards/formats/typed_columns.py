@@ -7,6 +7,7 @@ Only the user's transform knows what it gives, so the types come from a few exam
 import io
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -96,11 +97,11 @@ def _value_field(name: str, values: list[Any]) -> pa.Field:
 
 
 def dictionary_columns(schema: pa.Schema) -> list[str]:
-    """Name the uint8 columns. Without a dictionary, Parquet takes four bytes for each pixel."""
+    """Name the columns of pixels. Without a dictionary, Parquet takes four bytes for each."""
     return [
         field.name + ".list.element" * str(field.type).count("list<")
         for field in schema
-        if field.metadata == _LISTS and "uint8" in str(field.type)
+        if field.metadata == _LISTS and re.search("uint(8|16)", str(field.type))
     ]
 
 

@@ -1,0 +1,58 @@
+"""Keeps an output that raypipe 0.1 or 0.2 began on the pixels and the sound of those releases.
+
+They did not tone-map, mixed stereo even where it cancels, and packed deep grey video as 8 bits.
+"""
+
+from typing import Any, TypeVar
+
+from raypipe.audio import features_for
+from raypipe.config import Job
+from raypipe.config.audio import AudioSetting, Preset
+from raypipe.config.base import Settings
+from raypipe.shards.layout import ShardLayout
+
+_Settings = TypeVar("_Settings", bound=Settings)
+_CLIP = {"tone_map": False}
+_PACK = {"cut_to_8_bits": True, "channels": "mix"}
+
+
+def has_released_defaults(layout: ShardLayout) -> bool:
+    return "tone_map" not in layout.settings["clip"]
+
+
+def with_released_defaults(job: Job) -> Job:
+    """Return the job with those defaults. What the user has set stays, and may then be refused."""
+    clip = _with_defaults(job.clip, _CLIP)
+    clip = clip.model_copy(update={"audio": _with_plain_mix(clip.audio)})
+    return job.model_copy(update={"clip": clip, "pack": _with_defaults(job.pack, _PACK)})
+
+
+def settings_spelt_out(layout: ShardLayout) -> dict[str, Any]:
+    """Return a layout's settings as `with_released_defaults` would have had them recorded."""
+    if not has_released_defaults(layout):
+        return layout.settings
+    clip = layout.settings["clip"] | _CLIP
+    if layout.is_pack:
+        return layout.settings | {"clip": clip, "pack": layout.settings["pack"] | _PACK}
+    audio = clip["audio"]
+    if isinstance(audio, dict) and audio["channels"] is None:
+        audio = Preset(**audio)
+    if isinstance(audio, str | Preset):
+        audio = _with_plain_mix(audio)  # type: ignore[arg-type]
+    clip["audio"] = audio.model_dump(mode="json") if isinstance(audio, Preset) else audio
+    return layout.settings | {"clip": clip}
+
+
+def _with_defaults(settings: _Settings, defaults: dict[str, Any]) -> _Settings:
+    unset = defaults.keys() - settings.model_fields_set
+    return settings.model_copy(update={name: defaults[name] for name in unset})
+
+
+def _with_plain_mix(audio: AudioSetting) -> AudioSetting:
+    if audio is None or features_for(audio).input.channels != "auto":
+        return audio
+    if isinstance(audio, str):
+        return Preset(kind=audio, channels="mix")
+    if audio.channels is None:
+        return audio.model_copy(update={"channels": "mix"})
+    return _with_defaults(audio, {"channels": "mix"})
