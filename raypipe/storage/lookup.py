@@ -11,7 +11,7 @@ from raypipe.storage import locations, remote
 from raypipe.storage.archives.entries import member_name
 from raypipe.storage.archives.index import ArchiveIndex, IndexFiles
 from raypipe.storage.archives.indexer import Indexer
-from raypipe.storage.archives.kinds import kind_by_name
+from raypipe.storage.archives.kinds import is_named_like_an_archive
 from raypipe.storage.cells import Cell
 from raypipe.storage.output_names import PACK_INDEX_FOLDER
 from raypipe.storage.places import Place, Unavailable, VideoPath
@@ -29,7 +29,7 @@ def split_inside(path: str) -> tuple[str, str] | None:
     name = member_name(name)
     if (local := locations.local_path(file)) is not None:
         return (file, name) if os.path.isfile(local) and not os.path.exists(path) else None
-    is_container = kind_by_name(file) or locations.extension_of(file) == "parquet"
+    is_container = is_named_like_an_archive(file) or locations.extension_of(file) == "parquet"
     return (file, name) if is_container else None
 
 
@@ -73,7 +73,11 @@ def place_of(path: str) -> Place | None:
     file, name = split
     if (version := _version_of(file)) is None:
         return _cell(file, version, name)
-    if (indexed := _indexed(file, version, Indexer().index_dir)) is None:
+    indexed = _indexed(file, version, Indexer().index_dir)
+    if indexed and _has_changed_later_part(indexed[0]):
+        _indexed.cache_clear()
+        indexed = _indexed(file, version, Indexer().index_dir)
+    if indexed is None:
         return _cell(file, version, name)
     return indexed[1].get(name) or absent_from([indexed[0]])
 
@@ -110,6 +114,11 @@ def _indexed(
         return None
     (index,) = Indexer(index_dir).load([files])
     return index, _places_by_name(index)
+
+
+def _has_changed_later_part(index: ArchiveIndex) -> bool:
+    later = index.archive.pieces[1:]
+    return any(_version_of(each.location) != each.listed.version for each in later)
 
 
 def _places_by_name(index: ArchiveIndex) -> dict[str, Place]:

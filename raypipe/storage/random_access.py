@@ -15,7 +15,39 @@ from raypipe.storage.retry import has_changed, read_exactly, with_retries
 HOST = socket.gethostname()
 
 
-class RandomAccessFile(io.RawIOBase):
+class SeekableFile(io.RawIOBase):
+    """A file object over `read_at`."""
+
+    location: str
+    size_bytes: int
+    _offset = 0
+
+    def read_at(self, start: int, count: int) -> bytes:
+        """Return `count` bytes from `start`, or as many as the file has."""
+        raise NotImplementedError
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def read(self, count: int = -1) -> bytes:
+        data = self.read_at(self._offset, self.size_bytes if count < 0 else count)
+        self._offset += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = max(0, offset + (0, self._offset, self.size_bytes)[whence])
+        return self._offset
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+class RandomAccessFile(SeekableFile):
     """Reads nothing ahead, and caches nothing. `read_at` is safe on several threads.
 
     Opening raises `FileNotFoundError`, `PermissionError` or `remote.NoRangesError` for a problem
@@ -26,7 +58,7 @@ class RandomAccessFile(io.RawIOBase):
     """
 
     def __init__(self, location: str) -> None:
-        self.location, self._offset = location, 0
+        self.location = location
         self._local: io.FileIO | None = None
         if (path := locations.local_path(location)) is None:
             opened = with_retries(location, lambda: remote.open_ranges(location))
@@ -38,7 +70,6 @@ class RandomAccessFile(io.RawIOBase):
         self.size_bytes, self.version = facts.st_size, _local_version(facts)
 
     def read_at(self, start: int, count: int) -> bytes:
-        """Return `count` bytes from `start`, or as many as the file has."""
         count = min(count, self.size_bytes - start)
         if count <= 0 or start < 0:
             return b""
@@ -60,26 +91,6 @@ class RandomAccessFile(io.RawIOBase):
             version = _version_in_store(self.location)
         if version != expected:
             raise has_changed(self.location)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def read(self, count: int = -1) -> bytes:
-        data = self.read_at(self._offset, self.size_bytes if count < 0 else count)
-        self._offset += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._offset = max(0, offset + (0, self._offset, self.size_bytes)[whence])
-        return self._offset
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
     def close(self) -> None:
         if self._local:

@@ -102,7 +102,7 @@ def open_ranges(url: str) -> tuple[int, str, Callable[[int, int], bytes]]:
     return size_bytes, web.version(response), read_range
 
 
-def _look_for(location: str) -> bool:
+def _look_for(location: str, if_forbidden: bool = True) -> bool:
     if (path := locations.local_path(location)) is not None:
         return os.path.exists(path)
     try:
@@ -116,12 +116,26 @@ def _look_for(location: str) -> bool:
     except (FileNotFoundError, ValueError):
         return False
     except PermissionError:
-        return True
+        return if_forbidden
 
 
 def exists(location: str) -> bool:
     """Whether there is anything at a path or URL. Fetches no contents."""
     return with_retries(location, lambda: _look_for(location))
+
+
+def is_absent_or_denied(location: str) -> bool:
+    """Whether no file can be had here. A store that may not be listed denies an absent one."""
+
+    def look() -> bool:
+        try:
+            return not _look_for(location, if_forbidden=False)
+        except RequestError as error:
+            if error.is_denial:
+                return True
+            raise
+
+    return with_retries(location, look)
 
 
 def first_existing(candidates: Sequence[str]) -> str | None:

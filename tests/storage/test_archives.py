@@ -7,6 +7,7 @@ import random
 import struct
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 
@@ -16,7 +17,7 @@ from raypipe.storage import checksums, ranges, remote
 from raypipe.storage.archives import gzip_scan
 from raypipe.storage.archives.index import IndexFiles
 from raypipe.storage.random_access import RandomAccessFile
-from tests.support.archives import KINDS, contents, pack, tar_bytes, zip_bytes
+from tests.support.archives import KINDS, LFS_POINTER, contents, pack, tar_bytes, zip_bytes
 from tests.support.servers import http_server
 
 
@@ -318,3 +319,56 @@ def test_an_unrelated_archive_in_the_root_is_skipped(tmp_path, caplog):
     (tmp_path / "b.zip").write_bytes(changed(zip_bytes({"b": b"2"}), b"PK\1\2", 8, b"\1"))
     assert contents(read_manifest(["a.mp4"], tmp_path)) == [b"1"]
     assert "b.zip: it is encrypted" in caplog.text
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_a_git_lfs_pointer_is_named(kind, tmp_path, caplog):
+    pack(tmp_path / f"a.{kind}", {"a.mp4": b"1"})
+    (tmp_path / f"b.{kind}").write_bytes(LFS_POINTER)
+    for rows in (read_manifest(tmp_path), read_manifest(["a.mp4", "b.mp4"], tmp_path)):
+        whole, error = contents(rows)
+        assert (whole, "it is a Git LFS pointer" in str(error)) == (b"1", True)
+    assert f"b.{kind}: it is a Git LFS pointer" in caplog.text
+
+
+def unicode_field(stored, name):
+    data = struct.pack("<BI", 1, zlib.crc32(stored)) + name.encode()
+    return struct.pack("<HH", 0x7075, len(data)) + data
+
+
+@pytest.mark.parametrize("has_directory", [True, False])
+@pytest.mark.parametrize(
+    ("stored", "extra", "name"),
+    [
+        ("vidéo.mp4".encode("cp437"), b"", "vidéo.mp4"),
+        ("видео.mp4".encode(), b"", "видео.mp4"),
+        ("猫.mp4".encode("gbk"), unicode_field("猫.mp4".encode("gbk"), "猫.mp4"), "猫.mp4"),
+        (b"renamed.mp4", unicode_field(b"old.mp4", "猫.mp4"), "renamed.mp4"),
+    ],
+)
+def test_names_in_a_zip_without_the_utf8_flag(stored, extra, name, has_directory, tmp_path):
+    header = zipfile.ZipInfo("#" * len(stored))
+    header.extra = extra
+    data = zip_bytes({header: b"1"}).replace(header.filename.encode(), stored)
+    (tmp_path / "a.zip").write_bytes(data if has_directory else data[:-22])
+    assert contents(read_manifest([name], tmp_path / "a.zip")) == [b"1"]
+
+
+@pytest.mark.parametrize("gap_bytes", [3 << 30, 5 << 30])
+def test_a_zip_whose_offsets_wrap_at_4_gb(gap_bytes, tmp_path):
+    """The holes of a sparse file stand for the members between the three that are listed."""
+    directory = b""
+    with (tmp_path / "a.zip").open("wb") as file:
+        for at in range(3):
+            data = zip_bytes({f"{at}.mp4": b"%d" % at})
+            start, end = data.index(b"PK\1\2"), data.index(b"PK\5\6")
+            offset = struct.pack("<I", file.seek(at * gap_bytes) % (1 << 32))
+            directory += changed(data[start:end], b"PK\1\2", 42, offset)
+            file.write(data[:start])
+        ending = struct.pack("<4xHHIIxx", 3, 3, len(directory), file.tell() % (1 << 32))
+        file.write(directory + b"PK\5\6" + ending)
+    if gap_bytes < 1 << 32:
+        assert contents(read_manifest(tmp_path / "a.zip")) == [b"0", b"1", b"2"]
+    else:
+        with pytest.raises(ConfigError, match="over 4 GB without zip64"):
+            read_manifest(tmp_path / "a.zip")

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 KINDS = ["tar", "tar.gz", "zip", "deflated.zip"]
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 9\n" % (b"a" * 64)
 
 
 def tar_bytes(files, tar_format=tarfile.PAX_FORMAT):

@@ -84,3 +84,10 @@ class Contents:
 
     def fail_last(self, problem: Problem) -> None:
         self.entries[-1] = self.entries[-1]._replace(problem=problem)
+
+    def explain_damage(self, reason: str) -> None:
+        """Put a reason in front of each loss, and of the problem of a member that is cut short."""
+        self.losses = [(kind, f"{reason}: {cause}") for kind, cause in self.losses]
+        problem = self.entries[-1].problem if self.entries else None
+        if problem and self.losses and problem[0] in ("truncated", "unreadable"):
+            self.fail_last((problem[0], f"{reason}: {problem[1]}"))

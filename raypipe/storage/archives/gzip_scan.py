@@ -22,7 +22,7 @@ from raypipe.storage.archives.entries import Contents, ReportProgress
 from raypipe.storage.archives.gzip_points import TOP, SeekPoint, find_points
 from raypipe.storage.archives.kinds import ArchiveRefusedError
 from raypipe.storage.archives.tar_scan import BLOCK_BYTES, scan_tar
-from raypipe.storage.random_access import RandomAccessFile
+from raypipe.storage.random_access import SeekableFile
 
 _MIN_PART_BYTES, _MAX_PART_BYTES = 128 << 10, 8 << 20
 _MAX_OVERLAP_BYTES = 512 << 10
@@ -42,7 +42,7 @@ class Part(NamedTuple):
 class _PackedStream:
     """Reads the file once, in large requests, and holds on to it from the latest seek point on."""
 
-    def __init__(self, file: RandomAccessFile, report: ReportProgress) -> None:
+    def __init__(self, file: SeekableFile, report: ReportProgress) -> None:
         self._file, self._report = file, report
         self._held, self._held_from, self._offset = bytearray(), 0, 0
 
@@ -67,7 +67,7 @@ class _PackedStream:
 class _UnpackedStream:
     """The tar within the gzip. Seek points are chosen as it is read."""
 
-    def __init__(self, file: RandomAccessFile, windows: IO[bytes], report: ReportProgress) -> None:
+    def __init__(self, file: SeekableFile, windows: IO[bytes], report: ReportProgress) -> None:
         self._packed, self._windows = _PackedStream(file, report), windows
         self._packed_size = file.size_bytes
         self._gzip = gzip.GzipFile(fileobj=cast(IO[bytes], self._packed), mode="rb")
@@ -141,7 +141,7 @@ class _UnpackedStream:
 
 
 def scan_gzip_tar(
-    file: RandomAccessFile, windows: IO[bytes], report: ReportProgress
+    file: SeekableFile, windows: IO[bytes], report: ReportProgress
 ) -> tuple[Contents, list[Part]]:
     """List a tar.gz's files, and write the windows of its parts' seek points to `windows`."""
     stream = _UnpackedStream(file, windows, report)

@@ -5,22 +5,23 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
 from raypipe.errors import ConfigError
 from raypipe.errors.redaction import public_path
-from raypipe.storage import locations
+from raypipe.storage import joined, lfs, locations
 from raypipe.storage.archives.entries import Contents, Entry, ReportProgress
 from raypipe.storage.archives.gzip_scan import Part, parts_of, scan_gzip_tar
-from raypipe.storage.archives.kinds import ArchiveRefusedError, kind_of
+from raypipe.storage.archives.kinds import HEAD_BYTES, ArchiveRefusedError, kind_of
 from raypipe.storage.archives.members import Archive, Member
+from raypipe.storage.archives.split import find_pieces
 from raypipe.storage.archives.tar_scan import BLOCK_BYTES, scan_plain_tar
 from raypipe.storage.archives.zip_scan import scan_zip
 from raypipe.storage.folder import Folder, LocalFolder, open_folder
 from raypipe.storage.places import Place, Unavailable, VideoPath
 from raypipe.storage.random_access import Listed, RandomAccessFile
 
-_FORMAT = 3  # This is part of an index's name, so an index in another format is simply made again.
+_FORMAT = 4  # This is part of an index's name, so an index in another format is simply made again.
 
 
 class UnreadableArchiveError(ConfigError):
@@ -58,25 +59,32 @@ class IndexFiles(NamedTuple):
     archive: Archive
     folder: Folder
     name: str
+    shortfall: str = ""
+    """If the archive is named as a split one is, which part to blame if it is incomplete."""
 
     @classmethod
     def of(cls, location: str, index_dir: str) -> Self | None:
-        """Look at a file, and return None if it is no archive."""
+        """Look at a file, and return None if no archive begins in it."""
         with RandomAccessFile(location) as file:
             try:
                 kind = kind_of(file)
+                if kind is None:
+                    return None
+                pieces, shortfall = find_pieces(file, kind)
             except ArchiveRefusedError as refusal:
                 raise UnreadableArchiveError(location, str(refusal)) from None
-        if kind is None:
-            return None
+        size_bytes = sum(each.size_bytes for each in pieces)
+        version = joined.version_of(pieces)
         # A web server's query may name the file, while pyarrow's options never do.
         named = location if locations.is_web(location) else locations.split_options(location)[0]
-        identity = [_FORMAT, public_path(named), file.size_bytes, file.version]
+        identity = [_FORMAT, public_path(named), size_bytes, version]
         name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
         folder = open_folder(index_dir)
         windows = locations.join(folder.location, f"{name}.windows") if kind == "tar.gz" else ""
-        archive = Archive(location, kind, file.size_bytes, Listed(file.version), windows)
-        return cls(archive, folder, name)
+        archive = Archive(location, kind, size_bytes, Listed(version), windows)
+        if len(pieces) > 1:
+            archive = archive._replace(pieces=pieces)
+        return cls(archive, folder, name, shortfall)
 
     def is_current(self) -> bool:
         """Whether there is an index, and a version that says that it is this archive's."""
@@ -93,18 +101,30 @@ class IndexFiles(NamedTuple):
     def build(self, report: ReportProgress = lambda position: None) -> None:
         """Scan the archive, and store its index."""
         self._create_folder()
-        archive, parts = self.archive, list[Part]()
         try:
-            with RandomAccessFile(archive.location) as file, self.folder.drafting() as windows:
-                if archive.kind == "tar.gz":
-                    contents, parts = scan_gzip_tar(file, windows, report)
+            with self.folder.drafting() as windows:
+                contents, parts = self._scan(windows, report)
+                if self.archive.windows:
                     self.folder.publish(windows, f"{self.name}.windows")
-                else:
-                    contents = (scan_zip if archive.kind == "zip" else scan_plain_tar)(file, report)
         except ArchiveRefusedError as refusal:
-            raise UnreadableArchiveError(archive.location, str(refusal)) from None
+            raise UnreadableArchiveError(self.archive.location, str(refusal)) from None
         stored = [contents.entries, list(contents.sidecars.items()), contents.losses, parts]
         self.folder.write(f"{self.name}.index", zlib.compress(json.dumps(stored).encode(), 1))
+
+    def _scan(self, windows: IO[bytes], report: ReportProgress) -> tuple[Contents, list[Part]]:
+        file = self.archive.open()
+        parts: list[Part] = []
+        if file.size_bytes < HEAD_BYTES and lfs.is_lfs_pointer(file.read_at(0, HEAD_BYTES)):
+            return Contents(losses=[("unreadable", lfs.POINTER_CAUSE)]), parts
+        if self.archive.kind == "tar.gz":
+            contents, parts = scan_gzip_tar(file, windows, report)
+        elif self.archive.kind == "zip":
+            contents = scan_zip(file, report, self.shortfall)
+        else:
+            contents = scan_plain_tar(file, report)
+        if self.shortfall:
+            contents.explain_damage(self.shortfall)
+        return contents, parts
 
     def _create_folder(self) -> None:
         if not isinstance(self.folder, LocalFolder):

@@ -17,6 +17,8 @@ from raypipe.storage.archives.index import (
     UnreadableArchiveError,
     default_index_dir,
 )
+from raypipe.storage.archives.kinds import is_named_like_a_part, is_surely_a_part
+from raypipe.storage.archives.split import series_of
 from raypipe.storage.output_names import mark_name
 
 _SHARD_OF_A_PACK = re.compile(r"/shard-(\d{5,})\.tar$")
@@ -39,17 +41,25 @@ class Indexer:
     """The locations of all the archives whose indexes it has given."""
 
     def find(self, files: Sequence[str]) -> list[IndexFiles]:
-        """Return those of the files that are archives."""
+        """Return the archives that begin in these files.
+
+        A split archive is returned once, with all its parts, whether they are among the files or
+        not. A later part that belongs to none of the archives raises `UnreadableArchiveError`.
+        """
         with ThreadPoolExecutor(_PARALLEL_REQUESTS) as threads:
-            found = threads.map(lambda file: IndexFiles.of(file, self.index_dir), files)
-            return [each for each in found if each]
+            looked_at = threads.map(lambda file: IndexFiles.of(file, self.index_dir), files)
+            found = [each for each in looked_at if each]
+        later_parts = {file for each in found for file in each.archive.files[1:]}
+        archives = [each for each in found if each.archive.location not in later_parts]
+        _check_no_part_is_left(files, archives)
+        return archives
 
     def load(self, archives: list[IndexFiles]) -> Iterator[ArchiveIndex]:
         """Yield each archive's index, in order, and warn of its damage."""
         if unindexed := _without_index(archives):
             self._build(unindexed)
         for files in archives:
-            self.archives_read.add(files.archive.location)
+            self.archives_read.update(files.archive.files)
             index = files.load()
             _check_not_marked(index)
             for _, cause in index.contents.losses[:1]:
@@ -76,6 +86,18 @@ class Indexer:
                 # This machine may not see what another has built.
                 archives = [e for e in archives if not (e.name in names and e.is_kept())]
             _build_here(archives, bar)
+
+
+def _check_no_part_is_left(files: Sequence[str], archives: list[IndexFiles]) -> None:
+    taken = {file for each in archives for file in each.archive.files}
+    shortfalls = {series_of(e.archive.location): e.shortfall for e in archives if e.shortfall}
+    for file in files:
+        if file in taken or not is_named_like_a_part(file):
+            continue
+        shortfall = shortfalls.get(series_of(file))
+        if shortfall or is_surely_a_part(file):
+            cause = shortfall or "its first part is missing, damaged or not given"
+            raise UnreadableArchiveError(file, f"it is a part of a split archive, and {cause}")
 
 
 def _check_not_marked(index: ArchiveIndex) -> None:

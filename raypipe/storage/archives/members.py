@@ -14,7 +14,8 @@ from raypipe.storage.archives.gzip_points import WINDOW_BYTES, SeekPoint, inflat
 from raypipe.storage.archives.gzip_scan import Part
 from raypipe.storage.archives.kinds import Kind
 from raypipe.storage.archives.tar_scan import BLOCK_BYTES
-from raypipe.storage.random_access import Listed, RandomAccessFile, open_listed, open_shared
+from raypipe.storage.joined import JoinedFile, Piece
+from raypipe.storage.random_access import Listed, SeekableFile, open_shared
 from raypipe.storage.retry import has_changed
 
 
@@ -27,12 +28,16 @@ class Archive(NamedTuple):
     listed: Listed
     windows: str
     """For a tar.gz, the index's file with the windows of its seek points."""
+    pieces: tuple[Piece, ...] = ()
+    """The files into which it was split, if it was. `location` is then the first one's."""
 
-    def open(self) -> RandomAccessFile:
-        file = open_listed(self.location, self.listed.version)
-        if file.size_bytes != self.size_bytes:
-            raise has_changed(self.location)
-        return file
+    @property
+    def files(self) -> list[str]:
+        """The locations of all its files, in order."""
+        return [each.location for each in self.pieces] or [self.location]
+
+    def open(self) -> JoinedFile:
+        return JoinedFile(self.pieces or [Piece(self.location, self.size_bytes, self.listed)])
 
 
 class Member(NamedTuple):
@@ -84,7 +89,7 @@ class Member(NamedTuple):
             data = read(data_offset + start - header_bytes, header_bytes + count)
             if header_bytes and zlib.crc32(data[:header_bytes]) != entry.checksum:
                 raise has_changed(self.file)
-            file.check_unchanged(self.archive.listed)
+            file.check_unchanged()
             return data[header_bytes:]
 
         read_checked = read_with_checksums if entry.block_crc32s else read_without_checksums
@@ -135,7 +140,7 @@ def _inflate(archive: Archive, part: Part) -> bytes:
     return data
 
 
-def _open_whole_in_zip(path: str, file: RandomAccessFile, entry: Entry) -> IO[bytes]:
+def _open_whole_in_zip(path: str, file: SeekableFile, entry: Entry) -> IO[bytes]:
     data = zip_scan.read_member(file, entry)
     if len(data) != entry.size_bytes:
         raise _damage(path)

@@ -4,13 +4,14 @@ import io
 import math
 import tarfile
 import zlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Protocol, cast
 
 from raypipe.storage import checksums
 from raypipe.storage.archives.entries import LINK, Contents, Entry, Problem, ReportProgress
-from raypipe.storage.random_access import RandomAccessFile
+from raypipe.storage.joined import JoinedFile
 
 BLOCK_BYTES = tarfile.BLOCKSIZE
 # tarfile reads the previous member's last byte, and then usually three blocks at most.
@@ -55,13 +56,21 @@ class _WatchedStream:
         return self.first_data < until or until - self.members_end > record_bytes + 2 * BLOCK_BYTES
 
 
-def scan_plain_tar(file: RandomAccessFile, report: ReportProgress) -> Contents:
+def scan_plain_tar(file: JoinedFile, report: ReportProgress) -> Contents:
     """List a tar that is not compressed, reading little more than its headers."""
     stream = io.BufferedReader(file, _HEADER_READ_BYTES)
     try:
-        return scan_tar(stream, lambda: file.size_bytes, report)
+        contents = scan_tar(stream, lambda: file.size_bytes, report)
     finally:
         stream.detach()
+    # Damage right after a member that lies across two files means that the first is incomplete.
+    for at, entry in enumerate(contents.entries if contents.losses else ()):
+        end = entry.offset + BLOCK_BYTES + entry.size_bytes
+        is_across = bisect_right(file.starts, entry.offset) < bisect_left(file.starts, end)
+        if is_across and any(cause.endswith(entry.name) for _, cause in contents.losses):
+            problem: Problem = "unreadable", "the archive is damaged within it"
+            contents.entries[at] = entry._replace(problem=entry.problem or problem)
+    return contents
 
 
 def scan_tar(

@@ -12,31 +12,38 @@ from typing import Any
 
 from raypipe import heartbeat, limits
 from raypipe.errors import StorageError
-from raypipe.storage import checksums, locations, remote
+from raypipe.storage import checksums, remote
 from raypipe.storage.archives.entries import LINK, Contents, Entry, Problem, ReportProgress
-from raypipe.storage.archives.kinds import SPLIT_ZIP, ZIP_MAGIC, ArchiveRefusedError
-from raypipe.storage.random_access import RandomAccessFile
+from raypipe.storage.archives.kinds import (
+    SPANNED_ZIP,
+    ZIP_END_MAGIC,
+    ZIP_MAGIC,
+    ArchiveRefusedError,
+)
+from raypipe.storage.random_access import SeekableFile
 
 _LOCAL_HEADER = struct.Struct("<4s2xHH4xIIIHH")
 _ENCRYPTED, _SIZES_FOLLOW, _UTF8_NAME = 1, 1 << 3, 1 << 11
-_DESCRIPTOR, _DIRECTORY, _END = b"PK\7\x08", b"PK\1\2", b"PK\5\6"
+_DESCRIPTOR, _DIRECTORY = b"PK\7\x08", b"PK\1\2"
+_ZIP64_FIELD, _UNICODE_NAME_FIELD = 1, 0x7075
+_WRAP_BYTES = 1 << 32
 _SEE_ZIP64 = 0xFFFFFFFF
 _READ_BYTES = 8 << 20
-_NAME_OF_A_PART = re.compile(r"\.(z\d\d|\d{3})$|(part|\.zip\.)a[a-z]$")
 _DECOMPRESSORS: dict[int, Callable[[], Any]] = {
     zipfile.ZIP_DEFLATED: lambda: zlib.decompressobj(-zlib.MAX_WBITS),
     zipfile.ZIP_BZIP2: bz2.BZ2Decompressor,
 }
 
 
-def scan_zip(file: RandomAccessFile, report: ReportProgress) -> Contents:
+def scan_zip(file: SeekableFile, report: ReportProgress, shortfall: str) -> Contents:
+    """List a zip's files. `shortfall` names the part of a split zip that may be at fault."""
     _refuse_last_part(file)
     contents = Contents()
     try:
         entries = list(_from_directory(file))
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
-        if _NAME_OF_A_PART.search(locations.split_options(file.location)[0]):
-            raise ArchiveRefusedError(SPLIT_ZIP) from None
+        if shortfall:
+            raise ArchiveRefusedError(f"it is a split zip, and {shortfall}") from None
         _add_from_headers(file, contents, report)
     else:
         for entry in entries:
@@ -48,7 +55,7 @@ def scan_zip(file: RandomAccessFile, report: ReportProgress) -> Contents:
     return contents
 
 
-def _with_block_checksums(file: RandomAccessFile, entry: Entry, report: ReportProgress) -> Entry:
+def _with_block_checksums(file: SeekableFile, entry: Entry, report: ReportProgress) -> Entry:
     """Read a large stored member once. A zip has no checksum by which a part can be checked."""
     start = data_offset(file, entry)
     whole_crc32 = 0
@@ -65,7 +72,7 @@ def _with_block_checksums(file: RandomAccessFile, entry: Entry, report: ReportPr
     return entry._replace(block_crc32s="".join(block_crc32s))
 
 
-def data_offset(file: RandomAccessFile, entry: Entry) -> int | None:
+def data_offset(file: SeekableFile, entry: Entry) -> int | None:
     """Return where a member's data begins, or None if its header is damaged."""
     header = file.read_at(entry.offset, _LOCAL_HEADER.size)
     if len(header) < _LOCAL_HEADER.size or not header.startswith(ZIP_MAGIC):
@@ -74,7 +81,7 @@ def data_offset(file: RandomAccessFile, entry: Entry) -> int | None:
     return start if start + entry.packed_bytes <= file.size_bytes else None
 
 
-def read_member(file: RandomAccessFile, entry: Entry) -> bytes:
+def read_member(file: SeekableFile, entry: Entry) -> bytes:
     """Return a member's contents, or nothing if they do not match their checksum."""
     if (start := data_offset(file, entry)) is None:
         return b""
@@ -94,13 +101,16 @@ def read_member(file: RandomAccessFile, entry: Entry) -> bytes:
     return data.getvalue() if zlib.crc32(data.getvalue()) == entry.checksum else b""
 
 
-def _refuse_last_part(file: RandomAccessFile) -> None:
+def _refuse_last_part(file: SeekableFile) -> None:
     tail = file.read_at(max(0, file.size_bytes - 22), 22)
-    if tail.startswith(_END) and tail[4:6] not in (b"\0\0", b"\xff\xff"):  # the disk's number
-        raise ArchiveRefusedError(SPLIT_ZIP)
+    if tail.startswith(ZIP_END_MAGIC) and tail[4:6] not in (
+        b"\0\0",
+        b"\xff\xff",
+    ):  # the disk's number
+        raise ArchiveRefusedError(SPANNED_ZIP)
 
 
-def _from_directory(file: RandomAccessFile) -> Iterator[Entry]:
+def _from_directory(file: SeekableFile) -> Iterator[Entry]:
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile as error:
@@ -108,10 +118,13 @@ def _from_directory(file: RandomAccessFile) -> Iterator[Entry]:
         if isinstance(error.__context__, StorageError):
             raise error.__context__ from None
         raise
+    _unwrap_offsets(archive)
     for each in archive.infolist():
-        if each.is_dir():
+        # `filename` depends on Python's version, as 3.12 takes it from the field of Unicode names.
+        stored = each.orig_filename.encode("utf-8" if each.flag_bits & _UTF8_NAME else "cp437")
+        name = _decode_name(stored, each.extra)
+        if name.endswith("/"):
             continue
-        name = each.filename.encode("utf-8" if each.flag_bits & _UTF8_NAME else "cp437")
         sizes = each.file_size, each.compress_size
         entry = _entry(
             name, each.header_offset, each.flag_bits, each.compress_type, each.CRC, *sizes
@@ -119,14 +132,43 @@ def _from_directory(file: RandomAccessFile) -> Iterator[Entry]:
         yield entry._replace(problem=LINK) if stat.S_ISLNK(each.external_attr >> 16) else entry
 
 
+def _unwrap_offsets(archive: zipfile.ZipFile) -> None:
+    """Older macOS writes no zip64 past 4 GB, and lets the offsets start again from 0.
+
+    zipfile then takes the missing multiple of 4 GB for a program in front of the first member.
+    """
+    members = archive.infolist()
+    first_offset = min((each.header_offset for each in members), default=0)
+    if not first_offset or first_offset % _WRAP_BYTES:
+        return
+    offset = 0
+    for each in members:
+        offset += (each.header_offset - offset) % _WRAP_BYTES
+        each.header_offset = offset
+    if archive.start_dir - offset >= _WRAP_BYTES:
+        cause = "it has a member of over 4 GB without zip64, as older macOS writes"
+        raise ArchiveRefusedError(f"{cause}; unpack it with `ditto -x -k`, or pack it again")
+
+
+def _decode_name(stored: bytes, extra: bytes) -> str:
+    """The format's own encoding is code page 437, but macOS and Linux write UTF-8 unannounced."""
+    field = _extra_field(extra, _UNICODE_NAME_FIELD)
+    # The field has the checksum of the name that it stands for, as a member may have been renamed.
+    prefix = struct.pack("<BI", 1, zlib.crc32(stored))
+    unicode_name = field[len(prefix) :] if field.startswith(prefix) else b""
+    try:
+        name = (unicode_name or stored).decode("utf-8")
+    except UnicodeDecodeError:
+        name = stored.decode("cp437")
+    return name.partition("\0")[0]
+
+
 def _entry(
-    name: bytes, offset: int, flags: int, method: int, crc: int, size: int, packed: int
+    name: str, offset: int, flags: int, method: int, crc: int, size: int, packed: int
 ) -> Entry:
     if flags & _ENCRYPTED:
         raise ArchiveRefusedError("it is encrypted; unpack it, or pack it again with no password")
-    # macOS and Linux write UTF-8 names without saying so.
-    text = name.decode("utf-8", "surrogateescape")
-    return Entry(text, offset, size, crc, packed, method, problem=_problem(method, size, packed))
+    return Entry(name, offset, size, crc, packed, method, problem=_problem(method, size, packed))
 
 
 def _problem(method: int, size_bytes: int, packed_bytes: int) -> Problem | None:
@@ -143,7 +185,7 @@ def _problem(method: int, size_bytes: int, packed_bytes: int) -> Problem | None:
     return None
 
 
-def _add_from_headers(file: RandomAccessFile, contents: Contents, report: ReportProgress) -> None:
+def _add_from_headers(file: SeekableFile, contents: Contents, report: ReportProgress) -> None:
     """Walk from member to member, as the directory is at the end and so is the first thing lost."""
     offset = 0
     while (header := file.read_at(offset, _LOCAL_HEADER.size)).startswith(ZIP_MAGIC):
@@ -161,7 +203,8 @@ def _add_from_headers(file: RandomAccessFile, contents: Contents, report: Report
             crc, packed, size, end = _read_descriptor(file, start, is_zip64=zip64 is not None)
         if start > file.size_bytes:
             break
-        entry = _entry(rest[:name_bytes], offset, flags, method, crc, size, packed)
+        name = _decode_name(rest[:name_bytes], rest[name_bytes:])
+        entry = _entry(name, offset, flags, method, crc, size, packed)
         if end > file.size_bytes:
             entry = entry._replace(problem=("truncated", "the archive stops in the middle of it"))
         if not entry.name.endswith("/"):
@@ -174,15 +217,21 @@ def _add_from_headers(file: RandomAccessFile, contents: Contents, report: Report
 
 
 def _zip64_sizes(extra: bytes) -> tuple[int, ...] | None:
-    while len(extra) >= 20:
+    field = _extra_field(extra, _ZIP64_FIELD)
+    return struct.unpack_from("<QQ", field) if len(field) >= 16 else None
+
+
+def _extra_field(extra: bytes, wanted: int) -> bytes:
+    """Return the data of one of a header's extra fields, or nothing if it has no such field."""
+    while len(extra) >= 4:
         kind, length = struct.unpack_from("<HH", extra)
-        if kind == 1:
-            return struct.unpack_from("<QQ", extra, 4)
+        if kind == wanted:
+            return extra[4 : 4 + length]
         extra = extra[4 + length :]
-    return None
+    return b""
 
 
-def _read_descriptor(file: RandomAccessFile, start: int, is_zip64: bool) -> tuple[int, ...]:
+def _read_descriptor(file: SeekableFile, start: int, is_zip64: bool) -> tuple[int, ...]:
     """Return the checksum, both sizes and the end of a member that states them after its data."""
     layout = struct.Struct("<4sIQQ" if is_zip64 else "<4sIII")
     step = 1 << 18
