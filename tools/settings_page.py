@@ -6,7 +6,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from raypipe.cli.arguments import PACK_FLAGS, RUN_FLAGS
-from raypipe.config import audio, augment
+from raypipe.config import DatasetEntry, audio, augment
 from raypipe.config.base import Settings
 from raypipe.config.clip import ClipSpec
 from raypipe.config.job import Job, ManifestOptions
@@ -36,6 +36,10 @@ SECTIONS: list[tuple[type[Settings], str]] = [
     (audio.KaldiFbank, "Under `clip.audio`, beside the settings of a [waveform](#waveform)."),
     (audio.MelSpectrogram, "Under `clip.audio`, beside the settings of a [waveform](#waveform)."),
     (ManifestOptions, "Under `read:`."),
+    (
+        DatasetEntry,
+        "Under `read.dataset`, for [a dataset of your own](datasets.md#your-own-entry).",
+    ),
     (PackSpec, "Under `pack:`."),
 ]
 # These classes leave out the settings that the table of another class has.

@@ -12,7 +12,11 @@ Flag = tuple[str, str, str | None, str]
 
 _OTHER_PRESETS = "cavmae, beats, imagebind, whisper, vggish, vggsound, waveform"
 _ROOT_HELP = "the folder or archives where relative paths start (default: the manifest's folder)"
-_ROOT_FLAG: Flag = ("--root", "root", "DIR", _ROOT_HELP)
+_MANIFEST_FLAGS: list[Flag] = [
+    ("--root", "root", "DIR", _ROOT_HELP),
+    ("--dataset", "read.dataset", "NAME", "read the manifest as this public dataset's"),
+    ("--where", "read.where", "COLUMN=VALUE", "keep only such rows; it may be given several times"),
+]
 _CLIP_FLAGS: list[Flag] = [
     ("--frames", "clip.frames", "N", "frames per clip; 0 for audio only (default: 16)"),
     ("--fps", "clip.fps", "F", "take frames at this rate, instead of spreading them evenly"),
@@ -33,14 +37,14 @@ _JOB_FLAGS: list[Flag] = [
     ("--ray-logs", "ray_logs", None, "show Ray's own log"),
 ]
 RUN_FLAGS: list[Flag] = [
-    _ROOT_FLAG,
+    *_MANIFEST_FLAGS,
     *_CLIP_FLAGS,
     ("--format", "format", "parquet|webdataset", "shard format (default: parquet)"),
     ("--split-seconds", "split_seconds", "S|auto|none", "cut long videos into chunks"),
     *_JOB_FLAGS,
 ]
 PACK_FLAGS: list[Flag] = [
-    _ROOT_FLAG,
+    *_MANIFEST_FLAGS,
     ("--short-side", "pack.short_side", "N", "scale larger videos down to this (default: 256)"),
     ("--crf", "pack.crf", "Q", "x264's quality; lower is better and larger (default: 22)"),
     ("--key-frame-interval", "pack.key_frame_interval", "N", "in frames (default: 24)"),
@@ -65,7 +69,9 @@ def _add_job_flags(command: argparse.ArgumentParser, flags: list[Flag]) -> None:
     text = "a YAML job file, or a name from `raypipe recipes`; flags override it"
     command.add_argument("--config", metavar="FILE|RECIPE", help=text)
     for flag, setting, value, text in flags:
-        if value:
+        if flag == "--where":
+            command.add_argument(flag, dest=setting, action="append", metavar=value, help=text)
+        elif value:
             command.add_argument(flag, dest=setting, metavar=value, help=text)
         else:
             command.add_argument(flag, dest=setting, action="store_const", const=True, help=text)
@@ -111,7 +117,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     preview.add_argument(
         "--page", metavar="FILE", help="(default: OUT/_preview.html, else raypipe-preview.html)"
     )
-    _add_job_flags(preview, [_ROOT_FLAG, *_CLIP_FLAGS])
+    _add_job_flags(preview, [*_MANIFEST_FLAGS, *_CLIP_FLAGS])
 
     recipes = add("recipes", "list the ready job files and scripts, or print one to edit")
     recipes.add_argument("name", nargs="?", metavar="NAME")
@@ -123,7 +129,7 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     text = "with --speed, how long to time each (default: 20)"
     doctor.add_argument("--seconds", type=_positive, default=20, metavar="S", help=text)
     engines_flag = next(flag for flag in _JOB_FLAGS if flag[0] == "--engines-per-gpu")
-    _add_job_flags(doctor, [_ROOT_FLAG, *_CLIP_FLAGS, engines_flag])
+    _add_job_flags(doctor, [*_MANIFEST_FLAGS, *_CLIP_FLAGS, engines_flag])
 
     demo = add("demo", "generate a few clips and run the main job on them")
     demo.add_argument("output", nargs="?", metavar="OUT", default="raypipe-demo")
@@ -142,5 +148,6 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     probe.add_argument("--write", metavar="FILE", help="save the survey as a Parquet manifest")
     text = "with --write, save links whole, with any secrets, so that they can still be fetched"
     probe.add_argument("--keep-links", action="store_true", help=text)
-    _add_job_flags(probe, [flag for flag in RUN_FLAGS if flag[0] in ("--root", "--address")])
+    address_flag = next(flag for flag in _JOB_FLAGS if flag[0] == "--address")
+    _add_job_flags(probe, [*_MANIFEST_FLAGS, address_flag])
     return parser, commands.choices

@@ -15,13 +15,20 @@ Interpolation = Literal["bilinear", "bicubic"]
 Size = int | tuple[int, int] | None
 MAX_SIDE_PIXELS = 16384
 MAX_COUNT = 10**9
+_MAX_LISTED_CHARACTERS = 400
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest known one, or all of them."""
     names = list(known)
     close = difflib.get_close_matches(word.lower().removeprefix("num_"), names, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+    return f"did you mean {close[0]!r}?" if close else f"choose from {some_of(names)}"
+
+
+def some_of(names: Iterable[str]) -> str:
+    """List names for a message, but only as many as fit a few lines."""
+    text = ", ".join(names)
+    return text if len(text) <= _MAX_LISTED_CHARACTERS else f"{text[:_MAX_LISTED_CHARACTERS]}..."
 
 
 def means_none(value: Any) -> bool:

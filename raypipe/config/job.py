@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
@@ -18,6 +19,7 @@ from raypipe.config.base import (
     one_line,
 )
 from raypipe.config.clip import ClipSpec
+from raypipe.config.dataset import DatasetEntry
 from raypipe.config.pack import PackSpec
 from raypipe.config.yaml_file import read_yaml
 from raypipe.errors import ConfigError
@@ -88,6 +90,43 @@ def _classes(value: Any) -> Any:
     return tuple(map(str, names))
 
 
+def _conditions(value: Any) -> Any:
+    """Take a mapping, or texts such as `split=train,val` as the command line has them."""
+    if value is None:
+        return {}
+    if isinstance(value, Mapping):
+        return {name: _values_for(name, values) for name, values in value.items()}
+    conditions: dict[str, tuple[str, ...]] = {}
+    for text in value if isinstance(value, list | tuple) else [value]:
+        name, equals, values = str(text).partition("=")
+        if not (name and equals) or name[-1] in "!<>":
+            raise ValueError(f"should be like split=train, not {text!r:.100}")
+        # As in labels, a comma with a space after it is part of the value.
+        conditions[name.strip()] = (
+            *conditions.get(name.strip(), ()),
+            *re.split(r",(?=\S)", values),
+        )
+    return conditions
+
+
+def _values_for(name: Any, values: Any) -> tuple[Any, ...]:
+    is_several = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    listed = tuple(values) if is_several else (values,)
+    if not listed or any(each is None or isinstance(each, Mapping | list) for each in listed):
+        raise ValueError(f"{name} should have a value or a list of values, not {values!r:.100}")
+    return listed
+
+
+def _dataset(value: Any) -> Any:
+    """Build an entry here, so that its own error is shown, and not that it is no name."""
+    if not isinstance(value, Mapping):
+        return value
+    try:
+        return DatasetEntry.model_validate(dict(value))
+    except ValidationError as error:
+        raise ValueError(one_line(error)) from None
+
+
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_location)]
 
 
@@ -106,6 +145,16 @@ class ManifestOptions(Settings):
         ```
     """
 
+    dataset: Annotated[str | DatasetEntry | None, BeforeValidator(_dataset)] = None
+    """The name of a public dataset, such as `activitynet_captions`, or an entry of your own. See
+    docs/datasets.md.
+    """
+    where: Annotated[dict[str, tuple[Any, ...]], BeforeValidator(_conditions)] = Field(
+        default_factory=dict
+    )
+    """Keep only the rows with these values, as in `{split: [train, val]}`. See
+    docs/manifests.md#choosing-rows.
+    """
     layout: Layout = "auto"
     """The kind of text file. `auto` tells it from the contents. `table` is CSV or TSV, `list` has
     `path label` lines, `multilabel` has several labels on a line, and `dali` has `path label start

@@ -20,6 +20,11 @@ from raypipe.storage.folder import Folder, LocalFolder
 from raypipe.storage.output_names import JOB_FILE
 from raypipe.storage.overwriting import check_not_read
 
+_MISREAD = (
+    "If the list is unchanged, the release that began this job misread it, as CHANGELOG.md "
+    "describes. Its shards can still be read, but not added to"
+)
+
 
 def files_to_replace(folder: Folder) -> list[str]:
     """Return the locations of the folder's present files that a job may replace or remove."""
@@ -66,6 +71,8 @@ def _check_same_job(job: Job, folder: Folder, layout: ShardLayout, earlier: Shar
     if not (job.append or earlier.appended):  # Otherwise, `KnownRows` looks at the rows.
         if not found and layout.manifest_sha256 != earlier.manifest_sha256:
             remedy += ", or --append to add the new rows"
+            if not earlier.is_checked:
+                remedy += f". {_MISREAD}"
         found = differences(with_chunks(layout, earlier.chunks, job.shard_size), earlier)
     if found:
         raise ConfigError(f"{folder} holds another job: {'; '.join(found)}. {remedy}")
@@ -77,6 +84,7 @@ def as_it_began(
     """Return the rows and their layout with the keys and the hash of the earlier run's release."""
     if earlier.is_checked:
         return inputs, layout
+    inputs = inputs.with_rows(inputs.manifest.without_new_columns())
     manifest = inputs.manifest.as_in_0_2()
     layout = in_format_of(earlier, layout, manifest)
     if inputs.job.append or earlier.appended:  # `KnownRows` finds each row's key.

@@ -1,6 +1,7 @@
 """Manifests as people have them, read into rows. Reading one opens no video."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from raypipe.config import ManifestOptions
@@ -19,6 +20,7 @@ def read_manifest(
     options: ManifestOptions | dict[str, Any] | None = None,
     *,
     audio_files: bool = False,
+    file_columns: Iterable[str] = (),
 ) -> list[Row]:
     """Read a list of videos into rows. It opens no video, so a missing file is still a row.
 
@@ -29,6 +31,8 @@ def read_manifest(
             is the manifest's folder, or the working folder for a list or a table in Python.
         options: How to read the manifest, where its contents do not say. A dict will do.
         audio_files: Whether audio files count too, in a folder or an archive and for a list of ids.
+        file_columns: Columns that name further files of a row, such as a view's `path_column`.
+            Like `path` and `audio_path`, they get full paths.
 
     Returns:
         A dict for each row, in the manifest's order. It has a unique `key`, an absolute `path`,
@@ -49,7 +53,10 @@ def read_manifest(
         ```
     """
     options = ManifestOptions(**dict(options or {}))
-    return ManifestReader(root, options, audio_files, may_list_root=False).read(path).rows()
+    reader = ManifestReader(
+        root, options, audio_files, file_columns=file_columns, may_list_root=False
+    )
+    return reader.read(path).rows()
 
 
 def list_classes(

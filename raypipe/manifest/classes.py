@@ -1,6 +1,5 @@
 """Turns labels into class numbers, by one stated list."""
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,22 +8,8 @@ import numpy as np
 
 from raypipe.config.base import suggestion
 from raypipe.manifest.table import ManifestProblem
-from raypipe.storage.text import decode_text
 
 _MAX_LISTED = 20
-
-
-def parse_classes(data: bytes) -> list[str]:
-    """Read a file with one name on each line, or a JSON list of names."""
-    try:
-        text = decode_text(data, None, "save it as UTF-8").strip()
-        is_json = text.startswith(("[", "{")) and text.endswith(("]", "}")) and '"' in text
-        names = json.loads(text) if is_json else text.split("\n")
-    except (ValueError, RecursionError) as error:
-        raise ManifestProblem(str(error)) from None
-    if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
-        raise ManifestProblem("it should be a list of names, or have one name on each line")
-    return [str(name).strip() for name in names]
 
 
 def class_name(label: Any) -> str:
@@ -47,9 +32,15 @@ def names_in(label: Any) -> list[str]:
 
 
 class ClassList:
-    """The names of the classes, in the order of their numbers."""
+    """The names of the classes, in the order of their numbers.
 
-    def __init__(self, names: Sequence[str]) -> None:
+    Args:
+        names: The names.
+        codes: Other ways in which labels may name the classes, such as a file's own numbers. Each
+            has one code for each name.
+    """
+
+    def __init__(self, names: Sequence[str], codes: Sequence[Sequence[str]] = ()) -> None:
         self._names = list(names)
         self._numbers: dict[str, int] = {}
         for number, name in enumerate(map(class_name, names)):
@@ -59,8 +50,11 @@ class ClassList:
             self._numbers[name] = number
         self.has_only_numbers = all(name.isdecimal() for name in self._numbers)
         # Lists such as MMAction2's hold the numbers already, unless the names are numbers too.
-        if not any(name.isdecimal() for name in self._numbers):
-            self._numbers |= {str(number): number for number in range(len(names))}
+        if not codes and not any(name.isdecimal() for name in self._numbers):
+            codes = [list(map(str, range(len(names))))]
+        for own in codes:
+            for number, code in enumerate(own):
+                self._numbers.setdefault(class_name(code), number)
 
     def columns(self, keys: Sequence[str], labels: Sequence[Any]) -> dict[str, list[Any]]:
         """Return `label` and `label_name`. If any row has several labels, all rows get lists."""

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,8 @@ class Manifest:
     keys_of_0_2: list[str] | None = field(default=None, compare=False)
     listed_keys_of_0_2: list[str] | None = field(default=None, compare=False)
     """If the rows have links, the keys that release 0.2.0 gave them. `take` leaves these out."""
+    new_columns: frozenset[str] = field(default=frozenset(), compare=False)
+    """The columns that release 0.2.0 did not give for the same input."""
 
     def __len__(self) -> int:
         return len(self.columns["key"])
@@ -51,6 +53,11 @@ class Manifest:
             return self
         columns = self.columns | {"key": self.keys_of_0_2}
         return Manifest(columns, self.as_released, listed_keys=self.listed_keys_of_0_2)
+
+    def without_new_columns(self) -> "Manifest":
+        """Return the rows as an output of release 0.2.0 or earlier has them."""
+        columns = {n: cells for n, cells in self.columns.items() if n not in self.new_columns}
+        return replace(self, columns=columns, new_columns=frozenset())
 
     def take(self, numbers: Sequence[int]) -> "Manifest":
         """Return a manifest of the rows with these numbers."""

@@ -8,6 +8,7 @@ from raypipe.config import ManifestOptions
 from raypipe.errors import warn
 from raypipe.manifest import table as names
 from raypipe.manifest.cells import NUMBER, read_rows
+from raypipe.manifest.datasets.entries import SPLITS, entry_for, names_without_header
 from raypipe.manifest.lists import is_list_line, is_other_list_line, read_list
 from raypipe.manifest.table import ManifestProblem, Table, check_size, folded, looks_like_media
 
@@ -15,9 +16,7 @@ _SEPARATORS = ("\t", ",", ";", "|", " ", ":")
 _MAX_TITLE_LINES = 30
 _LOCATING = {*names.PATH_NAMES, *names.ID_NAMES}
 _KNOWN = {*_LOCATING, *names.LABEL_NAMES, *names.START_NAMES, *names.END_NAMES, "key", "split"}
-_YOUTUBE_ID = re.compile(r"[\w-]{11}|#NAME\?")
 _OTHER_FILE = re.compile(f"{names.OTHER_SUFFIX}$", re.IGNORECASE)
-_SPLITS = ("train", "test", "val", "valid", "validation")
 
 
 def read_text_table(text: str, options: ManifestOptions) -> Table:
@@ -74,7 +73,11 @@ def _find_known_header(
     lines: list[str], separators: tuple[str, ...], options: ManifestOptions
 ) -> tuple[int, str] | None:
     """Find the line and separator that give the most known names, among them a path or an id."""
-    chosen = [*options.columns.values(), *re.findall(r"\{(\w+)", options.pattern or "")]
+    patterns = [
+        options.pattern or "",
+        *(entry_for(options.dataset).files if options.dataset else ()),
+    ]
+    chosen = [*options.columns.values(), *re.findall(r"\{(\w+)", "".join(patterns))]
     asked = {folded(name) for name in chosen if name}
     best, best_score = None, (0, 0)
     for at, line in enumerate(lines[:_MAX_TITLE_LINES]):
@@ -86,7 +89,7 @@ def _find_known_header(
             score = (len(found & (_KNOWN | asked)), len(cells))
             # A title such as "Video list: 2024" splits at these separators too.
             is_prose = separator in " :" and len(separators) > 1 and 2 * score[0] <= len(cells)
-            is_data = any(map(looks_like_media, cells)) or _id_list_names(cells)
+            is_data = any(map(looks_like_media, cells)) or names_without_header(cells)
             if found & (_LOCATING | asked) and score > best_score and not (is_prose or is_data):
                 best, best_score = (at, separator), score
     if best and best_score[1] == 1 and len(separators) > 1:
@@ -96,24 +99,14 @@ def _find_known_header(
     return best
 
 
-def _id_list_names(cells: list[str]) -> list[str] | None:
-    """Name the columns of a row from VGGSound's or AudioSet's list, which have no header."""
-    if len(cells) == 4 and _YOUTUBE_ID.fullmatch(cells[0]) and NUMBER.fullmatch(cells[1]):
-        if cells[3].lower() in _SPLITS:
-            return ["youtube_id", "start_seconds", "label", "split"]
-        if NUMBER.fullmatch(cells[2]) and cells[3].startswith("/"):
-            return ["ytid", "start_seconds", "end_seconds", "positive_labels"]
-    return None
-
-
 def _from_first_row(lines: list[str], at: int, separators: tuple[str, ...]) -> Table | None:
     """Read the table whose first row is line `at`, or return None if that line is not data."""
     above = next((before for before in reversed(range(at)) if lines[before].strip(" \t,;|")), None)
     for separator in separators:
         cells = _filled(lines[at], separator)
         heading = [] if above is None else _filled(lines[above].lstrip("# "), separator)
-        if columns := _id_list_names(cells):
-            if len(heading) >= 3 and (NUMBER.fullmatch(heading[1]) or heading[-1] in _SPLITS):
+        if columns := names_without_header(cells):
+            if len(heading) >= 3 and (NUMBER.fullmatch(heading[1]) or heading[-1] in SPLITS):
                 raise ManifestProblem(f"line {(above or 0) + 1}: expected {', '.join(columns)}")
         elif separator in " :" or len(cells) < 2 or not _is_row(lines, at, separator):
             continue

@@ -7,7 +7,7 @@ from typing import Any
 from raypipe.config import ManifestOptions
 from raypipe.manifest import table as names
 from raypipe.manifest.roots import Root
-from raypipe.manifest.rows import path_column
+from raypipe.manifest.rows import locate_names, path_column
 from raypipe.manifest.table import (
     AUDIO_PATH,
     LOCATED,
@@ -93,7 +93,7 @@ def locate_bytes(table: Table, root: Root, options: ManifestOptions, needs: Need
         is_struct = isinstance(first, dict) and first.keys() == {"bytes", "path"}
         if is_struct and not any(map(bytes_in, table.columns[name])):  # They only name files.
             table.columns[name] = [cell and cell["path"] for cell in table.columns[name]]
-    binary = [name for name, first in firsts.items() if bytes_in(first) is not None]
+    binary = [name for name, first in firsts.items() if _holds_bytes(first, table.columns[name])]
     plain = {name: cells for name, cells in table.columns.items() if name not in binary}
     others = Table(plain, table.lines)
     column = video_column(binary, others, root, options, needs)
@@ -104,11 +104,31 @@ def locate_bytes(table: Table, root: Root, options: ManifestOptions, needs: Need
         return table
     cells = table.columns.pop(column)
     own = [cell.get("path") if isinstance(cell, dict) else None for cell in cells]
-    table.columns[LOCATED] = [
+    paths: list[str] = [
         path_of_bytes(bytes_in(cell) or b"", name)
         for cell, name in zip(cells, video_names(others, own, needs), strict=True)
     ]
+    without_bytes = [at for at, cell in enumerate(cells) if bytes_in(cell) is None]
+    table.columns[LOCATED] = with_named_files(paths, own, without_bytes, root, options)
     return table
+
+
+def with_named_files(
+    paths: list[str], own: list[Any], without_bytes: list[int], root: Root, options: ManifestOptions
+) -> list[str]:
+    """Point the rows that have no bytes at the file that their struct's `path`, in `own`, names."""
+    rows = [at for at in without_bytes if isinstance(own[at], str) and own[at].strip()]
+    paths = list(paths)
+    located = locate_names([own[at] for at in rows], root, options.prefer)
+    for at, path in zip(rows, located, strict=True):
+        paths[at] = path
+    return paths
+
+
+def _holds_bytes(first: Any, cells: list[Any]) -> bool:
+    """`first` is the first of a column's cells that is not None."""
+    is_struct = isinstance(first, dict) and "bytes" in first
+    return any(bytes_in(cell) is not None for cell in (cells if is_struct else [first]))
 
 
 def bytes_in(cell: Any) -> bytes | bytearray | memoryview | None:

@@ -6,13 +6,14 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from raypipe import limits
 from raypipe.config import ManifestOptions
 from raypipe.manifest.delimited import read_text_table
 from raypipe.manifest.table import ManifestProblem, Table, check_size, looks_like_media
+from raypipe.storage import lfs
 from raypipe.storage.archives.kinds import looks_like_archive
 from raypipe.storage.text import decode_text
 
@@ -21,7 +22,15 @@ SPREADSHEET = "it is a spreadsheet; save it as CSV"
 _TOO_DEEP = f"it is nested deeper than the limit of {limits.MAX_NESTING} levels"
 
 
-def read_table(data: bytes, location: str, options: ManifestOptions) -> Table:
+def read_table(
+    data: bytes,
+    location: str,
+    options: ManifestOptions,
+    read_own_format: Callable[[str], Table | None],
+) -> Table:
+    """Read a file's rows. `read_own_format` sees any text first, and gives None to pass it on."""
+    if lfs.is_lfs_pointer(data):
+        raise ManifestProblem(lfs.POINTER_CAUSE)
     if data.startswith(b"\x1f\x8b"):
         data = _unpack(data)
     if data.startswith(b"PAR1"):
@@ -39,9 +48,16 @@ def read_table(data: bytes, location: str, options: ManifestOptions) -> Table:
         raise ManifestProblem(str(error)) from None
     if not text.strip():
         raise ManifestProblem("it is empty")
-    if _JSON_OPENING.match(text) or re.search(r"\.(nd)?jsonl?(\.gz)?$", location, re.IGNORECASE):
+    table = read_own_format(text)
+    if table is not None:
+        return table
+    if begins_like_json(text) or re.search(r"\.(nd)?jsonl?(\.gz)?$", location, re.IGNORECASE):
         return _json(text)
     return read_text_table(text, options)
+
+
+def begins_like_json(text: str) -> bool:
+    return _JSON_OPENING.match(text) is not None
 
 
 def _unpack(packed: bytes) -> bytes:
@@ -56,7 +72,7 @@ def _unpack(packed: bytes) -> bytes:
     return data
 
 
-def _documents(text: str) -> Iterator[tuple[int, Any]]:
+def json_documents(text: str) -> Iterator[tuple[int, Any]]:
     """Yield (line, value) for any number of JSON documents one after another, as in JSON Lines."""
     decoder, skip_space = json.JSONDecoder(), re.compile(r"[\s,]*").match
     line, counted, offset = 1, 0, 0
@@ -88,7 +104,7 @@ def is_too_deep(document: Any) -> bool:
 
 
 def _json(text: str) -> Table:
-    documents = _documents(text)
+    documents = json_documents(text)
     opening = list(itertools.islice(documents, 2))
     items: Iterator[tuple[int, Any]] = itertools.chain(opening, documents)
     unit = "line"
@@ -121,5 +137,7 @@ def _entries(document: Any) -> list[Any] | None:
     filled = (value for value in document.values() if isinstance(value, list) and value)
     lists = [each for each in filled if isinstance(each[0], dict) or looks_like_media(each[0])]
     if len(lists) > 1:
-        raise ManifestProblem("it holds several lists; keep only the one of videos")
+        raise ManifestProblem(
+            "it holds several lists; set read.dataset, or keep only the one of videos"
+        )
     return lists[0] if lists else None

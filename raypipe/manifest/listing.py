@@ -10,7 +10,7 @@ from typing import NamedTuple
 from raypipe.errors import warn
 from raypipe.manifest.table import ManifestProblem, media_extensions
 from raypipe.storage import locations
-from raypipe.storage.archives.kinds import kind_by_name
+from raypipe.storage.archives.kinds import is_surely_a_part, kind_by_name
 from raypipe.storage.folder import list_remote
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -27,6 +27,7 @@ class Listing(NamedTuple):
     """Relative to `base`, and sorted."""
     extension: str = ""
     """The one that a glob names, unless it is a manifest's."""
+    is_glob: bool = False
 
     def paths(self, extensions: Collection[str]) -> list[str]:
         """Return the full paths of the files with these extensions, without the hidden ones."""
@@ -39,6 +40,11 @@ class Listing(NamedTuple):
         paths = self.paths(set(map(_extension, self.names)) - ruled_out)
         # A name such as `list.csv.gz` has its kind in the last extension but one.
         return [path for path in paths if _extension(os.path.splitext(path)[0]) not in ruled_out]
+
+
+def names_an_archive(location: str) -> bool:
+    """Whether a name can only be that of an archive, or of a part of one."""
+    return bool(kind_by_name(location)) or is_surely_a_part(location)
 
 
 def list_files(location: str) -> Listing | None:
@@ -56,9 +62,11 @@ def list_files(location: str) -> Listing | None:
             base = os.path.join(base, parts.pop(0))
         named = _extension(parts[-1])
         named = named if named.isalnum() and named not in MANIFEST_EXTENSIONS else ""
-        return Listing(base + options, sorted(_matching(base + options, parts)), named)
+        return Listing(
+            base + options, sorted(_matching(base + options, parts)), named, is_glob=True
+        )
     is_file = _extension(bare) in {*MANIFEST_EXTENSIONS, *media_extensions(audio_files=True)}
-    if locations.has_folders(location) and not is_file and not kind_by_name(location):
+    if locations.has_folders(location) and not is_file and not names_an_archive(location):
         names = list_remote(location, recursive=True)
         return Listing(location, sorted(names)) if names else None
     return None

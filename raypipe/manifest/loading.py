@@ -1,23 +1,36 @@
 """Finds out what kind of thing a manifest is, and hands it to the code that reads that kind."""
 
 import errno
+import functools
+import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from raypipe import limits
-from raypipe.config import ManifestOptions
+from raypipe.config import DatasetEntry, ManifestOptions
 from raypipe.errors import ConfigError
-from raypipe.manifest import python_rows
+from raypipe.manifest import python_rows, where
 from raypipe.manifest.archives import read_archives
-from raypipe.manifest.classes import ClassList, parse_classes
+from raypipe.manifest.class_files import read_class_file
+from raypipe.manifest.classes import ClassList
 from raypipe.manifest.columns import Manifest
+from raypipe.manifest.datasets import lists, videofolder
+from raypipe.manifest.datasets.entries import ENTRIES, entry_for, refuse_if_it_needs_a_name
+from raypipe.manifest.datasets.shaping import shape
 from raypipe.manifest.embedded import locate_bytes
 from raypipe.manifest.formats import SPREADSHEET, read_table
-from raypipe.manifest.listing import MANIFEST_EXTENSIONS, Listing, keep_media, list_files
+from raypipe.manifest.listing import (
+    MANIFEST_EXTENSIONS,
+    Listing,
+    is_wanted,
+    keep_media,
+    list_files,
+    names_an_archive,
+)
 from raypipe.manifest.roots import FolderRoot, Root, locate_from, open_root
 from raypipe.manifest.rows import manifest_from_table
 from raypipe.manifest.table import (
@@ -31,7 +44,7 @@ from raypipe.manifest.table import (
 from raypipe.storage import locations, remote
 from raypipe.storage.archives.index import IndexFiles, default_index_dir
 from raypipe.storage.archives.indexer import Indexer
-from raypipe.storage.archives.kinds import ZIP_MAGIC, kind_by_name
+from raypipe.storage.archives.kinds import ZIP_MAGIC, is_named_like_an_archive, kind_by_name
 from raypipe.storage.lookup import split_inside
 from raypipe.storage.output_names import JOB_FILE, PACK_INDEX_FOLDER
 from raypipe.storage.random_access import RandomAccessFile
@@ -50,6 +63,7 @@ class ManifestReader:
         file_columns: The columns that name further files of a row. Like `audio_path`, they get
             full paths.
         spans_in_frames: Whether the clip's settings say that spans are in frames.
+        spec_columns: Other columns that the clip's settings read by name. They take no role.
         indexer: Makes and keeps the indexes of archives.
         may_list_root: Whether a root on object storage may be searched for archives.
 
@@ -65,12 +79,16 @@ class ManifestReader:
         *,
         file_columns: Iterable[str] = (),
         spans_in_frames: bool = False,
+        spec_columns: Iterable[str] = (),
         indexer: Indexer | None = None,
         may_list_root: bool = True,
     ) -> None:
         self._root = None if root is None else locations.absolute(os.fspath(root))
+        self._entry = entry_for(options.dataset) if options.dataset else None
+        if self._entry and self._entry.prefer and not options.prefer:
+            options = options.model_copy(update={"prefer": self._entry.prefer})
         self._options = options
-        self._needs = Needs(audio_files, tuple(file_columns), spans_in_frames)
+        self._needs = Needs(audio_files, tuple(file_columns), spans_in_frames, tuple(spec_columns))
         self._may_list_root = may_list_root
         self._indexer = indexer or Indexer(options.index_dir or default_index_dir())
         self.files_read: set[str] = set()
@@ -94,22 +112,24 @@ class ManifestReader:
                 rows = self._read_python(manifest)
         if not rows and not may_be_empty:
             raise ConfigError("the manifest has no rows")
-        classes = self.read_classes()
-        if classes is None:
+        if self._options.classes is None:
             return rows
         labels = rows.columns.get("label") or [None] * len(rows)
+        classes = self.read_classes(labels)
+        assert classes is not None
         with naming_problems(name):
             numbered = classes.columns(rows.columns["key"], labels)
         return replace(rows, columns=rows.columns | numbered)
 
-    def read_classes(self) -> ClassList | None:
+    def read_classes(self, labels: Sequence[Any]) -> ClassList | None:
+        """Return what `read.classes` lists. `labels` are those that it is to number."""
         given = self._options.classes
         if given is None:
             return None
         if isinstance(given, str):
             with naming_problems(f"read.classes {given}"):
                 self.files_read.add(locations.absolute(given))
-                return ClassList(parse_classes(_read_whole(locations.absolute(given))))
+                return read_class_file(_read_whole(locations.absolute(given)), labels)
         with naming_problems("read.classes"):
             return ClassList(given)
 
@@ -119,26 +139,33 @@ class ManifestReader:
         return open_root(self._root, self._indexer, self._options.prefer, self._may_list_root)
 
     def _finish(self, table: Table, root: Root) -> Manifest:
+        """Turn a table into the rows that `read.where` keeps."""
+        table, later = where.narrow_table(table, self._options)
         if LOCATED not in table.columns:
             table = locate_bytes(table, root, self._options, self._needs)
-        return manifest_from_table(table, root, self._options, self._needs)
+        return where.narrow(manifest_from_table(table, root, self._options, self._needs), later)
+
+    def _shaped(self, table: Table, list_name: str = "") -> Table:
+        return shape(table, self._entry, list_name) if self._entry else table
 
     def _read_python(self, given: Any) -> Manifest:
-        found = python_rows.table_or_items(given, self._options)
+        found = python_rows.table_or_items(given, self._options, self._needs)
         if isinstance(found, Table):
-            return python_rows.as_if_listed(self._finish(found, self._open_root(os.getcwd())))
+            rows = self._finish(self._shaped(found), self._open_root(os.getcwd()))
+            return python_rows.as_if_listed(rows)
         if found and all(map(_is_named_like_a_dataset, found)):
             names = [os.fspath(each) for each in found if isinstance(each, str | os.PathLike)]
             files = locations.join_all(self._root or os.getcwd(), names)
             return python_rows.as_if_listed(self._read_datasets(files, os.getcwd()))
         self._check_not_datasets(found)
-        return python_rows.manifest_from_list(
+        rows = python_rows.manifest_from_list(
             found,
             self._locate,
             file_columns=(AUDIO_PATH, *self._needs.file_columns),
             label_from_folder=self._options.label_from_folder,
             has_root=self._root is not None,
         )
+        return where.narrow(rows, self._options.where)
 
     def _check_not_datasets(self, items: list[Any]) -> None:
         """Each of these would be a row that fails."""
@@ -176,10 +203,64 @@ class ManifestReader:
             if not remote.exists(location):
                 raise FileNotFoundError(location)
             return self._one_row_each([location], base)
+        root = self._open_root(base, self._may_search(location))
+        table = self._read_list(location, root)
+        if self._entry is ENTRIES["videofolder"]:
+            table = videofolder.with_paths(table, "", self._needs.file_columns)
+        return self._finish(table, root)
+
+    def _may_search(self, location: str) -> bool:
+        """Whether to look for archives beside a list, if no root is given."""
+        if not locations.scheme_of(location):
+            return os.path.isfile(location) or os.path.isdir(location)
+        return self._entry is not None and locations.has_folders(location)
+
+    def _read_list(self, location: str, root: Root) -> Table:
+        """Read a text file, or one of a named dataset's lists."""
+        name = lists.list_name(locations.split_options(location)[0])
+        if self._entry and locations.extension_of(location) == "parquet":
+            return self._shaped(self._parquet_table([location], root), name)
         self.files_read.add(location)
-        table = read_table(_read_whole(location), location, self._options)
-        is_local_file = os.path.isfile(location)
-        return self._finish(table, self._open_root(base, may_hold_archives=is_local_file))
+        own_format = functools.partial(self._read_own_format, name)
+        return self._shaped(
+            read_table(_read_whole(location), location, self._options, own_format), name
+        )
+
+    def _read_own_format(self, list_name: str, text: str) -> Table | None:
+        if self._entry:
+            return lists.read_own_format(self._entry, text)
+        options = self._options
+        is_described = (
+            options.columns or options.pattern or options.names or options.label_from_folder
+        )
+        if not is_described and options.layout == "auto":
+            refuse_if_it_needs_a_name(list_name, text)
+        return None
+
+    def _read_lists_of_dataset(self, listing: Listing, entry: DatasetEntry) -> Manifest:
+        """Read a named dataset's folder, or a glob of its lists."""
+        names = [name for name in listing.names if is_wanted(name, MANIFEST_EXTENSIONS)]
+        if not listing.is_glob:
+            names = lists.lists_among(names, entry)
+        root = self._open_root(listing.base, self._may_search(listing.base))
+        is_videofolder = entry is ENTRIES["videofolder"]
+        if is_videofolder and not names:
+            extensions = media_extensions(self._needs.audio_files)
+            videos = keep_media(listing.names, extensions, _OTHER_FILES)
+            return self._finish(videofolder.table_of_videos(videos), root)
+        if not is_videofolder:
+            lists.check_one_of_each(names, entry, listing.is_glob)
+        tables = []
+        for name in names:
+            try:
+                table = self._read_list(locations.join(listing.base, name), root)
+                if is_videofolder:
+                    table = videofolder.with_paths(table, name, self._needs.file_columns)
+            except ManifestProblem as problem:
+                raise ManifestProblem(f"{name}: {problem}") from None
+            tables.append(table)
+        table = Table.of_one_dataset(tables)
+        return self._finish(videofolder.with_splits(table) if is_videofolder else table, root)
 
     def _read_listing(self, listing: Listing) -> Manifest:
         if job := _job_of_pack(listing):
@@ -187,13 +268,16 @@ class ManifestReader:
 
             names = [name for name in listing.names if name == JOB_FILE or "shard-" in name]
             self.files_read.update(locations.join_all(listing.base, names))
-            return read_pack(listing, job)
+            return where.narrow(read_pack(listing, job), self._options.where)
+        if self._entry:
+            return self._read_lists_of_dataset(listing, self._entry)
         extensions = media_extensions(self._needs.audio_files)
         if not listing.paths(extensions):
             candidates = listing.possible_archives()
             # Looking into each of a million other files would take long, and find nothing.
+            named = filter(is_named_like_an_archive, candidates)
             is_worth_a_look = any(map(kind_by_name, candidates)) or self._indexer.find(
-                candidates[:1]
+                list(dict.fromkeys([*candidates[:1], *itertools.islice(named, _PROBED_ROWS)]))
             )
             if archives := is_worth_a_look and self._indexer.find(candidates):
                 return self._read_archives(archives, listing.base)
@@ -206,29 +290,38 @@ class ManifestReader:
     def _one_row_each(self, paths: list[str], base: str) -> Manifest:
         table = Table({LOCATED: paths}, range(len(paths)))
         options = ManifestOptions(label_from_folder=self._options.label_from_folder)
-        return manifest_from_table(table, FolderRoot(base, self._indexer), options, Needs())
+        rows = manifest_from_table(table, FolderRoot(base, self._indexer), options, Needs())
+        return where.narrow(rows, self._options.where)
 
     def _read_datasets(self, files: list[str], base: str) -> Manifest:
         """Read files that are either all archives or all Parquet."""
         if not (archives := self._indexer.find(files)):
             return self._read_parquet(files, base)
-        if len(archives) < len(files):
+        if set(files) - {file for each in archives for file in each.archive.files}:
             raise ManifestProblem("it mixes archives with other files")
         return self._read_archives(archives, base)
 
     def _read_archives(self, archives: list[IndexFiles], base: str) -> Manifest:
+        if self._entry:
+            raise ManifestProblem(
+                "it is an archive; with read.dataset, give the dataset's list or folder as the "
+                "manifest, and its archives as the root"
+            )
         table = read_archives(
             self._indexer.load(archives), media_extensions(self._needs.audio_files)
         )
         return self._finish(table, FolderRoot(base, self._indexer))
 
     def _read_parquet(self, files: list[str], base: str) -> Manifest:
+        root = self._open_root(base, self._may_search(files[0]))
+        name = lists.list_name(files[0]) if len(files) == 1 else ""
+        return self._finish(self._shaped(self._parquet_table(files, root), name), root)
+
+    def _parquet_table(self, files: list[str], root: Root) -> Table:
         from raypipe.manifest.parquet import read_parquet_files  # This loads pyarrow.
 
         self.files_read.update(files)
-        root = self._open_root(base)
-        table = read_parquet_files(files, root, self._options, self._needs)
-        return manifest_from_table(table, root, self._options, self._needs)
+        return read_parquet_files(files, root, self._options, self._needs)
 
 
 def is_manifest(location: str) -> bool:
@@ -237,7 +330,7 @@ def is_manifest(location: str) -> bool:
     if split_inside(location):
         return False
     with naming_problems(location):
-        if extension in MANIFEST_EXTENSIONS or kind_by_name(location) or list_files(location):
+        if extension in MANIFEST_EXTENSIONS or names_an_archive(location) or list_files(location):
             return True
     is_local_file = os.path.isfile(location) and os.access(location, os.R_OK)
     return is_local_file and _is_dataset(location, Indexer())
@@ -277,7 +370,7 @@ def _is_named_like_a_dataset(item: object) -> bool:
     if not isinstance(item, str | os.PathLike):
         return False
     path = os.fspath(item)
-    is_named = bool(kind_by_name(path)) or locations.extension_of(path) == "parquet"
+    is_named = names_an_archive(path) or locations.extension_of(path) == "parquet"
     return is_named and locations.INSIDE not in path
 
 

@@ -61,7 +61,8 @@ def mix(
     shares = _shares(weights or {name: len(rows) for name, rows in sources.items()}, sources)
     given = os.fspath(classes) if isinstance(classes, os.PathLike) else classes
     names = given if isinstance(given, str | None) else tuple(map(str, given))
-    class_list = ManifestReader(None, ManifestOptions(classes=names)).read_classes()
+    labels = [_label_of(row) for rows in sources.values() for row in rows if "label" in row]
+    class_list = ManifestReader(None, ManifestOptions(classes=names)).read_classes(labels)
     _check_numbers_stay_apart(sources, class_list)
 
     mixed: list[Row] = []

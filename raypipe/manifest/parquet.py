@@ -1,5 +1,6 @@
 """Parquet files as manifests. If they hold the videos' bytes, those are not read here."""
 
+import itertools
 import posixpath
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +14,25 @@ from raypipe import limits
 from raypipe.config import ManifestOptions
 from raypipe.errors import StorageError, warn
 from raypipe.manifest.arrow import to_columns
-from raypipe.manifest.embedded import further_file_columns, video_column, video_names
+from raypipe.manifest.embedded import (
+    further_file_columns,
+    video_column,
+    video_names,
+    with_named_files,
+)
 from raypipe.manifest.roots import Root
 from raypipe.manifest.table import LOCATED, ManifestProblem, Needs, Table, check_size, shared
-from raypipe.storage import locations
+from raypipe.storage import lfs, locations
 from raypipe.storage.cells import Cell
 from raypipe.storage.places import Unavailable, VideoPath
 from raypipe.storage.random_access import Listed, RandomAccessFile
 
 _PARALLEL_FILES = 8
 _MAX_OTHER_CELL_BYTES = 16_000
+_SMALL_CHUNK_BYTES = 1 << 20
+_BATCH_ROWS = 16
+_POINTER_BYTES = 1024
+_PROBED_ROWS = 32
 
 
 class _DamagedError(ManifestProblem):
@@ -83,6 +93,8 @@ def _read_file(
     file: RandomAccessFile, root: Root, options: ManifestOptions, needs: Needs
 ) -> tuple[Table, list[str]]:
     """Return the table, and the names of the columns that are too large to pass on."""
+    if file.size_bytes < _POINTER_BYTES and lfs.is_lfs_pointer(file.read_at(0, _POINTER_BYTES)):
+        raise _DamagedError(lfs.POINTER_CAUSE)
     parquet = _Parquet(file)
     binary = [name for name in parquet.names if parquet.holds_bytes(name)]
     others = parquet.read([name for name in parquet.names if name not in binary])
@@ -98,8 +110,12 @@ def _read_file(
     for name in further:
         columns[name] = _cells_of(file, name, [None] * len(others))
     if column:
-        names = video_names(others, parquet.paths_in(column), needs)
-        columns[LOCATED] = _cells_of(file, column, names)
+        own = parquet.paths_in(column)
+        paths = _cells_of(file, column, video_names(others, own, needs))
+        if own and any(own):
+            without_bytes = parquet.rows_without_bytes(column, own, root)
+            paths = with_named_files(paths, own, without_bytes, root, options)
+        columns[LOCATED] = paths
     return Table(columns, others.lines, "row"), left_out
 
 
@@ -164,6 +180,28 @@ class _Parquet:
         if "path" not in self._field_names(name):
             return None
         return [cell and cell["path"] for cell in self.read([f"{name}.path"]).columns[name]]
+
+    def rows_without_bytes(self, name: str, paths: list[Any], root: Root) -> list[int]:
+        """Return the rows whose struct has no bytes. Few files need more than their footer."""
+        leaf = f"{name}.bytes"
+        chunks = [chunk for chunk in self._chunks if chunk.path_in_schema == leaf]
+        rows: list[int] = []
+        first = 0
+        for group, chunk in enumerate(chunks):
+            own = range(first, first + chunk.num_values)
+            first = own.stop
+            if chunk.statistics and chunk.statistics.has_null_count:
+                may_lack_some = chunk.statistics.null_count > 0
+            elif chunk.total_uncompressed_size < _SMALL_CHUNK_BYTES:
+                may_lack_some = True
+            else:  # Reading all the videos is worth it only if any is also a file.
+                some = paths[own.start : own.stop : max(1, len(own) // _PROBED_ROWS)]
+                may_lack_some = root.has_any(filter(None, some))
+            if may_lack_some:
+                batches = self._file.iter_batches(_BATCH_ROWS, [group], [leaf], use_threads=False)
+                are_null = (e.column(0).flatten()[0].is_null().to_pylist() for e in batches)
+                rows += itertools.compress(own, itertools.chain.from_iterable(are_null))
+        return rows
 
     def read(self, names: list[str]) -> Table:
         if self.size_bytes(names) > limits.MAX_MANIFEST_BYTES:

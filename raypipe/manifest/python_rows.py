@@ -24,7 +24,7 @@ from raypipe.manifest.keys import (
     tell_apart,
 )
 from raypipe.manifest.rows import folder_name, locate_column
-from raypipe.manifest.table import YOUTUBE_ID_NAMES, Table, find_column
+from raypipe.manifest.table import YOUTUBE_ID_NAMES, Needs, Table, find_column
 from raypipe.sample import COMPUTED_COLUMNS, ClipRequest, Row, rename_reserved
 from raypipe.storage.lookup import split_inside
 from raypipe.storage.places import VideoPath, path_of_bytes
@@ -120,7 +120,7 @@ def as_if_listed(manifest: Manifest) -> Manifest:
     columns["key"] = _safe_unique_keys(columns["key"], columns["path"])
     earlier = manifest.keys_of_0_2
     earlier = earlier and _safe_unique_keys(earlier, columns["path"], LINKS_OF_0_2)
-    return Manifest(columns, keys_of_0_2=earlier)
+    return Manifest(columns, keys_of_0_2=earlier, new_columns=manifest.new_columns)
 
 
 def _safe_unique_keys(
@@ -194,11 +194,11 @@ def _with_path_for_bytes(given: Mapping[str, Any]) -> Mapping[str, Any]:
     return given
 
 
-def unused_times_warning(given: RowLike) -> str | None:
+def unused_times_warning(given: RowLike, spec_columns: Collection[str] = ()) -> str | None:
     """Return a warning if a dict has times that are not called `start` and `end`."""
     if not isinstance(given, Mapping):
         return None
-    table = _one_row_table(given)
+    table = _one_row_table(given).without(spec_columns)
     if find_column(table.columns, YOUTUBE_ID_NAMES):  # Its file is cut from the upload already.
         return None
     roles = {edge: edge for edge in ("start", "end") if edge in given}
@@ -213,7 +213,7 @@ def _one_row_table(given: Mapping[str, Any]) -> Table:
     return Table({str(name): [cell] for name, cell in given.items()}, [0])
 
 
-def _needs_roles(items: list[Any], options: ManifestOptions) -> bool:
+def _needs_roles(items: list[Any], options: ManifestOptions, needs: Needs) -> bool:
     """Whether these are dicts whose columns have to be renamed, as a manifest file's would be."""
     if not items or not all(isinstance(item, Mapping) for item in items):
         return False
@@ -222,14 +222,16 @@ def _needs_roles(items: list[Any], options: ManifestOptions) -> bool:
         return True
     if has_key(first):  # Such are the rows that `read_manifest` gives, whose spans are settled.
         return False
-    table = _one_row_table(first)
+    if options.dataset:
+        return True
+    table = _one_row_table(first).without(needs.spec_columns)
     has_youtube_ids = find_column(table.columns, YOUTUBE_ID_NAMES) is not None
     edges = spans.plain_edges(list(table.columns), has_youtube_ids)
     has_other_pair = all(edges.values()) and list(edges) != list(edges.values())
     return has_other_pair or spans.spans_column(table) is not None
 
 
-def table_or_items(given: Any, options: ManifestOptions) -> Table | list[RowLike]:
+def table_or_items(given: Any, options: ManifestOptions, needs: Needs) -> Table | list[RowLike]:
     """Return a table whose columns still need their roles, or else a list that needs none."""
     if hasattr(given, "to_pydict"):  # an Arrow table
         return _table_of(given.to_pydict(), len(given))
@@ -239,9 +241,9 @@ def table_or_items(given: Any, options: ManifestOptions) -> Table | list[RowLike
     if isinstance(given, Mapping):
         raise TypeError("expected a manifest, a table, or a list of rows or paths, not a dict")
     items = list(given)
-    if _needs_roles(items, options):
+    if _needs_roles(items, options, needs):
         return _table_of(Table.from_records(enumerate(items)).columns, len(items))
-    if items and (warning := unused_times_warning(items[0])):
+    if items and (warning := unused_times_warning(items[0], needs.spec_columns)):
         warn(warning)
     return items
 

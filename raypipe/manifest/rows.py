@@ -4,15 +4,19 @@ import functools
 import math
 import os
 import posixpath
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from raypipe.config import ManifestOptions
-from raypipe.config.base import suggestion
+from raypipe.config.base import some_of, suggestion
 from raypipe.errors.redaction import cell_without_secrets, may_hold_secrets, public_path
 from raypipe.manifest import spans
 from raypipe.manifest import table as names
 from raypipe.manifest.columns import Manifest
+from raypipe.manifest.datasets.shaping import span_columns
+from raypipe.manifest.doubts import refuse_unclear_span
 from raypipe.manifest.keys import (
     HASHED_LINKS,
     LINKS_OF_0_2,
@@ -21,7 +25,7 @@ from raypipe.manifest.keys import (
     make_unique,
     safe_key,
 )
-from raypipe.manifest.naming import Pattern, dataset_pattern
+from raypipe.manifest.naming import FileNames, Pattern, file_names_for
 from raypipe.manifest.roots import Root, choose_root, locate_from
 from raypipe.manifest.table import (
     AUDIO_PATH,
@@ -41,30 +45,34 @@ from raypipe.storage.places import VideoPath, path_of_bytes
 
 _RESERVED = {"key", "path", "label", "start", "end", AUDIO_PATH, *COMPUTED_COLUMNS}
 _PROBED_ROWS = 50
+_CHAINED = re.compile(r"(?:zip|tar)://(.+?)::(.+)")
 
 
 def manifest_from_table(
     table: Table, root: Root, options: ManifestOptions, needs: Needs
 ) -> Manifest:
-    audio_files = needs.audio_files
     given_root = root
 
     def some_names(root: Root) -> list[str]:
-        sample, pattern = table.sample(_PROBED_ROWS), _pattern(table, root, options, audio_files)
-        return _file_names(sample, root, pattern, _roles(table, options, pattern, needs))
+        naming = file_names_for(table, root, options, needs)
+        roles = _roles(table, options, naming and naming.pattern, needs)
+        return _file_names(table.sample(_PROBED_ROWS), root, naming, roles)
 
     if not table:
         raise ManifestProblem("it has no rows")
-    pattern = None
+    naming = None
     if LOCATED not in table.columns:
         root = choose_root(root, options.prefer, some_names)
-        pattern = _pattern(table, root, options, audio_files)
+        naming = file_names_for(table, root, options, needs)
+    pattern = naming.pattern if naming else None
     roles = _roles(table, options, pattern, needs)
-    _warn_of_unused_times(table, options, pattern, roles)
+    is_span_stated = bool(options.columns.keys() & set(spans.TIME_ROLES)) or "spans" in roles
+    if not is_span_stated and span_columns(table, set()) is None:
+        _warn_of_unused_times(table.without(needs.spec_columns), pattern, roles)
     if "spans" in roles:
         table = spans.one_row_per_span(table, roles)
 
-    typed = [] if LOCATED in table.columns else _file_names(table, root, pattern, roles)
+    typed = [] if LOCATED in table.columns else _file_names(table, root, naming, roles)
     paths = table.columns.get(LOCATED) or root.locate(typed)
     columns: dict[str, list[Any]] = {"path": paths}
     if options.label_from_folder:
@@ -72,6 +80,8 @@ def manifest_from_table(
     elif "label" in roles:
         columns["label"] = table.columns[roles["label"]]
     columns |= spans.read_spans(table, roles)
+    if not is_span_stated and table.dataset is None:
+        refuse_unclear_span(table, roles, columns, needs)
     renamed = rename_reserved(table.columns, _RESERVED.difference(roles.values()))
     columns |= {name: column for name, column in renamed.items() if name not in roles.values()}
     file_columns = {name: name for name in needs.file_columns if name in table.columns}
@@ -82,7 +92,17 @@ def manifest_from_table(
         is_path = source == roles.get("path")
         columns[name] = paths if is_path else locate_column(table, source, root.base, locate)
     given = table.columns[roles["key"]] if "key" in roles else None
-    return _with_keys(columns, given, root.base, _escaped_names(typed, root.base))
+    # A dataset has several rows for one clip, which must keep their keys whatever `where` picks.
+    telling = ("label", "caption") if table.dataset else ()
+    manifest = _with_keys(columns, given, root.base, _escaped_names(typed, root.base), telling)
+    new_cells = {id(table.columns[name]) for name in table.new_columns & table.columns.keys()}
+    new_columns = (name for name, cells in manifest.columns.items() if id(cells) in new_cells)
+    return replace(manifest, new_columns=frozenset(new_columns))
+
+
+def locate_names(names: list[Any], root: Root, prefer: str | None) -> list[str]:
+    """Return the full paths of files whose names are as a list has them."""
+    return locate_from(root, prefer, [_typed_name(root.base, name) for name in names])
 
 
 def locate_column(
@@ -110,10 +130,10 @@ def folder_name(path: str) -> str | None:
 
 
 def _file_names(
-    table: Table, root: Root, pattern: Pattern | None, roles: dict[str, str]
+    table: Table, root: Root, naming: FileNames | None, roles: dict[str, str]
 ) -> list[str]:
-    if pattern:
-        return list(pattern.names(table))
+    if naming:
+        return naming.names(table, root)
     return table.convert(roles["path"], functools.partial(_typed_name, root.base))
 
 
@@ -129,8 +149,13 @@ def _escaped_names(typed: list[str], base: str) -> dict[int, str]:
 
 
 def _with_keys(
-    columns: dict[str, list[Any]], given: list[Any] | None, base: str, escaped: dict[int, str]
+    columns: dict[str, list[Any]],
+    given: list[Any] | None,
+    base: str,
+    escaped: dict[int, str],
+    telling: tuple[str, ...],
 ) -> Manifest:
+    """`telling` names the further columns by which rows of one file and span are told apart."""
     paths = columns["path"]
 
     def keys_by(rule: LinkRule) -> list[str]:
@@ -142,7 +167,7 @@ def _with_keys(
             return escaped.get(at) or _relative(public, public_base), link_hash
 
         public_given = given and list(map(rule.own_key, given, paths))
-        return _keys(columns, public_given, public_name, rule)
+        return _keys(columns, public_given, public_name, rule, telling)
 
     keys = keys_by(HASHED_LINKS)
     keys_of_0_2 = keys_by(LINKS_OF_0_2) if any(map(may_hold_secrets, paths)) else None
@@ -173,6 +198,7 @@ def _keys(
     given: list[Any] | None,
     relative: Callable[[int], tuple[str, str]],
     rule: LinkRule,
+    telling: tuple[str, ...] = (),
 ) -> list[str]:
     """Return each row's key. `relative` gives a row's path from the root, and its link's hash."""
     paths = columns["path"]
@@ -185,7 +211,12 @@ def _keys(
             keys.append(default_key(name, starts[at], ends[at], link_hash))
         else:
             keys.append(safe_key(key))
-    make_unique(keys, lambda at: f"{chosen[at]} {''.join(relative(at))} {starts[at]} {ends[at]}")
+
+    def identity(at: int) -> str:
+        further = "".join(f" {columns[name][at]}" for name in telling if name in columns)
+        return f"{chosen[at]} {''.join(relative(at))} {starts[at]} {ends[at]}{further}"
+
+    make_unique(keys, identity)
     return keys
 
 
@@ -199,52 +230,35 @@ def _as_prefix(base: str) -> str:
     return locations.split_options(base)[0].rstrip("/") + "/"
 
 
-def _pattern(
-    table: Table, root: Root, options: ManifestOptions, audio_files: bool
-) -> Pattern | None:
-    if options.pattern is None:
-        return None if options.columns.get("path") else dataset_pattern(table, root, audio_files)
-    try:
-        pattern = Pattern(options.pattern, table.columns)
-    except ValueError as error:
-        raise ManifestProblem(f"read.pattern: {error}") from None
-    for field, column in (pattern.columns or {"": None}).items():
-        if column is None:
-            hint = suggestion(field, table.columns)
-            raise ManifestProblem(f"read.pattern names no column with {{{field}}}; {hint}")
-    return pattern
-
-
 def _roles(
     table: Table, options: ManifestOptions, pattern: Pattern | None, needs: Needs
 ) -> dict[str, str]:
     """Return which column is the path, audio file, key, label, start, end and list of spans."""
-    find = functools.partial(find_column, table.columns)
+    free = table.without(set(needs.spec_columns) - _RESERVED)
+    find = functools.partial(find_column, free.columns)
     roles = {
-        "path": None if pattern else path_column(table, needs),
+        "path": pattern.whole_column if pattern else path_column(free, needs),
         "label": find(names.LABEL_NAMES),
     }
     if not table.describes_files:
-        roles |= {"key": find(("key",)), "spans": spans.spans_column(table)}
+        roles |= {"key": find(("key",)), "spans": spans.spans_column(free)}
         roles[AUDIO_PATH] = find(("audiopath",))
-        # In a list of YouTube ids the times refer to the upload, and the file is cut from it.
-        has_ids = find(names.YOUTUBE_ID_NAMES) is not None
-        edges = spans.plain_edges(table.columns, has_ids)
-        if not (pattern and (has_ids or edges["start"] in pattern.columns.values())):
-            roles |= edges
+        roles |= _edges(free, pattern)
     for role in options.columns:  # A role that is asked for replaces the others that give its edge.
         if role in spans.TIME_ROLES:
             roles.pop("start" if role.startswith("start") else "end", None)
     for role, name in options.columns.items():
         if role == "path" and LOCATED in table.columns:
             continue
-        roles[role] = name and (name if name in table.columns else find((folded(name),)))
+        roles[role] = name and (
+            name if name in table.columns else find_column(table.columns, (folded(name),))
+        )
         if name and not roles[role]:
             raise ManifestProblem(f"it has no column {name!r}; {suggestion(name, table.columns)}")
     if not (pattern or roles["path"]):
         raise ManifestProblem(
-            f"none of its columns ({', '.join(table.columns)}) names a video; "
-            "name one `path`, or set read.columns.path or read.pattern"
+            f"none of its columns ({some_of(table.columns)}) names a video; "
+            "name one `path`, or set read.dataset, read.columns.path or read.pattern"
         )
     if roles.get(AUDIO_PATH) == roles["path"]:  # The row is then a file of sound.
         roles[AUDIO_PATH] = None
@@ -253,9 +267,19 @@ def _roles(
     return {role: name for role, name in roles.items() if name}
 
 
-def _warn_of_unused_times(
-    table: Table, options: ManifestOptions, pattern: Pattern | None, roles: dict[str, str]
-) -> None:
+def _edges(table: Table, pattern: Pattern | None) -> dict[str, str | None]:
+    """Return the start and end columns that are used unless `read.columns` names others."""
+    named_by = {column for column in pattern.columns.values() if column} if pattern else set()
+    stated = span_columns(table, named_by)
+    if stated is not None:
+        return stated
+    # In a list of YouTube ids the times refer to the upload, and the file is cut from it.
+    has_ids = find_column(table.columns, names.YOUTUBE_ID_NAMES) is not None
+    edges = spans.plain_edges(table.columns, has_ids)
+    return {} if pattern and (has_ids or edges["start"] in named_by) else edges
+
+
+def _warn_of_unused_times(table: Table, pattern: Pattern | None, roles: dict[str, str]) -> None:
     named_by = set(pattern.columns.values()) if pattern else set()
     is_cut_already = find_column(table.columns, names.START_NAMES) in named_by
     # Such are the rows that `read_manifest` makes of VGGSound's list, given back as a table.
@@ -263,7 +287,7 @@ def _warn_of_unused_times(
         table.columns, names.YOUTUBE_ID_NAMES
     ):
         is_cut_already = True
-    if not is_cut_already and not options.columns.keys() & set(spans.TIME_ROLES):
+    if not is_cut_already:
         spans.warn_of_unused_times(table, roles)
 
 
@@ -295,6 +319,8 @@ def _typed_name(base: str, name: Any) -> str:
         raise ValueError("it names no video" if is_empty else f"{name!r:.80} is not a path")
     if name == "#NAME?":
         raise ValueError("a spreadsheet has turned a name that begins with a dash into #NAME?")
+    if chained := _CHAINED.fullmatch(name):  # Hugging Face's datasets puts the member first.
+        return f"{chained[2]}{locations.INSIDE}{chained[1]}"
     if "\\" in name and not os.path.exists(locations.join(base, name)):  # typed on Windows
         return name.replace("\\", "/")
     return name

@@ -15,7 +15,14 @@ from typing import Any
 
 from raypipe.errors import warn
 from raypipe.manifest.numbers import decimal_mark, parse_seconds
-from raypipe.manifest.table import END_NAMES, START_NAMES, Table, check_size, find_column
+from raypipe.manifest.table import (
+    END_NAMES,
+    START_NAMES,
+    ManifestProblem,
+    Table,
+    check_size,
+    find_column,
+)
 
 TIME_ROLES = ("start", "end", "duration", "start_ms", "end_ms", "duration_ms")
 _UNITS = ("", "seconds", "sec", "time")
@@ -77,7 +84,7 @@ def warn_of_unused_times(table: Table, roles: dict[str, str]) -> None:
         return
     if guessed := unused_times(table, roles):
         chosen = used | {_with_unit(role, name): name for role, name in guessed.items()}
-        line = ", ".join(f"{role}: {_as_yaml(name)}" for role, name in chosen.items())
+        line = ", ".join(f"{role}: {as_yaml(name)}" for role, name in chosen.items())
         in_frames = any({"frame", "frames"} & _words(name) for name in guessed.values())
         unit = ", with clip.span_unit: frames" if in_frames else ""
         names = " and ".join(map(repr, guessed.values()))
@@ -86,13 +93,15 @@ def warn_of_unused_times(table: Table, roles: dict[str, str]) -> None:
         (role, name), other = next(iter(used.items())), "end" if "start" in used else "start"
         warn(
             f"{name!r} is only half a span, so each clip runs to its file's {other}; if that is "
-            f"meant, set read.columns: {{{role}: {_as_yaml(name)}, {other}: null}}"
+            f"meant, set read.columns: {{{role}: {as_yaml(name)}, {other}: null}}"
         )
     elif ranges := [name for name, cells in table.columns.items() if _holds_range(name, cells[0])]:
         warn(f"the times in {ranges[0]!r} are not used; to use them, split it into start and end")
 
 
 def _holds_range(name: str, cell: Any) -> bool:
+    if name == "times":  # The sampler of that name reads it.
+        return False
     return bool(_words(name) & _RANGES and _TWO_TIMES.fullmatch(str(cell)))
 
 
@@ -113,7 +122,7 @@ def _with_unit(role: str, name: str) -> str:
     return f"{role}_ms" if _words(name) & _MILLISECONDS else role
 
 
-def _as_yaml(name: str) -> str:
+def as_yaml(name: str) -> str:
     return name if re.fullmatch(r"\w+", name) else json.dumps(name)
 
 
@@ -139,6 +148,7 @@ def read_spans(table: Table, roles: dict[str, str]) -> dict[str, list[float | No
         )
         for role, name in names.items()
     }
+    _refuse_half_known_spans(table, names, times)
     if durations := times.pop("duration", None):
         starts = times.get("start") or [None] * len(table)
         times["end"] = [
@@ -146,6 +156,22 @@ def read_spans(table: Table, roles: dict[str, str]) -> dict[str, list[float | No
             for start, duration in zip(starts, durations, strict=True)
         ]
     return times
+
+
+def _refuse_half_known_spans(
+    table: Table, names: dict[str, str], times: dict[str, list[float | None]]
+) -> None:
+    """An empty cell means the file's edge, while `n/a` beside a time says that it is unknown."""
+    for role, name in names.items():
+        own = times[role.removesuffix("_ms")]
+        for at in (at for at, seconds in enumerate(own) if seconds is None):
+            cell = table.columns[name][at]
+            is_text = isinstance(cell, str) and cell.strip()
+            if is_text and any(each[at] is not None for each in times.values()):
+                raise ManifestProblem(
+                    f"{table.unit} {table.lines[at]}: {name}: {cell!r:.20} leaves half of the span "
+                    "unknown; remove the row, or empty the cell to mean the edge of the file"
+                )
 
 
 def _seconds(role: str, mark: str | None, table: Table, cell: Any) -> float | None:
@@ -188,9 +214,9 @@ def one_row_per_span(table: Table, roles: dict[str, str]) -> Table:
 
 def _parallel_elements(name: str, cells: list[Any], counts: list[int]) -> list[Any] | None:
     """Return an element for each span, or None unless every row lists as many as it has spans."""
-    if not _as_list(next(filter(None, cells), None)):
+    if not as_list(next(filter(None, cells), None)):
         return None
-    lists = list(map(_as_list, cells))
+    lists = list(map(as_list, cells))
     fitting = [len(each) == count for each, count in zip(lists, counts, strict=True) if each]
     if all(fitting) and all(
         each is not None for each, cell in zip(lists, cells, strict=True) if cell
@@ -202,7 +228,7 @@ def _parallel_elements(name: str, cells: list[Any], counts: list[int]) -> list[A
     return None
 
 
-def _as_list(cell: Any) -> list[Any] | None:
+def as_list(cell: Any) -> list[Any] | None:
     """Read a list, or text that holds one as JSON or as Python prints it."""
     if isinstance(cell, str) and cell.startswith("["):
         for parse in (json.loads, ast.literal_eval):

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Final, NamedTuple, Self, TypeVar
 
 from raypipe import limits
+from raypipe.config import DatasetEntry
+from raypipe.storage import locations
 
 _Value = TypeVar("_Value")
 _CHUNK_ROWS = 20_000
@@ -57,6 +59,8 @@ class Needs(NamedTuple):
     """The columns that name further files of a row, apart from `audio_path`."""
     spans_in_frames: bool = False
     """Whether the user has said that starts and ends are frame numbers."""
+    spec_columns: tuple[str, ...] = ()
+    """Other columns that the settings read by name, such as offsets. They take no role."""
 
 
 class ManifestProblem(Exception):
@@ -78,6 +82,10 @@ class Table:
     """Whether a negative start or end has DALI's meaning."""
     describes_files: bool = False
     """Whether the columns came with the files, so that their times and keys are only facts."""
+    dataset: DatasetEntry | None = None
+    """The entry that `read.dataset` names, once the table has been shaped by it."""
+    new_columns: frozenset[str] = frozenset()
+    """The columns that release 0.2.0 did not give for the same input."""
 
     @classmethod
     def from_records(cls, records: Iterable[tuple[int, dict[str, Any]]], **facts: Any) -> Self:
@@ -111,8 +119,29 @@ class Table:
             rows += len(table)
         return cls(columns, range(1, rows + 1), "row")
 
+    @classmethod
+    def of_one_dataset(cls, tables: Sequence[Self]) -> Self:
+        """Join a named dataset's lists."""
+        if len(tables) == 1:
+            return tables[0]
+        joined = cls.joined(tables)
+        joined.dataset = next(filter(None, (table.dataset for table in tables)), None)
+        return joined
+
     def __len__(self) -> int:
         return len(self.lines)
+
+    @property
+    def is_read_already(self) -> bool:
+        """Whether these are rows that raypipe has given, whose paths and spans are settled."""
+        if not (self and {"key", "path"} <= self.columns.keys()):
+            return False
+        path = str(self.columns["path"][0])
+        return path.startswith(("/", "<bytes ")) or bool(locations.scheme_of(path))
+
+    def without(self, names: Collection[str]) -> Self:
+        columns = {name: cells for name, cells in self.columns.items() if name not in names}
+        return replace(self, columns=columns)
 
     def take(self, rows: Sequence[int]) -> Self:
         columns = {name: [column[at] for at in rows] for name, column in self.columns.items()}
