@@ -18,7 +18,7 @@ from raypipe.config.recipes import find_recipe, list_recipes, summary_of
 from raypipe.config.yaml_file import parse_yaml, read_yaml
 from raypipe.errors import ConfigError, DecodeError, FailureBudgetError, naming_full_disk, printable
 from raypipe.job.report import report_of, summarise
-from raypipe.manifest.loading import is_manifest
+from raypipe.manifest.inputs import is_manifest
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import Output, own_files
 from raypipe.storage import locations
@@ -214,7 +214,8 @@ def preview(options: Namespace) -> int:
 
 
 def probe(options: Namespace) -> int:
-    is_for_a_job = options.write or options.root or options.config or options.set or options.address
+    survey_flags = ("write", "root", "read.dataset", "read.where", "config", "set", "address")
+    is_for_a_job = any(getattr(options, flag) for flag in survey_flags)
     if len(options.videos) > 1 and is_for_a_job:
         raise ConfigError("a survey takes one manifest; put quotes around a glob")
     if is_for_a_job or not options.videos:

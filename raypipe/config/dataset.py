@@ -3,6 +3,7 @@
 import functools
 import re
 import string
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -27,6 +28,15 @@ def compile_template(template: str) -> re.Pattern[str]:
         return re.compile("".join(pieces))
     except re.error as error:
         raise ValueError(f"{template!r} is not a valid template: {error.msg}") from None
+
+
+def fields_in(text: str, templates: Iterable[str]) -> dict[str, str] | None:
+    """Return the fields of the first template that fits the text."""
+    for template in templates:
+        found = compile_template(template).fullmatch(text)
+        if found:
+            return found.groupdict()
+    return None
 
 
 def _valid_template(template: str) -> str:

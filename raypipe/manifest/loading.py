@@ -1,16 +1,12 @@
-"""Finds out what kind of thing a manifest is, and hands it to the code that reads that kind."""
+"""Hands each kind of manifest to the code that reads that kind."""
 
-import errno
 import functools
 import itertools
-import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from raypipe import limits
 from raypipe.config import DatasetEntry, ManifestOptions
 from raypipe.errors import ConfigError
 from raypipe.manifest import python_rows, where
@@ -22,14 +18,21 @@ from raypipe.manifest.datasets import lists, videofolder
 from raypipe.manifest.datasets.entries import ENTRIES, entry_for, refuse_if_it_needs_a_name
 from raypipe.manifest.datasets.shaping import shape
 from raypipe.manifest.embedded import locate_bytes
-from raypipe.manifest.formats import SPREADSHEET, read_table
+from raypipe.manifest.formats import read_table
+from raypipe.manifest.inputs import (
+    IN_PYTHON,
+    is_dataset,
+    is_named_like_a_dataset,
+    job_of_pack,
+    naming_problems,
+    read_whole,
+)
 from raypipe.manifest.listing import (
     MANIFEST_EXTENSIONS,
     Listing,
     is_wanted,
     keep_media,
     list_files,
-    names_an_archive,
 )
 from raypipe.manifest.roots import FolderRoot, Root, locate_from, open_root
 from raypipe.manifest.rows import manifest_from_table
@@ -44,15 +47,13 @@ from raypipe.manifest.table import (
 from raypipe.storage import locations, remote
 from raypipe.storage.archives.index import IndexFiles, default_index_dir
 from raypipe.storage.archives.indexer import Indexer
-from raypipe.storage.archives.kinds import ZIP_MAGIC, is_named_like_an_archive, kind_by_name
+from raypipe.storage.archives.kinds import is_named_like_an_archive, kind_by_name
 from raypipe.storage.lookup import split_inside
-from raypipe.storage.output_names import JOB_FILE, PACK_INDEX_FOLDER
-from raypipe.storage.random_access import RandomAccessFile
+from raypipe.storage.output_names import JOB_FILE
 
 ManifestLike = str | os.PathLike[str] | Iterable[Any]
 """A path, a URL or a glob; or a list of paths or rows, a DataFrame or an Arrow table."""
 _OTHER_FILES = "to take such files, list them in a manifest, or give a glob such as 'DIR/**/*.EXT'"
-_IN_PYTHON = "the table"
 _PROBED_ROWS = 32
 
 
@@ -107,7 +108,7 @@ class ManifestReader:
             with naming_problems(name):
                 rows = self._read_location(locations.absolute(name))
         else:
-            name = _IN_PYTHON
+            name = IN_PYTHON
             with naming_problems(name):
                 rows = self._read_python(manifest)
         if not rows and not may_be_empty:
@@ -129,7 +130,7 @@ class ManifestReader:
         if isinstance(given, str):
             with naming_problems(f"read.classes {given}"):
                 self.files_read.add(locations.absolute(given))
-                return read_class_file(_read_whole(locations.absolute(given)), labels)
+                return read_class_file(read_whole(locations.absolute(given)), labels)
         with naming_problems("read.classes"):
             return ClassList(given)
 
@@ -153,7 +154,7 @@ class ManifestReader:
         if isinstance(found, Table):
             rows = self._finish(self._shaped(found), self._open_root(os.getcwd()))
             return python_rows.as_if_listed(rows)
-        if found and all(map(_is_named_like_a_dataset, found)):
+        if found and all(map(is_named_like_a_dataset, found)):
             names = [os.fspath(each) for each in found if isinstance(each, str | os.PathLike)]
             files = locations.join_all(self._root or os.getcwd(), names)
             return python_rows.as_if_listed(self._read_datasets(files, os.getcwd()))
@@ -195,9 +196,7 @@ class ManifestReader:
         is_media = extension in media_extensions(audio_files=True)
         # A remote file is taken at its name, where looking inside would cost further requests.
         is_named = is_media or extension in set(MANIFEST_EXTENSIONS) - {"gz", "parquet"}
-        if not (is_named and locations.scheme_of(location)) and _is_dataset(
-            location, self._indexer
-        ):
+        if not (is_named and locations.scheme_of(location)) and is_dataset(location, self._indexer):
             return self._read_datasets([location], base)
         if is_media:
             if not remote.exists(location):
@@ -223,7 +222,7 @@ class ManifestReader:
         self.files_read.add(location)
         own_format = functools.partial(self._read_own_format, name)
         return self._shaped(
-            read_table(_read_whole(location), location, self._options, own_format), name
+            read_table(read_whole(location), location, self._options, own_format), name
         )
 
     def _read_own_format(self, list_name: str, text: str) -> Table | None:
@@ -263,7 +262,7 @@ class ManifestReader:
         return self._finish(videofolder.with_splits(table) if is_videofolder else table, root)
 
     def _read_listing(self, listing: Listing) -> Manifest:
-        if job := _job_of_pack(listing):
+        if job := job_of_pack(listing):
             from raypipe.manifest.pack_index import read_pack  # This loads pyarrow.
 
             names = [name for name in listing.names if name == JOB_FILE or "shard-" in name]
@@ -322,84 +321,3 @@ class ManifestReader:
 
         self.files_read.update(files)
         return read_parquet_files(files, root, self._options, self._needs)
-
-
-def is_manifest(location: str) -> bool:
-    """Whether a location stands for a set of videos, and not for one."""
-    location, extension = locations.absolute(location), locations.extension_of(location)
-    if split_inside(location):
-        return False
-    with naming_problems(location):
-        if extension in MANIFEST_EXTENSIONS or names_an_archive(location) or list_files(location):
-            return True
-    is_local_file = os.path.isfile(location) and os.access(location, os.R_OK)
-    return is_local_file and _is_dataset(location, Indexer())
-
-
-@contextmanager
-def naming_problems(name: str) -> Iterator[None]:
-    """Raise what is wrong with a manifest as a `ConfigError` that names it."""
-    try:
-        yield
-    except (FileNotFoundError, NotADirectoryError) as error:
-        name = error.filename if name == _IN_PYTHON and error.filename else name
-        raise ConfigError(f"{name}: no such file or folder") from None
-    except PermissionError as error:
-        raise ConfigError(f"{error.filename or name}: {os.strerror(errno.EACCES)}") from None
-    except (ManifestProblem, remote.NoRangesError) as problem:
-        raise ConfigError(f"{name}: {problem}") from None
-
-
-def _job_of_pack(listing: Listing) -> dict[str, Any] | None:
-    """Return what a folder's `_job.json` holds, if the folder is a pack."""
-    if JOB_FILE not in listing.names:
-        return None
-    with suppress(ValueError, KeyError, TypeError):  # It is then some other program's file.
-        job: dict[str, Any] = json.loads(_read_whole(locations.join(listing.base, JOB_FILE)))
-        parts = [job, *job.get("appended", ())]
-        sizes = [each for part in parts for each in (part["rows"], part["settings"]["shard_size"])]
-        if job["settings"]["format"] == "pack" and min(job["format_version"], *sizes) > 0:
-            return job
-    if any(name.startswith(f"{PACK_INDEX_FOLDER}/") for name in listing.names):
-        raise ManifestProblem(f"it is a pack, and its {JOB_FILE} is damaged")
-    return None
-
-
-def _is_named_like_a_dataset(item: object) -> bool:
-    """Whether an item of a Python list is the path of an archive or of a Parquet file."""
-    if not isinstance(item, str | os.PathLike):
-        return False
-    path = os.fspath(item)
-    is_named = names_an_archive(path) or locations.extension_of(path) == "parquet"
-    return is_named and locations.INSIDE not in path
-
-
-def _is_dataset(location: str, indexer: Indexer) -> bool:
-    """Whether a file is an archive or Parquet, and can be read by ranges."""
-    try:
-        with RandomAccessFile(location) as file:
-            head = file.read_at(0, 64)
-    except (FileNotFoundError, ValueError):  # It may be a pipe, or on a server with no ranges.
-        if kind_by_name(location):
-            raise
-        return False
-    # Excel and LibreOffice save their files as zips.
-    is_named_a_table = locations.extension_of(location) in ("csv", "xlsx", "xlsm", "ods")
-    if head.startswith(ZIP_MAGIC) and (is_named_a_table or b"[Content_Types].xml" in head):
-        raise ManifestProblem(SPREADSHEET)
-    return head.startswith(b"PAR1") or bool(indexer.find([location]))
-
-
-def _read_whole(location: str) -> bytes:
-    path, limit_bytes = locations.local_path(location), limits.MAX_MANIFEST_BYTES
-    try:
-        with open(path, "rb") if path else remote.open_remote(location, limit_bytes) as file:
-            # A pipe or a device has no size, and is read only up to the limit.
-            is_too_large = file.seekable() and file.seek(0, os.SEEK_END) > limit_bytes
-            if file.seekable():
-                file.seek(0)
-            if is_too_large or len(data := file.read(limit_bytes + 1)) > limit_bytes:
-                raise ManifestProblem(f"it is over the limit of {limit_bytes:,} bytes; split it up")
-            return data
-    except ValueError as error:
-        raise ManifestProblem(str(error)) from None

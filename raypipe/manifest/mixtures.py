@@ -8,8 +8,9 @@ from numbers import Real
 from raypipe.config import ManifestOptions
 from raypipe.errors import ConfigError
 from raypipe.manifest.classes import ClassList, names_in
+from raypipe.manifest.inputs import naming_problems
 from raypipe.manifest.keys import make_unique, safe_key
-from raypipe.manifest.loading import ManifestLike, ManifestReader, naming_problems
+from raypipe.manifest.loading import ManifestLike, ManifestReader
 from raypipe.sample import Row, rename_reserved
 
 _OWN_COLUMNS = ("dataset", "weight")

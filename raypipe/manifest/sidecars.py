@@ -128,9 +128,8 @@ def _split(name: str, stems: set[str]) -> tuple[str, str, str]:
     while stem not in stems and "." in stem.rpartition("/")[2]:
         stem = stem.rpartition(".")[0]
     field = whole[len(stem) + 1 :]
-    if field[
-        :1
-    ].isdecimal():  # `id_30.500.json` belongs to `id_30.500.mp4`, even if that is absent.
+    # `id_30.500.json` belongs to `id_30.500.mp4`, even if that is absent.
+    if field[:1].isdecimal():
         return whole, "", extension.lower()
     return stem, field, extension.lower()
 

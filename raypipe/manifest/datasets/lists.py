@@ -5,21 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from raypipe.config import DatasetEntry
-from raypipe.config.dataset import compile_template
+from raypipe.config.dataset import fields_in
 from raypipe.manifest.formats import begins_like_json, json_documents
 from raypipe.manifest.listing import is_hidden
 from raypipe.manifest.table import ManifestProblem, Table
 
 _Record = dict[str, Any]
-
-
-def fields_in(text: str, templates: Iterable[str]) -> dict[str, str] | None:
-    """Return the fields of the first template that fits the text."""
-    for template in templates:
-        found = compile_template(template).fullmatch(text)
-        if found:
-            return found.groupdict()
-    return None
 
 
 def list_name(location: str) -> str:

@@ -6,9 +6,8 @@ from typing import Any
 
 from raypipe.config import DatasetEntry
 from raypipe.config.base import suggestion
-from raypipe.config.dataset import compile_template
+from raypipe.config.dataset import compile_template, fields_in
 from raypipe.manifest.classes import class_name
-from raypipe.manifest.datasets.lists import fields_in
 from raypipe.manifest.spans import as_list
 from raypipe.manifest.table import ManifestProblem, Table, check_size, find_column, folded
 from raypipe.sample import rename_reserved
@@ -109,7 +108,7 @@ def _with_named_columns(table: Table, entry: DatasetEntry) -> Table:
         if not any(f"{{{source}" in pattern for pattern in (*entry.files, *entry.folders)):
             used.add(source)
     rest = {name: cells for name, cells in table.columns.items() if name not in used}
-    taken = [name for name in named if name not in entry.columns.get(name, ())]  # type: ignore[call-overload]
+    taken = [name for name, sources in entry.columns.items() if name in named.keys() - sources]
     return replace(table, columns=rename_reserved(rest, taken) | named)
 
 
