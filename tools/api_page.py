@@ -33,6 +33,7 @@ GROUPS = {
     "Reading shards": ["read_shards", "ShardDataset"],
     "Settings": [
         *("Job", "ClipSpec", "Augment", "ManifestOptions", "PackSpec"),
+        "raypipe.config:DatasetEntry",
         *("raypipe.config:Preset", "raypipe.config:Waveform"),
         *("raypipe.config:KaldiFbank", "raypipe.config:MelSpectrogram"),
     ],

@@ -59,6 +59,7 @@ Template = Annotated[str, AfterValidator(_valid_template)]
 Templates = Annotated[tuple[Template, ...], BeforeValidator(_one_or_several)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_one_or_several)]
 EntryColumn = Literal["label", "caption", "split", "start", "end"]
+EntryColumns = Annotated[tuple[EntryColumn, ...], BeforeValidator(_one_or_several)]
 
 
 class DatasetEntry(Settings):
@@ -108,8 +109,10 @@ class DatasetEntry(Settings):
     """Which column is the `label`, `caption`, `split`, `start` and `end`. Of several names, the
     first that the list has is used. `segment.0` is the first element of the column `segment`.
     """
-    may_lack: Annotated[tuple[EntryColumn, ...], BeforeValidator(_one_or_several)] = ()
+    may_lack: EntryColumns = ()
     """Those of `columns` that some lists do not have, such as a test list's `label`."""
+    skip_without: EntryColumns = ()
+    """Leave out the rows that have no value in these columns. A warning counts them."""
     values: dict[EntryColumn, Annotated[dict[str, str], BeforeValidator(_keys_as_text)]] = Field(
         default_factory=dict
     )

@@ -9,12 +9,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 
 from raypipe.errors import ConfigError, warn
 from raypipe.errors.redaction import HASH_DIGITS, public_path
 from raypipe.manifest import Manifest
 from raypipe.manifest.identity import hash_in_0_2
 from raypipe.manifest.keys import default_key
+from raypipe.manifest.table import ID_NAMES, find_column
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.origins import Origins
 from raypipe.shards.output import Output
@@ -64,6 +66,11 @@ def check_known_rows(
         finished = [shard for shard in part.shards if shard in output.finished]
         if all(Origins.read(output.folder, shard) for shard in finished):
             continue  # This release has written them, and compares their rows itself.
+        if _was_named_by_id(manifest, stored):
+            raise ConfigError(
+                f"an earlier release misread this list: it filled {output.folder} with the videos "
+                "that `id` names, and not the video's id. Use another folder, or --overwrite"
+            )
         finished_ns = max(map(output.finished_at_ns, finished))
         own = {key: paths[key] for key in stored if key in paths}
         own_moved = [(key, stored[key]) for key in own if public_path(own[key]) != stored[key]]
@@ -85,6 +92,17 @@ def check_known_rows(
             f"{len(moved):,} rows are left out, as the output has their keys with other paths: "
             f"{key} was {path} and is now {paths[key]}. If they are other videos, give them a `key`"
         )
+
+
+def _was_named_by_id(manifest: Manifest, stored: Mapping[str, str]) -> bool:
+    """Whether the stored rows are the manifest's first, with their files named after `id`."""
+    ids = manifest.columns.get(find_column(manifest.columns, ("id",)) or "", [])
+    if not ids or find_column(manifest.columns, ID_NAMES) is None:
+        return False
+    stored_stems = {PurePosixPath(path).stem for path in stored.values()}
+    first_ids = [str(each) for each in ids[: len(stored)]]
+    first_stems = [PurePosixPath(path).stem for path in manifest.columns["path"][: len(stored)]]
+    return stored_stems == set(first_ids) and first_stems != first_ids
 
 
 def rows_with_hash(part: ShardLayout, rows: Manifest) -> Manifest | None:

@@ -76,6 +76,7 @@ ENTRIES: dict[str, DatasetEntry] = {
         lists=("nlq_{:train|val|test_unannotated}.json",),
         rows="videos/*/clips/*/annotations/*/language_queries/*",
         columns={"caption": ("query",), "start": ("clip_start_sec",), "end": ("clip_end_sec",)},
+        skip_without=("caption",),  # A few queries have no text, and the benchmark ignores them.
         files=("{clip_uid}.mp4", "{video_uid}.mp4"),
         folders=(
             *("", "clips", "full_scale", "video_540ss"),

@@ -98,7 +98,7 @@ def _walk(
     if not steps:
         yield outer | node
     elif step == "*":
-        if not node and outer:  # A video without annotations is still a row.
+        if not node and outer and len(steps) == 1:  # A video without annotations is still a row.
             yield outer
         for child in node:
             yield from _walk(child, steps[1:], outer, where)

@@ -7,6 +7,7 @@ from typing import Any
 from raypipe.config import DatasetEntry
 from raypipe.config.base import suggestion
 from raypipe.config.dataset import compile_template, fields_in
+from raypipe.errors import warn
 from raypipe.manifest.classes import class_name
 from raypipe.manifest.spans import as_list
 from raypipe.manifest.table import ManifestProblem, Table, check_size, find_column, folded
@@ -28,7 +29,19 @@ def shape(table: Table, entry: DatasetEntry, list_name: str = "") -> Table:
     table = _expanded(table, [name for name in entry.expand if name in table.columns])
     for name, template in entry.items.items():
         table = _row_for_each_item(table, _column_among(table, (name,)), template)
-    return _with_named_columns(table, entry)
+    table = _with_named_columns(table, entry)
+    for name in entry.skip_without:
+        table = _without_empty(table, name, list_name)
+    return table
+
+
+def _without_empty(table: Table, name: str, list_name: str) -> Table:
+    cells = table.columns[_column_among(table, (name,))]
+    kept = [at for at, cell in enumerate(cells) if cell not in (None, "")]
+    if len(kept) == len(table):
+        return table
+    warn(f"left out {len(table) - len(kept):,} rows of {list_name or 'the table'} with no {name}")
+    return table.take(kept)
 
 
 def _column_among(table: Table, names: tuple[str, ...]) -> str:
