@@ -107,7 +107,7 @@ def _guess_layout(entries: list[tuple[int, str, str]]) -> str:
             if re.search(r"[,;\t|]", path):
                 raise ManifestProblem(
                     f"line {number}: no column names a video; name one `path`, "
-                    "or set read.columns.path or read.pattern"
+                    "or set read.dataset, read.columns.path or read.pattern"
                 )
             if len(rest.split()) == 2:
                 raise ManifestProblem(

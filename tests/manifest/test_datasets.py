@@ -12,7 +12,7 @@ from raypipe.manifest.datasets.entries import ENTRIES
 from tests.support.archives import tar_bytes, zip_bytes
 from tests.support.media import Clip, Video, numbers_in
 
-A, B, C = 0, 100, 200
+A, B, C = 0, 80, 160
 """The numbers on the first frames of three videos, each of 75 frames at 25 fps."""
 UPLOAD = "https://www.youtube.com/watch?v=aaaaaaaaaaa"
 ENDS = ClipSpec(sampler="linspace", frames=2, size=None, audio=None)
@@ -122,7 +122,7 @@ def test_charades_sta(lay_out):
 
 
 @pytest.mark.parametrize(("file", "first"), [("clips/clip1.mp4", 0), ("full_scale/vid1.mp4", 50)])
-def test_ego4d_takes_the_times_of_the_files_that_are_there(file, first, lay_out, caplog):
+def test_ego4d_nlq_takes_the_times_of_the_files_that_are_there(file, first, lay_out, caplog):
     times = {"clip_start_sec": 0, "clip_end_sec": 1, "video_start_sec": 2, "video_end_sec": 3}
     queries = [times | {"query": "Where is it?"}, times | {"query": None}]
     clip = {"clip_uid": "clip1", "clip_start_sec": 0, "clip_end_sec": 3, "video_start_sec": 2}
@@ -132,7 +132,7 @@ def test_ego4d_takes_the_times_of_the_files_that_are_there(file, first, lay_out,
     folder = lay_out({"v2/annotations/nlq_val.json": {"videos": videos}, f"v2/{file}": B})
     found = seen(folder, "caption", "split", dataset="ego4d_nlq")
     assert found == [(B + first, B + first + 24, "Where is it?", "val")]
-    assert "left out 2 rows of nlq_val.json with no caption" in caplog.messages
+    assert "left out 2 rows of nlq_val.json with no caption" in caplog.text
 
 
 def test_epic_kitchens_goes_by_its_times_and_not_by_its_frames(lay_out):
