@@ -10,6 +10,8 @@ output: data/vggsound/shards
 # Archives beside the list are found without a root, and so are unpacked clips. Otherwise:
 # root: "data/vggsound/parts/*.tar.gz"
 # root: data/vggsound/video
+# The list has the training and the test clips. To take only one split:
+# read: {where: {split: train}}
 
 clip:
   sampler: uniform
