@@ -11,6 +11,8 @@ from raypipe.manifest.table import ManifestProblem, folded
 from raypipe.storage.text import decode_text
 
 _NUMBER = re.compile(r"[a-z]?(\d{1,9})")  # Charades writes c000.
+_SEPARATORS = "\t,; "
+_HAS_NUMBER = re.compile(r"\d+(\.0+)?[\t,;: ].*|.*[\t,;] ?\d+(\.0+)?")
 _NAME_COLUMNS = ("displayname", "name", "classname", "labelname", "label", "class", "key")
 _HEADER = re.compile(
     r"(class|label|category|action|activity|display)?(name|text)s?"
@@ -40,6 +42,8 @@ def read_class_file(data: bytes, labels: Sequence[Any]) -> ClassList:
     numbered = None if has_line_as_label else _from_numbered_lines(lines)
     if numbered:
         return numbered
+    if not has_line_as_label:
+        _refuse_if_partly_numbered(lines)
     first = lines[0]
     if first not in used and (_HEADER.fullmatch(folded(first)) or first.startswith("#")):
         raise ManifestProblem(
@@ -47,6 +51,17 @@ def read_class_file(data: bytes, labels: Sequence[Any]) -> ClassList:
             "remove it, or give the names as a JSON list"
         )
     return ClassList(lines)
+
+
+def _refuse_if_partly_numbered(lines: list[str]) -> None:
+    """Such lines would be taken for names, and any title above them would shift every class."""
+    filled = [line for line in lines if line.strip(_SEPARATORS)]
+    numbered = list(filter(_HAS_NUMBER.fullmatch, filled))
+    if len(numbered) >= max(2, len(filled) / 3):
+        raise ManifestProblem(
+            f"lines such as {numbered[0]!r:.60} carry a number, but the file is not a table of "
+            "whole numbers and names under at most one header; make it one, or a JSON list of names"
+        )
 
 
 def _names_used(labels: Sequence[Any]) -> set[str]:
@@ -68,8 +83,9 @@ def _from_json(document: Any) -> ClassList:
 
 def _from_numbered_lines(lines: list[str]) -> ClassList | None:
     """Read lines that each have a number before or after the name, under a header or not."""
-    lines = [line for line in lines if line]
-    splits = [list(csv.reader(lines, delimiter=each, skipinitialspace=True)) for each in "\t,;"]
+    lines = [line for line in lines if line.strip(_SEPARATORS)]
+    ended = [f"{line}\n" for line in lines]  # A quoted name may hold a line break.
+    splits = [list(csv.reader(ended, delimiter=each, skipinitialspace=True)) for each in "\t,;"]
     splits.append([re.split(r"\s*[:.)]\s+|\s+", line, maxsplit=1) for line in lines])
     splits.append([line.rsplit(maxsplit=1) for line in lines])
     for rows in splits:

@@ -133,7 +133,7 @@ def test_an_unknown_edge_is_not_the_files_edge(cells, read):
     [
         "1 cat\n2 big dog\n",
         "2\tbig dog\n1\tcat\n",
-        "id,name\n1,cat\n2,big dog\n",
+        "id,name\n1,cat\n,\n2,big dog\n",
         "name;id\r\ncat;1\r\nbig dog;2\r\n",
         'index,mid,display_name\n1,/m/c,"cat"\n2,/m/d,"big dog"\n',
         "cat 1\nbig dog 2\n",
@@ -155,6 +155,21 @@ def test_a_header_above_plain_names_is_refused(header, read, tmp_path):
     (tmp_path / "classes").write_text(f"{header}\ncat\ndog\n")
     with pytest.raises(ConfigError, match="looks like a header"):
         read("path,label\na.mp4,0\nb.mp4,1\n", classes=str(tmp_path / "classes"))
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        "Our classes,\n,\nid,name\n1,cat\n2,dog\n",
+        "sep=;\nname;id\ncat;1\ndog;2\n",
+        "id,name\n1.0,cat\n2.0,dog\n",
+        "1 cat\n1 kitten\n2 dog\n",
+    ],
+)
+def test_a_numbered_class_file_that_is_no_clean_table_is_refused(classes, read, tmp_path):
+    (tmp_path / "classes").write_text(classes)
+    with pytest.raises(ConfigError, match="carry a number"):
+        read("path,label\na.mp4,1\nb.mp4,2\n", classes=str(tmp_path / "classes"))
 
 
 def test_names_that_begin_with_numbers_stay_whole(read, tmp_path):
