@@ -23,6 +23,9 @@ def probe(source: SourceLike) -> dict[str, Any]:
                 "duration_seconds": round(timeline.duration, 6),
                 "fps": round(len(timeline) / timeline.duration, 3),
                 "variable_rate": timeline.is_variable_rate,
+                "transfer": media.video.transfer_name,
+                "bit_depth": media.video.bit_depth,
+                "interlaced": media.video.interlaced,
                 **media.video.native_shape._asdict(),
             }
         if media.audio:
@@ -60,6 +63,8 @@ def describe(facts: dict[str, Any]) -> str:
             f"  {facts['frames']} frames, {facts['duration_seconds']:.3f} s, "
             f"{rate} {facts['fps']:g} fps, shown at {facts['width']}x{facts['height']}"
         )
+        scan = "interlaced" if facts["interlaced"] else "progressive"
+        lines.append(f"  {facts['bit_depth']} bits, {scan}, transfer function {facts['transfer']}")
     else:
         lines.append("  no video")
     if "audio_seconds" in facts:

@@ -6,6 +6,7 @@ from torch.nn.functional import interpolate
 from raypipe.config.base import Interpolation
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.matrices import LUMA_WEIGHTS
+from raypipe.decode.tone_mapping import ToneMapping
 
 
 def _filter_weights(distances: torch.Tensor, interpolation: Interpolation) -> torch.Tensor:
@@ -44,6 +45,7 @@ def yuv_to_rgb(
     left_sited: bool,
     scaled: Shape,
     framing: Framing,
+    tone_mapping: ToneMapping | None = None,
 ) -> torch.Tensor:
     """Give uint8 (T, 3, H, W) from luma (T, 1, h, w) and chroma (T, 2, h or h/2, w or w/2).
 
@@ -76,4 +78,6 @@ def yuv_to_rgb(
     green = y.add(v, alpha=-red_gain * red_weight / green_weight)
     green.add_(u, alpha=-blue_gain * blue_weight / green_weight)
     rgb = torch.stack([y.add(v, alpha=red_gain), green, y.add(u, alpha=blue_gain)], dim=1)
+    if tone_mapping:
+        rgb = torch.stack(tone_mapping.apply(rgb.div_(255).unbind(1)), dim=1).mul_(255)
     return rgb.round_().clamp_(0, 255).to(torch.uint8)

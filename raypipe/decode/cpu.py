@@ -5,25 +5,30 @@ import re
 import threading
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from raypipe.decode import depth
 from raypipe.decode.demux.index import FrameIndex
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing, Shape, spare_margin
+from raypipe.decode.matrices import BT2020_MATRIX
 from raypipe.decode.plan import DecodePlan, Run, plan_in_order
 from raypipe.decode.reorder import ReorderBuffer
+from raypipe.decode.tone_mapping import UNTAGGED
 from raypipe.decode.vectors import VectorGrids
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
-_UNTAGGED_MATRIX, _RGB_MATRIX, _RESERVED_MATRIX = 2, 0, 3
+_RGB_MATRIX, _RESERVED_MATRIX = 0, 3
 _PLANE_OF_CHANNEL = (2, 0, 1)  # planar RGB is stored as green, blue, red
 _PLANAR = re.compile(r"(yuvj?4(20|22|44)p|gbrp|gray)(\d+le)?")
 _KEPT_SCALERS = 8
-Pixels = NDArray[np.uint8]
+Pixels = NDArray[Any]
+"""uint8, or uint16 on the way to tone mapping and for a track with `bit_depth` 16."""
 
 
 class _Scalers(threading.local):
@@ -43,7 +48,7 @@ class _ShortfallError(Exception):
 def decode_frames(
     plan: DecodePlan, arrays: Sequence[Pixels], motions: Sequence[VectorGrids | None]
 ) -> None:
-    """Execute a plan. Each output has an array, uint8 (T, 3, H, W), and may have motion grids."""
+    """Execute a plan. Each output has an array (T, 3, H, W), and may have motion grids."""
     try:
         _fill(plan, plan.runs, arrays, motions)
     except _ShortfallError:
@@ -75,7 +80,7 @@ def _fill(
             key = size, part.width, part.height, framing.region, framing.interpolation
             if key not in scaled:
                 scaled[key] = _scale(plan.track, part, framing, size)
-            _place(scaled[key], framing, arrays[output][row])
+            _place(plan.track, frame, scaled[key], framing, arrays[output][row])
             if motion := motions[output]:
                 motion.add(row, position, frame)
 
@@ -123,10 +128,10 @@ def _shortfall(index: FrameIndex, position: int, cause: str) -> _ShortfallError:
     return _ShortfallError(f"frame {number} {cause}")
 
 
-def _cut(frame: av.VideoFrame, rows: slice, columns: slice) -> av.VideoFrame:
-    """Return a part of a frame, without a copy where its planes allow that."""
+def _cut(frame: av.VideoFrame, rows: slice, columns: slice, rgb: str = "gbrp") -> av.VideoFrame:
+    """Return a part of a frame, without a copy where its planes allow that, or else as `rgb`."""
     if not _PLANAR.fullmatch(frame.format.name):
-        frame = frame.reformat(format="gbrp", threads=1)
+        frame = frame.reformat(format=rgb, threads=1)
     dtype = np.uint16 if frame.format.name.endswith("le") else np.uint8
     views = []
     for plane in frame.planes:
@@ -141,9 +146,9 @@ def _cut(frame: av.VideoFrame, rows: slice, columns: slice) -> av.VideoFrame:
 
 
 def render(track: VideoTrack, frame: av.VideoFrame, framing: Framing, out: Pixels) -> Pixels:
-    """Scale and crop one frame into `out`, uint8 (3, H, W), and return that."""
+    """Scale and crop one frame into `out`, (3, H, W), and return that."""
     size = track.scaled_shape(framing, Shape(frame.height, frame.width))
-    _place(_scale(track, frame, framing, size), framing, out)
+    _place(track, frame, _scale(track, frame, framing, size), framing, out)
     return out
 
 
@@ -164,35 +169,85 @@ def _centre_part(
     return part, Shape(scaled.height - 2 * rows, scaled.width - 2 * columns)
 
 
-def _place(channels: Sequence[Pixels], framing: Framing, out: Pixels) -> None:
-    if isinstance(channels, np.ndarray):  # Packed RGB is copied far faster as a whole.
+def _place(
+    track: VideoTrack,
+    frame: av.VideoFrame,
+    channels: Sequence[Pixels],
+    framing: Framing,
+    out: Pixels,
+) -> None:
+    """Turn and crop what `_scale` has made of a frame, and give it its final values in `out`."""
+    if _needs_deep_rgb(track, frame):
+        cropped = [framing.finish(channel) for channel in channels]
+        depth.convert_rgb(cropped, frame, track.tone_mapping_of(frame), out)
+    elif isinstance(channels, np.ndarray):  # Packed RGB is copied far faster as a whole.
         out[:] = framing.finish(channels)
-        return
-    for at, channel in enumerate(channels):
-        out[at] = framing.finish(channel)
+    else:
+        for at, channel in enumerate(channels):
+            out[at] = framing.finish(channel)
+
+
+def _keeps_codes(track: VideoTrack) -> bool:
+    return track.options.bit_depth == 16 and track.is_grey
+
+
+def _needs_deep_rgb(track: VideoTrack, frame: av.VideoFrame) -> bool:
+    if _keeps_codes(track):
+        return False
+    return track.options.bit_depth == 16 or track.tone_mapping_of(frame) is not None
 
 
 def _scale(
     track: VideoTrack, frame: av.VideoFrame, framing: Framing, scaled: Shape
 ) -> Sequence[Pixels]:
     """Return red, green and blue at the `scaled` size, not yet turned or cropped."""
-    stored, (height, width) = Shape(frame.height, frame.width), scaled
     if frame.colorspace in (_RGB_MATRIX, _RESERVED_MATRIX) and not frame.format.is_rgb:
-        frame.colorspace = _UNTAGGED_MATRIX
+        frame.colorspace = UNTAGGED
+    if frame.colorspace == UNTAGGED and track.tone_mapping_of(frame):
+        frame.colorspace = BT2020_MATRIX
     try:
-        if framing.region and min(stored) > 1:
-            frame = _cut(frame, *framing.cut(stored))
-        # Unscaled, packed RGB matches a plain FFmpeg decode bit for bit. Scaled, planar RGB is
-        # twice as fast, keeps the chroma at full size, and lacks packed RGB's dark bias.
-        layout = "rgb24" if scaled == (frame.height, frame.width) else "gbrp"
-        method = framing.interpolation.upper()
-        scaler = _scalers.for_sizes(frame.height, frame.width, scaled, method)
-        rgb = scaler.reformat(frame, width, height, layout, interpolation=method, threads=1)
+        if _keeps_codes(track):
+            return [_scale_codes(frame, framing, scaled)] * 3
+        planar = "gbrp16le" if _needs_deep_rgb(track, frame) else "gbrp"
+        return _scale_to_rgb(frame, framing, scaled, planar)
     except av.FFmpegError as error:
         raise_if_out_of_memory(error)
-        what = f"{frame.format.name} with colour matrix {frame.colorspace} to {width}x{height} RGB"
+        size = f"{scaled.width}x{scaled.height}"
+        what = f"{frame.format.name} with colour matrix {frame.colorspace} to {size} RGB"
         raise DecodeError("unsupported", track.name, f"cannot convert {what}") from error
-    if layout == "rgb24":
-        return rgb.to_ndarray().transpose(2, 0, 1)  # type: ignore[return-value]
-    planes = [np.frombuffer(rgb.planes[at], np.uint8) for at in _PLANE_OF_CHANNEL]  # type: ignore[call-overload]
-    return [plane.reshape(height, -1)[:, :width] for plane in planes]
+
+
+def _scale_to_rgb(
+    frame: av.VideoFrame, framing: Framing, scaled: Shape, planar: str
+) -> Sequence[Pixels]:
+    stored = Shape(frame.height, frame.width)
+    if framing.region and min(stored) > 1:
+        frame = _cut(frame, *framing.cut(stored), planar)
+    # Unscaled, packed RGB matches a plain FFmpeg decode bit for bit. Scaled, planar RGB is
+    # twice as fast, keeps the chroma at full size, and lacks packed RGB's dark bias.
+    if planar == "gbrp" and scaled == (frame.height, frame.width):
+        packed = _reformat(frame, framing, scaled, "rgb24")
+        return packed.to_ndarray().transpose(2, 0, 1)  # type: ignore[return-value]
+    rgb = _reformat(frame, framing, scaled, planar)
+    dtype = np.uint8 if planar == "gbrp" else np.uint16
+    planes = [np.frombuffer(rgb.planes[at], dtype) for at in _PLANE_OF_CHANNEL]  # type: ignore[call-overload]
+    return [plane.reshape(scaled.height, -1)[:, : scaled.width] for plane in planes]
+
+
+def _scale_codes(frame: av.VideoFrame, framing: Framing, scaled: Shape) -> Pixels:
+    """Return a grey frame's own values as uint16, with no change of range."""
+    codes = depth.grey_codes(frame)
+    codes = codes[framing.cut(Shape(*codes.shape))]
+    if codes.shape == scaled:
+        return codes
+    grey = av.VideoFrame.from_ndarray(np.ascontiguousarray(codes), "gray16le")
+    # A bicubic filter overshoots at edges.
+    largest_code = (1 << frame.format.components[0].bits) - 1
+    return _reformat(grey, framing, scaled, "gray16le").to_ndarray().clip(max=largest_code)
+
+
+def _reformat(frame: av.VideoFrame, framing: Framing, scaled: Shape, layout: str) -> av.VideoFrame:
+    method = framing.interpolation.upper()
+    scaler = _scalers.for_sizes(frame.height, frame.width, scaled, method)
+    height, width = scaled
+    return scaler.reformat(frame, width, height, layout, interpolation=method, threads=1)

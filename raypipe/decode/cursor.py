@@ -27,7 +27,7 @@ class Cursor:
     def read_on(
         self, decoder: Decoder, numbers: list[int], ahead: Sequence[int] | None
     ) -> list[Array]:
-        """Return each frame as uint8 (3, H, W), or none if a plan of their own serves them better.
+        """Return each frame as RGB (3, H, W), or none if a plan of their own serves them better.
 
         `ahead` lists the frames that will be asked for, from these on, if that is known.
         """

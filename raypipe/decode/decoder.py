@@ -42,7 +42,7 @@ class Frames(NamedTuple):
         return cls(outputs, [None] * len(outputs), "nvdec")
 
     def pixels(self, number: int = 0) -> Array:
-        """Return an output as uint8 RGB (T, 3, H, W). Call this on the thread that will use it."""
+        """Return an output as RGB (T, 3, H, W). Call this on the thread that will use it."""
         return _usable(self.outputs[number])
 
 
@@ -96,7 +96,10 @@ class Decoder(NamedTuple):
         except driver.RefusedError as refusal:
             reason = str(refusal)
             warn_of_fallback(reason)
-        arrays = [_allocate(e.shape, channels_last, BLACK in e.numbers) for e in plan.outputs]
+        arrays = [
+            _allocate(plan, output.shape, channels_last, BLACK in output.numbers)
+            for output in plan.outputs
+        ]
         motions = [
             VectorGrids(plan.track, framings, block_pixels) if block_pixels else None
             for _, framings, block_pixels in plan.outputs
@@ -107,7 +110,7 @@ class Decoder(NamedTuple):
     def stream(self, plan: DecodePlan) -> Generator[tuple[int, Callable[[], Array]], None, None]:
         """Execute a plan with one framing, a frame at a time and in display order.
 
-        Yields each frame's position, and a function that gives its uint8 (3, H, W), so that a frame
+        Yields each frame's position, and a function that gives its RGB (3, H, W), so that a frame
         which the caller skips is not scaled. It ends early at any sign of trouble, and leaves the
         verdict to `decode`. Close it before anything else decodes the track.
         """
@@ -133,7 +136,7 @@ def _stream_on_cpu(plan: DecodePlan) -> Generator[tuple[int, Callable[[], Array]
     with closing(cpu.stream_frames(plan)) as frames:
         for position, frame in frames:
             framing = plan.targets[position][0].framing
-            out = _allocate((1, 3, *framing.output), channels_last=True)[0]
+            out = _allocate(plan, (1, 3, *framing.output), channels_last=True)[0]
             yield position, functools.partial(cpu.render, plan.track, frame, framing, out)
 
 
@@ -141,11 +144,14 @@ def warn_of_fallback(reason: str) -> None:
     _say_once(f"some files go to the CPU decoder: {reason}")
 
 
-def _allocate(shape: tuple[int, ...], channels_last: bool, black: bool = False) -> np.ndarray:
+def _allocate(
+    plan: DecodePlan, shape: tuple[int, ...], channels_last: bool, black: bool = False
+) -> np.ndarray:
+    dtype = np.uint8 if plan.track.options.bit_depth == 8 else np.uint16
     make = np.zeros if black else np.empty
     if channels_last:
-        return make((shape[0], *shape[2:], 3), np.uint8).transpose(0, 3, 1, 2)
-    return make(shape, np.uint8)
+        return make((shape[0], *shape[2:], 3), dtype).transpose(0, 3, 1, 2)
+    return make(shape, dtype)
 
 
 def check_decoder_name(name: str) -> None:

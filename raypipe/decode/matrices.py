@@ -1,5 +1,6 @@
 """The YUV matrices that can be converted on a GPU."""
 
+BT2020_MATRIX = 9
 # Red and blue luma weights, by the matrix's code in ITU-T H.273. Untagged video (2, and the
 # reserved 3) is BT.601 at every size, as in FFmpeg.
 LUMA_WEIGHTS = {
@@ -10,5 +11,5 @@ LUMA_WEIGHTS = {
     5: (0.299, 0.114),
     6: (0.299, 0.114),
     7: (0.212, 0.087),
-    9: (0.2627, 0.0593),
+    BT2020_MATRIX: (0.2627, 0.0593),
 }

@@ -5,7 +5,7 @@ import operator
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple, Self, SupportsFloat, SupportsIndex, get_args
+from typing import Literal, NamedTuple, Self, SupportsFloat, SupportsIndex, get_args
 
 import numpy as np
 import torch
@@ -18,11 +18,19 @@ from raypipe.decode.decoder import Decoder, check_decoder_name, choose_decoder
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.source import SourceLike
 from raypipe.decode.demux.timeline import Timeline
+from raypipe.decode.demux.video_track import DecoderOptions
 from raypipe.decode.geometry import Framing, output_shape
 from raypipe.decode.plan import OutputArray, plan_decode
-from raypipe.errors import ConfigError, DecodeError, OutOfRangeError, cuda_errors_as_gpu_errors
+from raypipe.errors import (
+    ConfigError,
+    DecodeError,
+    OutOfRangeError,
+    cuda_errors_as_gpu_errors,
+    warn,
+)
 
 _PLANNED_FRAMES = 512
+_warned_topics: set[str] = set()  # A program may open a reader for every sample.
 
 
 class Frame(NamedTuple):
@@ -72,6 +80,9 @@ class VideoReader:
         video_stream: Which video stream to read, from 0. The default is FFmpeg's choice.
         keep_truncated: Whether to read what there is of a file that stops early, instead of
             raising an error.
+        tone_map: Whether to convert HDR video, and BT.2020 colours, to look as ordinary video does.
+        bit_depth: 8, or 16 for uint16 frames wherever this page says uint8. Grey video, such as a
+            depth map, then keeps its codes.
 
     Attributes:
         height: The height of the frames that the reader gives.
@@ -82,7 +93,7 @@ class VideoReader:
 
     Raises:
         DecodeError: The file cannot be read. Its `kind` says why.
-        ConfigError: `decoder`, `size` or `fit` is invalid.
+        ConfigError: `decoder`, `size`, `fit` or `bit_depth` is invalid.
         GpuError: NVDEC or a CUDA device was asked for and is absent, or the GPU has failed.
         StorageError: The server that holds the file still fails after retries.
 
@@ -108,6 +119,8 @@ class VideoReader:
         fit: Fit = "crop",
         video_stream: int | None = None,
         keep_truncated: bool = False,
+        tone_map: bool = True,
+        bit_depth: Literal[8, 16] = 8,
     ) -> None:
         try:
             self._size = parse_size(size)
@@ -115,6 +128,8 @@ class VideoReader:
             raise ConfigError(f"size {error}") from None
         if fit not in get_args(Fit):
             raise ConfigError(f"fit should be 'crop' or 'stretch', not {fit!r}")
+        if bit_depth not in (8, 16):
+            raise ConfigError(f"bit_depth should be 8 or 16, not {bit_depth!r}")
         check_decoder_name(decoder)
         self._choice, self._device = decoder, str(torch.device(device))
         self.decoder = "cpu" if choose_decoder(decoder, self._device).gpu is None else "nvdec"
@@ -122,7 +137,11 @@ class VideoReader:
         self._lock = threading.Lock()  # a codec context crashes if two threads enter it
         self._closed = False
         self._media = MediaFile(
-            source, audio=False, video_stream=video_stream, keep_truncated=keep_truncated
+            source,
+            audio=False,
+            video_stream=video_stream,
+            keep_truncated=keep_truncated,
+            options=DecoderOptions(tone_map=tone_map, bit_depth=bit_depth),
         )
         try:
             self._track = self._media.require_video()
@@ -134,6 +153,10 @@ class VideoReader:
         except DecodeError:
             self._media.close()
             raise
+        for topic, message in self._track.warnings.items():
+            if topic not in _warned_topics:
+                _warned_topics.add(topic)
+                warn(message)
 
     def __len__(self) -> int:
         return len(self._timeline)

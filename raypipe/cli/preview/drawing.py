@@ -32,7 +32,7 @@ def frames_of(video: Values, augment: Augment) -> list[Image.Image]:
     frames = video.transpose([augment.layout.index(axis) for axis in "THWC"])
     if augment.normalize:
         frames = 255 * (frames * augment.normalize.std + augment.normalize.mean)
-    elif frames.dtype != np.uint8:  # a user's transform, whose scale is unknown
+    elif frames.dtype != np.uint8:  # The scale of a depth map or a user's transform is unknown.
         frames = 255 * _stretched(frames)
     frames = np.broadcast_to(frames, (*frames.shape[:3], 3))
     return [Image.fromarray(each.clip(0, 255).astype(np.uint8)) for each in frames]

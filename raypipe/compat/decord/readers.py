@@ -99,7 +99,12 @@ class VideoReader:
         on_gpu = ctx.kind == "gpu"
         device = f"cuda:{ctx.device_id}" if on_gpu and torch.cuda.is_available() else "cpu"
         open_at = functools.partial(
-            reader.VideoReader, uri, "nvdec" if on_gpu else "cpu", device, fit="stretch"
+            reader.VideoReader,
+            uri,
+            "nvdec" if on_gpu else "cpu",
+            device,
+            fit="stretch",
+            tone_map=False,  # Programs that use decord expect its pixels.
         )
         self._reader = open_at(size=(height, width) if min(height, width) > 0 else None)
         if min(height, width) <= 0 < max(height, width):  # the other side stays as it is

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice, pairwise
 from statistics import median_low
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -24,13 +25,25 @@ _MAX_DRIFT_SECONDS = 0.003
 _MAX_JITTER_SECONDS = 0.02
 _JITTER_FRAMES = 9
 _LEAD_IN_PACKETS = 256
-_QUIET = 0.02  # of full scale
+_AUDIBLE = 0.002  # of full scale
+_CANCELLED_SHARE = 0.1
+_FAINT_SHARE = 0.3  # Sound that is on one side only keeps half of its level in a mix.
+_BLOCK_SECONDS = 0.05
+_LOOK_STEP = 11  # Every so many samples are enough to tell a level.
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _BATCH_SAMPLES = 1 << 15  # larger batches leave the cache, and cost twice as much
 
 _Timed = tuple[float | None, av.AudioFrame]
-_Piece = tuple[float, int, NDArray[np.float32]]
-"""When its stretch begins, how many samples into that it lies, and its (channels, samples)."""
+
+
+class _Piece(NamedTuple):
+    stretch_seconds: float
+    """When its stretch begins."""
+    offset: int
+    """How many samples into the stretch it lies."""
+    values: NDArray[np.float32]
+    """(channels, samples)."""
+    cancels: bool
 
 
 class Channel(AudioInput):
@@ -55,7 +68,7 @@ class AudioTrack:
         self.parts = clock.WHOLE_FILE
         """Where the file's clock breaks. Set this before the first read."""
         self.channels_cancel = False
-        """Whether a read has found two channels that mix to silence."""
+        """Whether a read with `channels: mix` has found two channels that mix to silence."""
 
     def use_decoder_of(self, container: InputContainer) -> None:
         """Forget earlier reads, given the same file opened anew.
@@ -104,6 +117,20 @@ class AudioTrack:
 
     def read(self, start_seconds: float, samples: int, form: AudioInput) -> NDArray[np.float32]:
         """Return float32 ([2,] samples) from a time on. Where the stream has nothing, it is 0."""
+        waveform, cancels = self._read(start_seconds, samples, form)
+        if cancels and form.channels == "auto":
+            first_form = form.model_copy(update={"channels": "first"})
+            first, _ = self._read(start_seconds, samples, first_form)
+            _fill_cancelled(waveform, first, round(_BLOCK_SECONDS * form.sample_rate_hz))
+        elif cancels:
+            self.channels_cancel = True
+        return waveform
+
+    def _read(
+        self, start_seconds: float, samples: int, form: AudioInput
+    ) -> tuple[NDArray[np.float32], bool]:
+        """Return the waveform, and whether it is a mix of two channels that cancel somewhere."""
+        cancels = False
         rate, (starts, firsts) = form.sample_rate_hz, self._placed
         waveform = np.zeros((*form.channel_shape, samples), np.float32)
         # Each part is heard only while its own frames are shown.
@@ -121,34 +148,15 @@ class AudioTrack:
             ]
             begin, end = np.searchsorted(rising, wanted).tolist()
             frames = _mark_breaks(self._decode(range(first + max(0, begin - 1), first + end), stop))
-            for stretch_seconds, offset, piece in self._resample(frames, form, start_seconds):
-                at = round((stretch_seconds - start_seconds) * rate) + offset
-                heard = slice(max(at, low), min(at + piece.shape[1], high))
+            for piece in _resample(frames, form, start_seconds):
+                at = round((piece.stretch_seconds - start_seconds) * rate) + piece.offset
+                heard = slice(max(at, low), min(at + piece.values.shape[1], high))
                 if heard.start < heard.stop:
-                    waveform[..., heard] = piece[:, heard.start - at : heard.stop - at]
+                    waveform[..., heard] = piece.values[:, heard.start - at : heard.stop - at]
+                    cancels |= piece.cancels
         if not np.isfinite([waveform.min(), waveform.max()]).all():
             raise DecodeError("unreadable", self.name, "its audio holds values that are not finite")
-        return waveform
-
-    def _resample(
-        self, frames: Iterable[_Timed], form: AudioInput, wanted_seconds: float
-    ) -> Iterator[_Piece]:
-        """Resample frames in batches, as a call for each frame would cost more than the work."""
-        stretch: _Stretch | None = None
-        for start_seconds, frame in frames:
-            if start_seconds is not None:
-                yield from self._finish(stretch)
-                stretch = _Stretch(start_seconds, frame, form, wanted_seconds - start_seconds)
-            assert stretch is not None
-            stretch.pool.write(frame)
-            if stretch.pool.samples >= _BATCH_SAMPLES:
-                yield from stretch.drain(final=False)
-        yield from self._finish(stretch)
-
-    def _finish(self, stretch: "_Stretch | None") -> Iterator[_Piece]:
-        if stretch:
-            yield from stretch.drain(final=True)
-            self.channels_cancel |= stretch.channels_cancel
+        return waveform, cancels
 
     def _decode(self, positions: range, part_stop: int) -> Iterator[tuple[float, av.AudioFrame]]:
         """Yield (start, frame) for packets of the part that ends before position `part_stop`."""
@@ -181,6 +189,24 @@ class AudioTrack:
             frame.pts = None
             yield follows, frame
             follows += frame.samples / frame.sample_rate
+
+
+def _resample(
+    frames: Iterable[_Timed], form: AudioInput, wanted_seconds: float
+) -> Iterator[_Piece]:
+    """Resample frames in batches, as a call for each frame would cost more than the work."""
+    stretch: _Stretch | None = None
+    for start_seconds, frame in frames:
+        if start_seconds is not None:
+            if stretch:
+                yield from stretch.drain(final=True)
+            stretch = _Stretch(start_seconds, frame, form, wanted_seconds - start_seconds)
+        assert stretch is not None
+        stretch.pool.write(frame)
+        if stretch.pool.samples >= _BATCH_SAMPLES:
+            yield from stretch.drain(final=False)
+    if stretch:
+        yield from stretch.drain(final=True)
 
 
 def _mark_breaks(frames: Iterable[tuple[float, av.AudioFrame]]) -> Iterator[_Timed]:
@@ -223,7 +249,6 @@ class _Stretch:
     ) -> None:
         """`lead_seconds` is how much of its beginning is not wanted."""
         self.pool = av.AudioFifo()
-        self.channels_cancel = False
         self._form = form
         rate = form.sample_rate_hz
         self._written, self._start_seconds = 0, start_seconds
@@ -239,12 +264,13 @@ class _Stretch:
             self._align()
         pooled = self.pool.read()
         frames = self._resampler.resample(self._select_channels(pooled)) if pooled else []
+        cancels = False
         if pooled and frames and self._is_mixed_stereo(pooled):
-            self.channels_cancel |= _cancels(pooled, _packed_samples(frames[0]))
+            cancels = _cancels(pooled, _packed_samples(frames[0]))
         if final:
             frames += self._resampler.resample(None)
         for frame in filter(None, frames):
-            yield self._start_seconds, self._written, _packed_samples(frame).T
+            yield _Piece(self._start_seconds, self._written, _packed_samples(frame).T, cancels)
             self._written += frame.samples
 
     def _is_mixed_stereo(self, frame: av.AudioFrame) -> bool:
@@ -286,11 +312,22 @@ class _Stretch:
 
 def _cancels(stereo: av.AudioFrame, mix: NDArray[np.float32]) -> bool:
     """Whether two audible channels lose nine tenths of their level when they are mixed."""
-    if not mix.size or mix.max() > _QUIET:  # This spares nearly all audio the closer look.
+    if not mix.size or mix.max() > _CANCELLED_SHARE:  # This spares most audio the closer look.
         return False
-    left, right = _packed_samples(av.AudioResampler("flt", threads=1).resample(stereo)[0]).T
+    if stereo.format.name != "fltp":
+        stereo = av.AudioResampler("fltp", threads=1).resample(stereo)[0]
+    planes = (np.frombuffer(plane, np.float32, stereo.samples) for plane in stereo.planes)  # type: ignore[call-overload]
+    left, right = (plane[::_LOOK_STEP] for plane in planes)
     level = float(left.std())
-    return level > _QUIET / 10 and bool((left + right).std() / 2 < level / 10)
+    return level > _AUDIBLE and bool((left + right).std() / 2 < level * _CANCELLED_SHARE)
+
+
+def _fill_cancelled(mix: NDArray[np.float32], first: NDArray[np.float32], block: int) -> None:
+    """Put the first channel in place of the mix, in each block of samples where the mix is faint."""
+    for start in range(0, len(mix), block):
+        part = slice(start, start + block)
+        if mix[part].std() <= _FAINT_SHARE * first[part].std():
+            mix[part] = first[part]
 
 
 def _packed_samples(frame: av.AudioFrame) -> NDArray[np.float32]:

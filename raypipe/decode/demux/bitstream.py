@@ -7,6 +7,8 @@ wrong. A packet that does not parse is never left out and never started from.
 import re
 from collections.abc import Iterator
 
+from raypipe.decode.demux import sps
+
 # Traits of a packet. Plain integers, as they are combined once per packet.
 ENTRY = 1  # decoding can start here
 CLOSED = 2  # of an entry: its leading pictures need nothing earlier; of a leading picture: the same
@@ -48,6 +50,10 @@ class Bitstream:
     def for_hardware(self, data: bytes) -> bytes:
         """A packet as NVDEC's parser takes it."""
         return data
+
+    def is_monochrome(self) -> bool:
+        """Whether the stream has no colour, where FFmpeg's pixel format does not show that."""
+        return False
 
 
 class _NalStream(Bitstream):
@@ -146,6 +152,10 @@ class _H264(_NalStream):
             self._read_arrays(extradata, offset + 1, int.from_bytes(extradata[offset : offset + 1]))
         else:
             self.traits(memoryview(extradata), False)
+
+    def is_monochrome(self) -> bool:
+        found = {isinstance(each, bytes) and sps.is_monochrome(each) for each in self.formats}
+        return found == {True}
 
     def _is_slice(self, first_byte: int) -> bool:
         return 1 <= first_byte & 31 <= 5

@@ -140,6 +140,10 @@ def index_from_survey(
     ranks = [-1] * len(stamps)
     for rank, position in enumerate(shown):
         ranks[position] = rank
+    # The survey began at the first key frame, so what it showed before that needs nothing earlier.
+    traits = traits.copy()
+    for position in shown[: max(0, ranks[entries[0]])]:
+        traits[position] |= CLOSED
     timeline = _timeline(ticks - ticks[0], durations[stamp_order[-1]], tick)
     origin_seconds = float(Fraction(ticks[0]) * tick)
     return FrameIndex(np.array(shown), ranks, traits, entries, timeline, origin_seconds, True)

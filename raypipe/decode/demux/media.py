@@ -8,6 +8,7 @@ from av.stream import Discard, Stream
 
 from raypipe.decode.demux import clock, streams
 from raypipe.decode.demux.audio_track import AudioTrack
+from raypipe.decode.demux.joins import check_is_one_file
 from raypipe.decode.demux.packets import MPEG_STREAMS, PacketStore, demux
 from raypipe.decode.demux.seeking import is_worth_seeking, read_span, stated_seconds
 from raypipe.decode.demux.source import Source, SourceLike
@@ -68,6 +69,7 @@ class MediaFile:
             if self.container.format.name == "mp3" and (data := without_inner_tags(self._source)):
                 self._source = Source(data, self.name)
                 self.container = stack.enter_context(self._source.open_container())
+            check_is_one_file(self._source, self.container)
             self.truncated = is_truncated(self._source, self.container)
             if span and not self.truncated and is_worth_seeking(self.container, span):
                 if tracks := read_span(self._source, *self._choose_streams(), options, span):

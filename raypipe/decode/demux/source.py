@@ -5,6 +5,7 @@ import functools
 import io
 import os
 import stat
+import struct
 import threading
 from typing import IO
 
@@ -145,6 +146,21 @@ class Source:
             with self._lock:
                 self._file.seek(offset)
                 return self._file.read(count)
+
+    @functools.cached_property
+    def mp4_boxes(self) -> list[tuple[int, int, bytes]]:
+        """The start, end and kind of an MP4 file's outermost boxes."""
+        boxes = []
+        offset = 0
+        while len(header := self.read_at(offset, 16)) >= 8:
+            size, kind = struct.unpack_from(">I4s", header)
+            if size == 1:  # The real size follows, in 64 bits.
+                size = int.from_bytes(header[8:].ljust(8, b"\xff"))
+            if size < 8:
+                break
+            boxes.append((offset, offset + size, kind))
+            offset += size
+        return boxes
 
     def digest(self) -> str:
         """Return the size and a checksum, which are the same for every copy of the file.

@@ -20,6 +20,8 @@ class FrameFormat(NamedTuple):
     shape: Shape
     pixel_aspect: Fraction | None
     full_range: bool | None
+    primaries: int | None
+    transfer: int | None
     matrix: int | None
 
 
@@ -50,6 +52,17 @@ def usual_format(extradata: bytes) -> FrameFormat | None:
         return None
 
 
+def is_monochrome(parameter_set: bytes) -> bool:
+    """Whether a set, without its first byte, says 4:0:0. libavcodec gives that as 4:2:0."""
+    bits = _Bits(parameter_set)
+    try:
+        profile = bits.read(8)
+        bits.read(16), bits.golomb()  # constraints and level; the set's id
+        return profile >= _HIGH_PROFILE and bits.golomb() == 0
+    except ValueError:
+        return False
+
+
 def _parse(bits: _Bits) -> FrameFormat | None:
     profile = bits.read(8)
     bits.read(16), bits.golomb()  # constraints and level; the set's id
@@ -69,7 +82,7 @@ def _parse(bits: _Bits) -> FrameFormat | None:
     left, right, top, bottom = [bits.golomb() for _ in range(4)] if bits.read() else [0] * 4
     shape = Shape(height - 2 * (top + bottom), width - 2 * (left + right))
 
-    aspect = full_range = matrix = None
+    aspect = full_range = primaries = transfer = matrix = None
     if bits.read():  # usability information
         code = bits.read(8) if bits.read() else 0
         if code == _EXPLICIT_ASPECT:
@@ -81,7 +94,8 @@ def _parse(bits: _Bits) -> FrameFormat | None:
             bits.read()
         if bits.read():  # the signal's type
             full_range = bool(bits.read(4) & 1)
-            matrix = bits.read(24) & 255 if bits.read() else None
+            if bits.read():
+                primaries, transfer, matrix = bits.read(24).to_bytes(3)
     if left or top or matrix not in (None, 1, 2, 5, 6):
         return None
-    return FrameFormat(shape, aspect, full_range, matrix)
+    return FrameFormat(shape, aspect, full_range, primaries, transfer, matrix)

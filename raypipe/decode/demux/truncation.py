@@ -6,7 +6,7 @@ byte lengths in a container's own structure are reliable, so those are what is c
 
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from av.container import InputContainer
 
@@ -34,7 +34,7 @@ def is_truncated(source: Source, container: InputContainer) -> bool:
 
 
 def _mp4(source: Source) -> bool:
-    for start, end, kind in _boxes(source):
+    for start, end, kind in source.mp4_boxes:
         if end > source.size_bytes:
             return kind in _MP4_BOXES  # Anything else is junk after the end, and harmless.
         indexed_bytes = _indexed_bytes(source.read_at(start, end - start)) if kind == b"sidx" else 0
@@ -46,20 +46,7 @@ def _mp4(source: Source) -> bool:
 
 
 def is_fragmented_mp4(source: Source) -> bool:
-    return any(kind == b"moof" for _, _, kind in _boxes(source))
-
-
-def _boxes(source: Source) -> Iterator[tuple[int, int, bytes]]:
-    """Yield the start, end and kind of an MP4 file's outermost boxes."""
-    offset = 0
-    while len(header := source.read_at(offset, 16)) >= 8:
-        size, kind = struct.unpack_from(">I4s", header)
-        if size == 1:  # The real size follows, in 64 bits.
-            size = int.from_bytes(header[8:].ljust(8, b"\xff"))
-        if size < 8:
-            return
-        yield offset, offset + size, kind
-        offset += size
+    return any(kind == b"moof" for _, _, kind in source.mp4_boxes)
 
 
 def _indexed_bytes(sidx: bytes) -> int:
@@ -124,19 +111,30 @@ def _riff(source: Source) -> bool:
     return False
 
 
-def _flv(source: Source) -> bool:
+def flv_declared_bytes(source: Source) -> float:
+    """Return the size that an FLV file states, or 0."""
     head = source.read_at(0, 4096)
     at = head.find(b"\x00\x08filesize\x00", 0, -8)
-    declared_bytes: float = struct.unpack_from(">d", head, at + 11)[0] if at >= 0 else 0
+    return float(struct.unpack_from(">d", head, at + 11)[0]) if at >= 0 else 0
+
+
+def flv_end_of_tags(source: Source) -> int:
+    """Follow an FLV file's tags from the first, and return where they lead to no other."""
+    offset = 13
+    while (tag := source.read_at(offset, 4))[:1] in (b"\x08", b"\x09", b"\x12"):
+        offset += 11 + int.from_bytes(tag[1:]) + 4
+    return offset
+
+
+def _flv(source: Source) -> bool:
+    declared_bytes = flv_declared_bytes(source)
     if declared_bytes > source.size_bytes:
         return True
     # Every tag is followed by its own length, so a whole file shows itself at its end.
     tag_bytes = int.from_bytes(source.read_at(source.size_bytes - 4, 4))
     if int.from_bytes(source.read_at(source.size_bytes - 3 - tag_bytes, 3)) + 11 == tag_bytes:
         return False
-    offset = 13
-    while (tag := source.read_at(offset, 4))[:1] in (b"\x08", b"\x09", b"\x12"):
-        offset += 11 + int.from_bytes(tag[1:]) + 4
+    offset = flv_end_of_tags(source)
     return offset > source.size_bytes + 4 or offset < declared_bytes
 
 

@@ -1,6 +1,7 @@
 """A demuxed video stream: its packets, its format and its index."""
 
 import math
+import re
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,8 @@ from raypipe.decode.demux.packets import Packet, PacketStore, new_packet
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.sps import usual_format
 from raypipe.decode.geometry import Framing, Shape, displayed_shape
-from raypipe.decode.tone_mapping import TRANSFER_NAMES, ToneMapping, tone_mapping_for
+from raypipe.decode.matrices import BT2020_MATRIX
+from raypipe.decode.tone_mapping import TRANSFER_NAMES, UNTAGGED, ToneMapping, tone_mapping_for
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _FULL_RANGE = 2
@@ -36,6 +38,7 @@ _FINE_TICK = Fraction(1, 1000)
 _PROGRESSIVE = (0, 1)  # field orders: unknown, progressive
 _LEFT_SITED = ("h264", "hevc", "mpeg2video", "mpeg4")
 _NO_DISPLAY_TIMES = ("avi", "asf")
+_GREY_FORMAT = re.compile(r"(gray|ya)(8|(9|1\d)[bl]e)?")
 
 
 class DecoderOptions(NamedTuple):
@@ -83,8 +86,12 @@ class VideoTrack:
             # FFmpeg has not decoded this stream, so its header is read here.
             self.full_range = self.full_range if header.full_range is None else header.full_range
             self.matrix = self.matrix if header.matrix is None else header.matrix
+            self._transfer = self._transfer if header.transfer is None else header.transfer
+            self._primaries = self._primaries if header.primaries is None else header.primaries
             self.pixel_format = "yuvj420p" if self.full_range else "yuv420p"
             self._header_aspect = header.pixel_aspect or Fraction(1)
+        if self.tone_mapping and self.matrix == UNTAGGED:
+            self.matrix = BT2020_MATRIX
         self.interlaced = context.field_order not in _PROGRESSIVE
         self._declared = Shape(context.height, context.width)
         self._declared_aspect = stream.sample_aspect_ratio
@@ -196,6 +203,12 @@ class VideoTrack:
             return None
         return tone_mapping_for(self._transfer, self._primaries)
 
+    def tone_mapping_of(self, frame: av.VideoFrame) -> ToneMapping | None:
+        """Return one frame's, as a broadcast or a joined file can change between HDR and not."""
+        if self.options.tone_map and self.format_changes:
+            return tone_mapping_for(frame.color_trc, frame.color_primaries)
+        return self.tone_mapping
+
     @cached_property
     def bit_depth(self) -> int:
         """The bits of each of the stream's own values."""
@@ -203,10 +216,15 @@ class VideoTrack:
             return int(self._first_frame.format.components[0].bits)
         return int(av.VideoFormat(self.pixel_format).components[0].bits)
 
+    @cached_property
+    def is_grey(self) -> bool:
+        """Whether it is coded as whole numbers with no colour."""
+        return bool(_GREY_FORMAT.fullmatch(self.pixel_format)) or self.bitstream.is_monochrome()
+
     @property
     def is_deep_grey(self) -> bool:
         """Whether it is grey video of more than 8 bits, as depth maps are."""
-        return self.pixel_format.startswith(("gray", "ya")) and self.bit_depth > 8
+        return self.bit_depth > 8 and self.is_grey
 
     @property
     def warnings(self) -> dict[str, str]:
@@ -282,6 +300,9 @@ class VideoTrack:
         stamps = self.pts if self._has_display_times else self.dts
         shown = [at for at in range(self._first_entry(), len(stamps)) if at not in self._hidden]
         known = [stamp for at in shown if (stamp := stamps[at]) is not None] or [0]
+        if min(known) < known[0] and not self.bitstream.one_picture_per_packet:
+            # Only decoding tells whether frames that are due before the first key frame are shown.
+            return self.index.origin_seconds, self.index.timeline.duration
         ticks = max(max(known) - known[0] + self.packets.durations[-1], 1)
         return float(known[0] * self.tick), float(ticks * self.tick)
 

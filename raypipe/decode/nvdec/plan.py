@@ -14,6 +14,7 @@ from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.nvdec.driver import RefusedError, SurfaceFormat
 from raypipe.decode.nvdec.support import CapabilityTable, surface_format
 from raypipe.decode.plan import DecodePlan, OutputArray, Run, Target, plan_runs
+from raypipe.decode.tone_mapping import ToneMapping
 from raypipe.errors import raise_if_out_of_memory
 
 
@@ -24,6 +25,7 @@ class PictureFormat(NamedTuple):
     matrix: int
     full_range: bool
     has_left_sited_chroma: bool
+    tone_mapping: ToneMapping | None
 
 
 class CodedRun(NamedTuple):
@@ -131,11 +133,14 @@ def plan_for_nvdec(plan: DecodePlan, gpu: int, table: CapabilityTable | None = N
         return CodedRun([index.ranks[position] for position in run], _PacketsInFile(track, run))
 
     stored = track.stored_shape
+    picture = PictureFormat(
+        stored, track.matrix, track.full_range, track.has_left_sited_chroma, track.tone_mapping
+    )
     framings = {framing for output in plan.outputs for framing in output.framings}
     return NvdecPlan(
         name=track.name,
         surface=surface,
-        picture=PictureFormat(stored, track.matrix, track.full_range, track.has_left_sited_chroma),
+        picture=picture,
         runs=list(map(coded, plan.runs)),
         longer_runs=list(map(coded, longer_runs)),
         targets={index.ranks[position]: places for position, places in plan.targets.items()},

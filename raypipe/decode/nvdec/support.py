@@ -43,6 +43,8 @@ def surface_format(
     """
     if track.codec not in _CODECS:
         raise RefusedError(f"NVDEC does not decode {track.codec}")
+    if track.options.bit_depth != 8:
+        raise RefusedError("16-bit frames come from libavcodec")
     if track.interlaced:
         raise RefusedError("NVDEC would deinterlace the video, and the CPU does not")
     if track.index.surveyed:

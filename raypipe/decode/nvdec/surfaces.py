@@ -38,4 +38,5 @@ def to_rgb(surfaces: torch.Tensor, plan: NvdecPlan, framing: Framing) -> torch.T
         left_sited=left_sited,
         scaled=plan.scaled_shapes[framing],
         framing=framing,
+        tone_mapping=picture.tone_mapping,
     )
