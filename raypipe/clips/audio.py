@@ -86,7 +86,7 @@ def audio_warnings(spec: ClipSpec, plan: AudioPlan, media: Media) -> dict[str, s
     if media.audio and media.audio.channels_cancel:
         warnings["channels cancel"] = (
             f"{media.name}: its left and right channels cancel, so their mix is silent; to take "
-            "one of them, set `channels: first` in the audio settings"
+            "one of them, set `channels: auto` or `first` in the audio settings"
         )
     return warnings
 

@@ -34,7 +34,7 @@ def check_pack(spec: ClipSpec, row: Row, table: ClipTable, name: str) -> None:
         raise ConfigError("bit_depth: a pack holds only 8 bits; read the originals")
     if wants_video and not spec.tone_map and table.settings.get("tone_map"):
         cause = f"{name} was tone-mapped when it was packed"
-        raise ConfigError(f"clip.tone_map: {cause}; pack with clip.tone_map: false too")
+        raise ConfigError(f"clip.tone_map: {cause}; pack with pack.tone_map: false")
     if spec.audio is not None and table.settings["audio"] is None:
         raise ConfigError("the pack was made with pack.audio: none; set clip.audio to none too")
     needs_next_frames = any(view.flow and view.flow_to == "next_frame" for view in views)
@@ -81,6 +81,11 @@ def pack_warnings(
         warnings["pack size"] = (
             f"the frames are asked for at a larger size than the pack holds, as it was made with "
             f"pack.short_side: {settings['short_side']}; they lack the source's detail"
+        )
+    if video and spec.tone_map and settings.get("tone_map") is False:
+        warnings["pack tones"] = (
+            "the pack holds HDR video washed out, as it was made with tone_map: false; to have it "
+            "tone-mapped, pack it again"
         )
     if any(selection.has_substitutes for selection in selections):
         warnings["pack rate"] = (

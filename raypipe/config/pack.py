@@ -56,6 +56,10 @@ class PackSpec(Settings):
     """How stereo becomes mono at such a sample rate. `auto` takes the first channel where left and
     right cancel, and `mix` mixes them even there.
     """
+    tone_map: bool = True
+    """Convert HDR video to look as ordinary video does. `clip.tone_map: false` turns this off too.
+    See docs/decoding.md#hdr.
+    """
     cut_to_8_bits: bool = False
     """Pack grey video of more than 8 bits, such as a depth map, and lose its low bits. Otherwise
     such a row fails.

@@ -37,7 +37,7 @@ def layout_of_run(job: Job, manifest: Manifest, chunking: Chunking | None = None
 def layout_of_pack(job: Job, manifest: Manifest) -> ShardLayout:
     settings = {
         "format": "pack",
-        "pack": job.pack.model_dump(mode="json"),
+        "pack": job.pack.model_dump(mode="json", exclude={"tone_map"}),  # It is in the clip's.
         "clip": clip_settings_of_pack(job.clip),
     }
     return _layout_with(settings, job, manifest)

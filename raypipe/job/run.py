@@ -41,8 +41,10 @@ def pack_job(job: Job, executor: Executor) -> PackReport:
     if job.clip.bit_depth != 8:
         raise ConfigError("clip.bit_depth: a pack holds only 8 bits; `run` writes shards with 16")
     settings = clip_settings_of_pack(job.clip)
-    if "tone_map" not in job.clip.model_fields_set:  # An older pack has another default.
-        del settings["tone_map"]
+    # From here on, the clip's setting stands for both.
+    settings["tone_map"] = job.clip.tone_map and job.pack.tone_map
+    if "tone_map" not in job.clip.model_fields_set | job.pack.model_fields_set:
+        del settings["tone_map"]  # A pack that an earlier release began has another default.
     clip = ClipSpec(audio="waveform", **settings)
     job = job.without_classes().model_copy(update={"clip": clip, "split_seconds": None})
     report = _run(job, executor, is_pack=True)

@@ -127,9 +127,9 @@ class Packer:
         if audio:
             arrays["audio_starts"] = np.array(audio.starts)
         source = self._source_facts(row, media)
-        settings = self._pack.model_dump(exclude={"channels", "cut_to_8_bits"})
-        if track and choice and track.tone_mapping:
-            settings["tone_map"] = True
+        settings = self._pack.model_dump(exclude={"channels", "cut_to_8_bits", "tone_map"})
+        if track and choice and track.needs_tone_mapping:
+            settings["tone_map"] = self._spec.tone_map
         table = ClipTable(settings, source, None, audio_facts, arrays)
         if choice and video:
             table = _with_video(table, media, choice, *video)

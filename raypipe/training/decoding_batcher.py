@@ -165,7 +165,8 @@ class DecodingBatcher(Batcher):
         outputs = []
         for array in frames.outputs:
             assert isinstance(array, np.ndarray)
-            staged = torch.empty(array.shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+            dtype = torch.uint8 if array.dtype == np.uint8 else torch.uint16
+            staged = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
             staged.numpy()[...] = array
             outputs.append(GpuPixels(staged.to(device, non_blocking=True), None))
         return frames._replace(outputs=outputs)

@@ -196,6 +196,11 @@ class VideoTrack:
         """The transfer function that the stream states, such as "bt709", "hlg" or "pq"."""
         return TRANSFER_NAMES.get(self._transfer, "unknown")
 
+    @property
+    def needs_tone_mapping(self) -> bool:
+        """Whether it would be washed out without, whatever the options say."""
+        return tone_mapping_for(self._transfer, self._primaries) is not None
+
     @cached_property
     def tone_mapping(self) -> ToneMapping | None:
         """How its colours are to be converted, or None if they stay as they are."""
