@@ -71,7 +71,9 @@ class StoredAugment:
         # A transform may have removed the indices.
         leading = video.shape[:-3] if indices is None else indices.shape
         has_frames = video.ndim in (4, 5) and video.shape[:-2] == (*leading, 3)
-        if not has_frames or (video.dtype, layout) != (torch.uint8, "TCHW"):
+        if video.dtype == torch.uint16 and (self._augment.color_jitter or self._augment.normalize):
+            raise ConfigError("color_jitter and normalize need 8-bit frames, and these have 16")
+        if not has_frames or layout != "TCHW" or video.dtype not in (torch.uint8, torch.uint16):
             remedy = "write them without `normalize` and `layout`, and give those here"
             raise ConfigError(f"only uint8 (T, 3, H, W) frames can be augmented; {remedy}")
         for name in _MOVE_WITH_PIXELS if self._augment.moves_pixels else ():
@@ -119,8 +121,8 @@ class StoredAugment:
                 clip[..., top : top + height, left : left + width],
             )
             if (height, width) != size:
-                clip = interpolate(clip, tuple(size), mode="bilinear", antialias=True)
-        return clip.flip(-1) if flipped else clip, box, flipped
+                clip = _resize(clip, size)
+        return _flip(clip) if flipped else clip, box, flipped
 
     def _mask_audio(self, sample: Sample, epoch: int, clip_settings: Mapping[str, Any]) -> None:
         if "audio" not in sample:
@@ -138,6 +140,19 @@ class StoredAugment:
         for at, clip in enumerate(sample["audio"] if has_clips else [sample["audio"]]):
             generator = generator_for(self._seed, epoch, sample["key"], f"stored masks {at}")
             values.mask_audio(self._augment, clip, generator, value)
+
+
+def _resize(clip: torch.Tensor, size: Shape) -> torch.Tensor:
+    if clip.dtype == torch.uint16:  # Torch has few operations for this type.
+        return _resize(clip.float(), size).round_().to(torch.uint16)
+    resized: torch.Tensor = interpolate(clip, tuple(size), mode="bilinear", antialias=True)
+    return resized
+
+
+def _flip(clip: torch.Tensor) -> torch.Tensor:
+    if clip.dtype == torch.uint16:
+        return clip.view(torch.int16).flip(-1).view(torch.uint16)
+    return clip.flip(-1)
 
 
 def _view_names(sample: Sample, clip_settings: Mapping[str, Any]) -> list[str]:

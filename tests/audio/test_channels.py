@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from raypipe import ClipLoader, ClipSpec
+from raypipe import ClipLoader, ClipSpec, read_manifest
+from tests.support.executors import make_pack
 from tests.support.media import Audio, Clip, beep_seconds
+from tests.support.media.encode import write_stereo
 
 STEREO = {"kind": "waveform", "channels": "stereo", "sample_rate_hz": 44_100}
 
@@ -56,3 +58,26 @@ def test_masks_before_normalising_are_cavmaes(audio_of):
     before = audio_of(Audio(), "cavmae", augment=masks | {"mask_before_normalize": True})
     assert (after == 0).any()
     assert np.allclose(before, np.where(after == 0, (0 + 5.081) / 4.4849, after))
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.m4a"])
+def test_where_stereo_cancels_the_first_channel_is_heard(name, tmp_path, caplog):
+    """The sides are unlike for 2 s, and then each other's negative."""
+    left, other = (0.4 * np.sin(np.arange(4 * 48_000) / period) for period in (8, 13))
+    right = np.concatenate([other[:96_000], -left[96_000:]])
+    path = write_stereo(tmp_path / name, left, right)
+
+    def load(row, **settings):
+        spec = ClipSpec(frames=0, audio={"kind": "waveform"} | settings)
+        return ClipLoader(spec, "cpu")(row)["audio"].numpy()
+
+    heard, first = load(path), load(path, channels="first")
+    assert not caplog.messages
+    mix = load(path, channels="mix")
+    assert np.array_equal(heard[:31_000], mix[:31_000])
+    assert np.array_equal(heard[34_000:63_000], first[34_000:63_000])
+    assert np.abs(mix[34_000:63_000]).max() < 0.02
+    for audio in ("copy", 16_000):
+        make_pack([path], tmp_path / str(audio), clip={"frames": 0}, audio=audio)
+        (row,) = read_manifest(tmp_path / str(audio))
+        assert np.abs(load(row) - heard)[34_000:63_000].mean() < 0.02

@@ -9,7 +9,7 @@ import pytest
 from raypipe import ClipLoader, ClipSpec, DecodeError
 from raypipe.cli.probe import describe, probe
 from tests.support.media import Audio, Clip, Video, all_beep_seconds, write
-from tests.support.media.encode import audio_packets
+from tests.support.media.encode import audio_packets, write_stereo
 
 
 def beeps_in(path, **settings):
@@ -88,22 +88,18 @@ def test_tags_between_joined_mp3_files_are_skipped(between, tmp_path):
     assert beeps_in(path) == pytest.approx([1, 3.55], abs=0.06)
 
 
-def test_channels_that_cancel_are_warned_of_once(make_clip, tmp_path, caplog):
+def test_channels_that_cancel_are_warned_of_once_if_a_mix_is_asked_for(make_clip, tmp_path, caplog):
     tone = 0.5 * np.sin(np.arange(48_000, dtype=np.float32) / 8)
-    with av.open(str(path := tmp_path / "antiphase.m4a"), "w") as container:
-        stream = container.add_stream("aac", rate=48_000, layout="stereo")
-        frame = av.AudioFrame.from_ndarray(np.stack([tone, -tone]), "fltp", "stereo")
-        frame.sample_rate = 48_000
-        container.mux([*stream.encode(frame), *stream.encode(None)])
+    path = write_stereo(tmp_path / "antiphase.m4a", tone, -tone)
 
     assert beeps_in(path, audio={"kind": "waveform", "channels": "first"})
     assert beeps_in(make_clip(Clip("one_side.m4a", video=None, audio=Audio(beep_channel=1))))
     assert not caplog.messages
-    loader = ClipLoader(ClipSpec(frames=0, audio="waveform"), "cpu")
+    loader = ClipLoader(ClipSpec(frames=0, audio={"kind": "waveform", "channels": "mix"}), "cpu")
     assert max(loader(path)["audio"].abs().max() for _ in range(2)) < 0.02
     (warning,) = caplog.messages
     assert "antiphase.m4a" in warning
-    assert "channels: first" in warning
+    assert "channels: auto" in warning
 
 
 @pytest.mark.parametrize(("preset", "seconds"), [("whisper", 30), ("ast", 10), ("vggish", None)])

@@ -244,8 +244,9 @@ def test_probe(awkward, truth, capsys):
         assert facts.get("truncated", False) == (right["error"] == "truncated")
 
     assert main(["probe", str(awkward / "cut_copy.mp4")]) == 0
-    assert capsys.readouterr().out.splitlines()[1::2] == [
+    assert capsys.readouterr().out.splitlines()[1:] == [
         "  75 frames, 3.000 s, constant 25 fps, shown at 320x240",
+        "  8 bits, progressive, transfer function unknown",
         "  * stream 0: video, h264, 320x240, yuv420p, header counts 115 frames, video_stream=0",
     ]
 

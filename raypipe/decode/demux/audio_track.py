@@ -323,7 +323,7 @@ def _cancels(stereo: av.AudioFrame, mix: NDArray[np.float32]) -> bool:
 
 
 def _fill_cancelled(mix: NDArray[np.float32], first: NDArray[np.float32], block: int) -> None:
-    """Put the first channel in place of the mix, in each block of samples where the mix is faint."""
+    """Put the first channel in place of the mix, in each block where the mix is faint."""
     for start in range(0, len(mix), block):
         part = slice(start, start + block)
         if mix[part].std() <= _FAINT_SHARE * first[part].std():

@@ -20,6 +20,8 @@ DAMAGED = 32  # should hold a picture, and none can be found
 START_CODE = b"\0\0\1"
 _FIND_START_CODE = re.compile(START_CODE).search
 _MAX_MPEG_HEADER_BYTES = 256
+_PREFERRED_TRANSFER_MESSAGE = 147
+_SEI_NUMBER = re.compile(rb"\xff*[^\xff]").match
 
 
 def _start_codes(data: memoryview, needed_bytes: int) -> Iterator[tuple[int, int]]:
@@ -39,6 +41,8 @@ class Bitstream:
         self.formats: set[object] = set()
         """One member for each picture format met. With more than one, the size may change."""
         self.one_picture_per_packet = one_picture_per_packet
+        self.preferred_transfer: int | None = None
+        """Broadcast HLG states an ordinary transfer function in its header, and its own here."""
         self.new_extradata(extradata)
 
     def new_extradata(self, extradata: bytes) -> None:
@@ -54,6 +58,15 @@ class Bitstream:
     def is_monochrome(self) -> bool:
         """Whether the stream has no colour, where FFmpeg's pixel format does not show that."""
         return False
+
+
+def _sei_messages(payload: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yield the type and the body of each message in an SEI unit without its header."""
+    payload = payload.replace(b"\0\0\3", b"\0\0")
+    offset = 0
+    while (kind := _SEI_NUMBER(payload, offset)) and (size := _SEI_NUMBER(payload, kind.end())):
+        offset = size.end() + sum(size[0])
+        yield sum(kind[0]), payload[size.end() : offset]
 
 
 class _NalStream(Bitstream):
@@ -113,6 +126,15 @@ class _NalStream(Bitstream):
         """Remember a unit that later pictures depend on. False if it is not one."""
         raise NotImplementedError
 
+    def _sei_payload(self, unit: bytes) -> bytes:
+        """Return what follows the header of an SEI unit, and nothing for any other unit."""
+        raise NotImplementedError
+
+    def _note_preferred_transfer(self, unit: bytes) -> None:
+        for kind, body in _sei_messages(self._sei_payload(unit)):
+            if kind == _PREFERRED_TRANSFER_MESSAGE and body:
+                self.preferred_transfer = body[0]
+
     def _slice_traits(self, head: bytes, marked_key: bool) -> int:
         raise NotImplementedError
 
@@ -122,7 +144,10 @@ class _NalStream(Bitstream):
             if self._is_slice(data[start]):
                 traits = self._slice_traits(bytes(data[start : start + 2]), marked_key)
                 return traits & ~DROPPABLE if carries_headers else traits
-            carries_headers |= self._note_header(bytes(data[start:end]))
+            unit = bytes(data[start:end])
+            carries_headers |= self._note_header(unit)
+            if marked_key and len(self.formats) <= 1:  # A later format may be another recording's.
+                self._note_preferred_transfer(unit)
         return IRREGULAR if end >= len(data) - 4 else DAMAGED
 
     def for_hardware(self, data: bytes) -> bytes:
@@ -160,6 +185,9 @@ class _H264(_NalStream):
     def _is_slice(self, first_byte: int) -> bool:
         return 1 <= first_byte & 31 <= 5
 
+    def _sei_payload(self, unit: bytes) -> bytes:
+        return unit[1:] if unit[0] & 31 == 6 else b""
+
     def _note_header(self, unit: bytes) -> bool:
         kind = unit[0] & 31
         if kind == 7:
@@ -196,6 +224,9 @@ class _Hevc(_NalStream):
 
     def _is_slice(self, first_byte: int) -> bool:
         return first_byte >> 1 < 32
+
+    def _sei_payload(self, unit: bytes) -> bytes:
+        return unit[2:] if unit[0] >> 1 == 39 else b""
 
     def _note_header(self, unit: bytes) -> bool:
         kind = unit[0] >> 1

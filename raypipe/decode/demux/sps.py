@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from raypipe.decode.geometry import Shape
+from raypipe.decode.tone_mapping import UNTAGGED
 
 _PLAIN_PROFILES, _HIGH_PROFILE = (66, 77), 100
 _EXPLICIT_ASPECT = 255
@@ -20,8 +21,8 @@ class FrameFormat(NamedTuple):
     shape: Shape
     pixel_aspect: Fraction | None
     full_range: bool | None
-    primaries: int | None
-    transfer: int | None
+    primaries: int
+    transfer: int
     matrix: int | None
 
 
@@ -82,7 +83,8 @@ def _parse(bits: _Bits) -> FrameFormat | None:
     left, right, top, bottom = [bits.golomb() for _ in range(4)] if bits.read() else [0] * 4
     shape = Shape(height - 2 * (top + bottom), width - 2 * (left + right))
 
-    aspect = full_range = primaries = transfer = matrix = None
+    aspect = full_range = matrix = None
+    primaries = transfer = UNTAGGED
     if bits.read():  # usability information
         code = bits.read(8) if bits.read() else 0
         if code == _EXPLICIT_ASPECT:

@@ -30,7 +30,13 @@ from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.sps import usual_format
 from raypipe.decode.geometry import Framing, Shape, displayed_shape
 from raypipe.decode.matrices import BT2020_MATRIX
-from raypipe.decode.tone_mapping import TRANSFER_NAMES, UNTAGGED, ToneMapping, tone_mapping_for
+from raypipe.decode.tone_mapping import (
+    BT2020_PRIMARIES,
+    TRANSFER_NAMES,
+    UNTAGGED,
+    ToneMapping,
+    tone_mapping_for,
+)
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
 _FULL_RANGE = 2
@@ -79,18 +85,21 @@ class VideoTrack:
         self.pixel_format = context.pix_fmt or "unknown"
         self.matrix = context.colorspace
         self.full_range = context.color_range == _FULL_RANGE or self.pixel_format[:4] == "yuvj"
-        self._transfer = context.color_trc
+        self._stated_transfer = context.color_trc
         self._primaries = context.color_primaries
         self._header_aspect, extradata = Fraction(1), context.extradata or b""
         if self.codec == "h264" and not context.pix_fmt and (header := usual_format(extradata)):
             # FFmpeg has not decoded this stream, so its header is read here.
             self.full_range = self.full_range if header.full_range is None else header.full_range
             self.matrix = self.matrix if header.matrix is None else header.matrix
-            self._transfer = self._transfer if header.transfer is None else header.transfer
-            self._primaries = self._primaries if header.primaries is None else header.primaries
+            if header.transfer != UNTAGGED:
+                self._stated_transfer = header.transfer
+            if header.primaries != UNTAGGED:
+                self._primaries = header.primaries
             self.pixel_format = "yuvj420p" if self.full_range else "yuv420p"
             self._header_aspect = header.pixel_aspect or Fraction(1)
-        if self.tone_mapping and self.matrix == UNTAGGED:
+        is_mapped = options.tone_map and tone_mapping_for(self._stated_transfer, self._primaries)
+        if is_mapped and self.matrix == UNTAGGED:
             self.matrix = BT2020_MATRIX
         self.interlaced = context.field_order not in _PROGRESSIVE
         self._declared = Shape(context.height, context.width)
@@ -192,6 +201,11 @@ class VideoTrack:
         return self.codec in _LEFT_SITED
 
     @property
+    def _transfer(self) -> int:
+        preferred = self.bitstream.preferred_transfer
+        return preferred if preferred in TRANSFER_NAMES else self._stated_transfer
+
+    @property
     def transfer_name(self) -> str:
         """The transfer function that the stream states, such as "bt709", "hlg" or "pq"."""
         return TRANSFER_NAMES.get(self._transfer, "unknown")
@@ -210,9 +224,13 @@ class VideoTrack:
 
     def tone_mapping_of(self, frame: av.VideoFrame) -> ToneMapping | None:
         """Return one frame's, as a broadcast or a joined file can change between HDR and not."""
-        if self.options.tone_map and self.format_changes:
-            return tone_mapping_for(frame.color_trc, frame.color_primaries)
-        return self.tone_mapping
+        if not self.options.tone_map or not self.format_changes:
+            return self.tone_mapping
+        # The primaries decide, as libavcodec leaves an earlier part's preferred transfer function
+        # on the ordinary frames that follow it.
+        if frame.color_primaries == BT2020_PRIMARIES:
+            return tone_mapping_for(frame.color_trc, BT2020_PRIMARIES)
+        return self.tone_mapping if frame.color_primaries == self._primaries else None
 
     @cached_property
     def bit_depth(self) -> int:

@@ -230,3 +230,14 @@ def decode_in_order(path):
     with av.open(str(path), metadata_errors="ignore") as container:
         frames = container.decode(container.streams.best("video"))
         return np.stack([frame.to_ndarray(format="rgb24") for frame in frames])
+
+
+def write_stereo(path, left, right, rate=48_000):
+    """Write two channels of floats, as PCM in a .wav file and otherwise as AAC."""
+    with av.open(str(path), "w") as container:
+        codec = "pcm_s16le" if path.suffix == ".wav" else "aac"
+        stream = container.add_stream(codec, rate=rate, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.array([left, right], np.float32), "fltp", "stereo")
+        frame.sample_rate = rate
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path

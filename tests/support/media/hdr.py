@@ -56,14 +56,14 @@ def _frame_from_planes(planes, pixel_format):
     return frame
 
 
-def write_hdr(path, pictures, transfer, codec="libx265", crf=12, preset="ultrafast"):
+def write_hdr(path, pictures, transfer, crf=12, preset="ultrafast"):
     """Write pictures of nits, (H, W, 3) in BT.709's primaries, as 10-bit video at 25 fps.
 
     `transfer` is "hlg" or "pq", "bt2020" for ordinary tones in wide colours, or "bt709".
     """
     options = {"crf": str(crf), "preset": preset, "x265-params": _X265}
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, 25, options)
+        stream = container.add_stream("libx265", 25, options)
         context = stream.codec_context
         context.pix_fmt = "yuv420p10le"
         context.color_range = 1
@@ -88,3 +88,12 @@ def write_grey(path, codes, codec, pixel_format):
             container.mux(stream.encode(_frame_from_planes([picture], pixel_format)))
         container.mux(stream.encode(None))
     return path
+
+
+def waves(frames=3, height=160, width=192):
+    """Return smooth, colourful pictures as uint8 (T, H, W, 3)."""
+    numbers, rows, columns = np.ogrid[:frames, :height, :width]
+    channels = [
+        np.sin(columns / (30 + 9 * at) + rows / (50 - 9 * at) + numbers + 2 * at) for at in range(3)
+    ]
+    return np.rint(125 + 95 * np.stack(channels, axis=-1)).astype(np.uint8)
