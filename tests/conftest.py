@@ -158,6 +158,29 @@ def make_clip(_make_once):
     return lambda clip: _make_once(repr(clip), functools.partial(write, clip))
 
 
+@pytest.fixture(scope="session")
+def hdr_clips(_make_once):
+    """The pictures of `waves` as 10-bit video, by its transfer function."""
+    from tests.support.media.hdr import nits_of, waves, write_hdr
+
+    def make(folder):
+        names = ("hlg", "pq", "bt2020", "bt709")
+        return {name: write_hdr(folder / f"{name}.mp4", nits_of(waves()), name) for name in names}
+
+    return _make_once("hdr", make)
+
+
+@pytest.fixture(scope="session")
+def depth_map(_make_once):
+    """`random_codes(16)` as grey video."""
+    from tests.support.media.hdr import random_codes, write_grey
+
+    def make(folder):
+        return write_grey(folder / "depth.mkv", random_codes(16), "ffv1", "gray16le")
+
+    return _make_once("depth", make)
+
+
 @pytest.fixture
 def bad_reference(make_clip, tmp_path):
     """Frame 28 is damaged. Frames 26 and 27 predict from it, and are shown before it."""

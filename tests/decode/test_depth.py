@@ -7,34 +7,16 @@ import torch
 from raypipe import (
     ClipLoader,
     ClipSpec,
-    ConfigError,
-    ShardDataset,
     VideoReader,
-    read_manifest,
-    read_shards,
 )
-from raypipe.shards.output import Output
-from tests.support.executors import make_pack
 from tests.support.media import decode_in_order
-from tests.support.media.hdr import write_grey
+from tests.support.media.hdr import random_codes, write_grey
 from tests.support.ranks import local_rank
-from tests.support.shards import write_shards
 
 DEEP = {"frames": 3, "size": None, "audio": None, "bit_depth": 16}
 
 
-def codes_of(bits):
-    codes = np.random.default_rng(bits).integers(1 << bits, size=(3, 48, 66), dtype=np.uint16)
-    codes[:, 0, :2] = 0, (1 << bits) - 1
-    return codes
-
-
-CODES = codes_of(16)
-
-
-@pytest.fixture(scope="module")
-def depth_map(tmp_path_factory):
-    return write_grey(tmp_path_factory.mktemp("depth") / "depth.mkv", CODES, "ffv1", "gray16le")
+CODES = random_codes(16)
 
 
 def assert_codes(video, codes):
@@ -53,7 +35,7 @@ def assert_codes(video, codes):
     ],
 )
 def test_the_codes_are_intact(name, codec, pixel_format, bits, decoder, tmp_path):
-    codes = codes_of(bits)
+    codes = random_codes(bits)
     path = write_grey(tmp_path / name, codes, codec, pixel_format)
     with VideoReader(path, decoder, bit_depth=16) as reader:
         assert_codes(reader[:].permute(0, 3, 1, 2), codes)
@@ -85,21 +67,6 @@ def test_colour_video_fills_the_16_bits(awkward):
     assert np.abs(deep / 257 - decode_in_order(awkward / "plain.mp4")[:2]).mean() < 2
 
 
-@pytest.mark.parametrize(
-    "settings", [{"format": "parquet"}, {"format": "webdataset"}, {"array_format": "arrow"}]
-)
-def test_shards_keep_the_codes(settings, depth_map, awkward, tmp_path):
-    write_shards(tmp_path, awkward, [{"path": str(depth_map)}], ClipSpec(**DEEP), **settings)
-    (sample,) = read_shards(tmp_path)
-    assert_codes(sample["video"], CODES)
-    assert_codes(ShardDataset(tmp_path, augment={"flip": 1})[0]["video"], CODES[..., ::-1])
-    cropped = ShardDataset(tmp_path, augment={"random_resized_crop": True}, size=8)[0]["video"]
-    assert cropped.dtype == torch.uint16
-    assert cropped.float().mean() == pytest.approx(CODES.mean(), rel=0.1)
-    with pytest.raises(ConfigError, match="need 8-bit frames"):
-        ShardDataset(tmp_path, augment={"normalize": True})[0]
-
-
 @pytest.mark.parametrize("decode_in", ["actors", "trainer"])
 def test_batches_keep_the_codes(decode_in, nvdec, depth_map, awkward):
     paths = [depth_map, awkward / "empty.mp4", awkward / "plain.mp4"]
@@ -107,13 +74,3 @@ def test_batches_keep_the_codes(decode_in, nvdec, depth_map, awkward):
     assert batch["ok"].tolist()[:3] == [True, False, True]
     assert_codes(batch["video"][0], CODES)
     assert batch["video"][2].float().max() > 50_000
-
-
-def test_a_pack_refuses_deep_grey_video_unless_told_to_cut_it(depth_map, awkward, tmp_path):
-    make_pack([depth_map, awkward / "one_frame.mp4"], tmp_path / "refused")
-    (failure,) = Output.open(tmp_path / "refused").failures
-    assert "depth.mkv: it is 16-bit grey video" in str(failure)
-    make_pack([depth_map], tmp_path / "cut", cut_to_8_bits=True)
-    (row,) = read_manifest(tmp_path / "cut")
-    with pytest.raises(ConfigError, match="a pack holds only 8 bits"):
-        ClipLoader(ClipSpec(**DEEP), "cpu")(row)

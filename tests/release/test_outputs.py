@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from raypipe import (
     ClipDataset,
+    ClipLoader,
     ClipSampler,
     ClipSpec,
     ConfigError,
@@ -31,6 +32,7 @@ from tests.programs.released_outputs import (
 )
 from tests.support.executors import InProcessExecutor
 from tests.support.jobs import helper, raypipe, results_in, snapshot
+from tests.support.reference import assert_close
 from tests.support.releases import CURRENT, assert_same
 from tests.support.servers import http_server
 from tests.support.shards import flip_bit, unfinish, write_shards
@@ -91,6 +93,23 @@ def test_an_output_of_0_2_resumes_to_the_same_bytes_and_grows(name, written, awk
     *old, added = samples_in(out)
     assert [sample["key"] for sample in old] == [sample["key"] for sample in written[1][name]]
     assert added["label"] == 9
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("name", ["appended", "pack"])
+def test_an_output_of_0_2_never_mixes_two_looks(name, written, awkward, hdr_clips, tmp_path):
+    out = shutil.copytree(written[0] / name, tmp_path / name)
+    run = pack_job if name == "pack" else run_job
+    row = {"path": str(hdr_clips["pq"]), "key": "hdr", "label": 9}
+    job = job_for(name, [*rows_in(awkward), row], tmp_path).model_copy(update={"append": True})
+    insisting = job.model_copy(update={"clip": CLIP.model_copy(update={"tone_map": True})})
+    with pytest.raises(ConfigError, match="tone_map"):
+        run(insisting, InProcessExecutor())
+
+    run(job, InProcessExecutor())
+    flat = ClipLoader(CLIP.model_copy(update={"tone_map": False}), "cpu")(row)
+    assert_close(samples_in(out)[-1]["video"], flat["video"], levels=5)
+    assert (flat["video"].float() - ClipLoader(CLIP, "cpu")(row)["video"]).abs().mean() > 20
 
 
 @pytest.mark.ray

@@ -11,7 +11,7 @@ _BT709_TO_BT2020 = np.array(
 )
 _BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593])
 _BT709_LUMA = np.array([0.2126, 0.7152, 0.0722])
-_X265 = "pools=none:frame-threads=1:log-level=error"
+_X265 = "pools=none:frame-threads=1:log-level=error:keyint=25"  # Phones have a key frame a second.
 
 
 def nits_of(rgb):
@@ -56,12 +56,12 @@ def _frame_from_planes(planes, pixel_format):
     return frame
 
 
-def write_hdr(path, pictures, transfer, crf=12, preset="ultrafast"):
+def write_hdr(path, pictures, transfer, crf=12):
     """Write pictures of nits, (H, W, 3) in BT.709's primaries, as 10-bit video at 25 fps.
 
     `transfer` is "hlg" or "pq", "bt2020" for ordinary tones in wide colours, or "bt709".
     """
-    options = {"crf": str(crf), "preset": preset, "x265-params": _X265}
+    options = {"crf": str(crf), "preset": "ultrafast", "x265-params": _X265}
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx265", 25, options)
         context = stream.codec_context
@@ -97,3 +97,10 @@ def waves(frames=3, height=160, width=192):
         np.sin(columns / (30 + 9 * at) + rows / (50 - 9 * at) + numbers + 2 * at) for at in range(3)
     ]
     return np.rint(125 + 95 * np.stack(channels, axis=-1)).astype(np.uint8)
+
+
+def random_codes(bits):
+    """Return noise as uint16 (3, 48, 66), with the least and the largest code among it."""
+    codes = np.random.default_rng(bits).integers(1 << bits, size=(3, 48, 66), dtype=np.uint16)
+    codes[:, 0, :2] = 0, (1 << bits) - 1
+    return codes
