@@ -34,11 +34,11 @@ TRANSFER_NAMES = {
     18: "hlg",
 }
 UNTAGGED = 2
-BT2020_PRIMARIES = 9
+_BT2020_PRIMARIES = 9
 _P3_PRIMARIES = 12
 # By the code of the primaries, the matrix from their light to BT.709's. Each row adds up to 1.
 _TO_BT709 = {
-    BT2020_PRIMARIES: (
+    _BT2020_PRIMARIES: (
         (1.660491, -0.587641, -0.072850),
         (-0.124550, 1.132900, -0.008350),
         (-0.018151, -0.100579, 1.118730),
@@ -126,8 +126,8 @@ def tone_mapping_for(transfer: int, primaries: int) -> ToneMapping | None:
     name = TRANSFER_NAMES.get(transfer)
     if name in ("hlg", "pq"):
         # BT.2100 allows only BT.2020's primaries, so they hold where a file states none.
-        return ToneMapping(name, BT2020_PRIMARIES if primaries == UNTAGGED else primaries)
-    if primaries == BT2020_PRIMARIES:
+        return ToneMapping(name, _BT2020_PRIMARIES if primaries == UNTAGGED else primaries)
+    if primaries == _BT2020_PRIMARIES:
         return ToneMapping("sdr", primaries)
     return None
 

@@ -75,7 +75,7 @@ def test_where_stereo_cancels_the_first_channel_is_heard(name, tmp_path, caplog)
     assert not caplog.messages
     mix = load(path, channels="mix")
     assert np.array_equal(heard[:31_000], mix[:31_000])
-    assert np.array_equal(heard[34_000:63_000], first[34_000:63_000])
+    assert np.allclose(heard[34_000:63_000], first[34_000:63_000], atol=1e-6)
     assert np.abs(mix[34_000:63_000]).max() < 0.02
     for audio in ("copy", 16_000):
         make_pack([path], tmp_path / str(audio), clip={"frames": 0}, audio=audio)

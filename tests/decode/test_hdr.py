@@ -23,7 +23,7 @@ def levels_between(first, second):
 
 def video_of(row, decoder="cpu", **settings):
     sample = ClipLoader(ClipSpec(**ALL_FRAMES | settings), decoder)(row)
-    assert sample["decoder"] == decoder
+    assert sample["decoder"] == decoder, sample["fallback_reason"]
     return sample["video"].permute(0, 2, 3, 1)
 
 
@@ -50,7 +50,7 @@ def test_a_sample_is_like_that_of_ordinary_video(transfer, augment, decoder, hdr
 def test_highlights_still_rise(transfer, decoder, tmp_path):
     nits = np.geomspace(WHITE_NITS, 1000, 6)
     picture = np.broadcast_to(nits.repeat(32)[:, None], (160, 192, 3))
-    path = write_hdr(tmp_path / "ramp.mp4", [picture], transfer)
+    path = write_hdr(tmp_path / "ramp.mp4", [picture] * 3, transfer)
     levels = video_of(path, decoder, frames=1, size=None)[0, 80, 16::32, 1].cpu().int()
     assert levels[0] > 230
     assert (levels.diff() > 0).all()
@@ -73,23 +73,20 @@ def test_16_bits_have_the_same_tones(hdr_clips):
     assert len(np.unique(deep)) > 1000
 
 
-def test_broadcast_hlg_is_known_by_its_preferred_transfer_function(decoder, hdr_clips, tmp_path):
-    path = tmp_path / "broadcast.ts"
-    with av.open(hdr_clips["hlg"]) as old, av.open(path, "w") as new:
-        source = old.streams.video[0]
-        stream = new.add_stream_from_template(source, opaque=True)
-        retag = "hevc_mp4toannexb,hevc_metadata=transfer_characteristics=14"
-        edit = av.BitStreamFilterContext(retag, source, stream)
-        for packet in (each for read in old.demux() if read.size for each in edit.filter(read)):
-            packet.stream = stream
-            new.mux(packet)
+def test_broadcast_hlg_is_known_by_its_preferred_transfer_function(decoder, tmp_path):
+    path = tmp_path / "broadcast.mp4"
+    write_hdr(path, nits_of(PICTURES), "hlg", is_broadcast=True)
     with av.open(path) as container:
         assert container.streams.video[0].codec_context.color_trc == 14
     assert levels_between(video_of(path, decoder, size=None), PICTURES) < 3
 
 
-@pytest.mark.parametrize("order", [("hlg", "bt709"), ("bt709", "pq"), ("hlg", "pq")])
+@pytest.mark.parametrize(
+    "order", [("hlg", "bt709"), ("bt709", "hlg"), ("hlg", "pq"), ("pq", "hlg")]
+)
 def test_each_part_of_a_joined_recording_has_its_own_tones(order, hdr_clips, tmp_path):
     parts = [remux(hdr_clips[name], tmp_path / f"{name}.ts") for name in order]
-    frames = VideoReader(cat(tmp_path / "joined.ts", parts), "cpu")[:]
-    assert levels_between(frames, np.concatenate([PICTURES, PICTURES])) < 3
+    with VideoReader(cat(tmp_path / "joined.ts", parts), "cpu") as reader:
+        for number in (4, 1, 5, 0):
+            assert levels_between(reader[number], PICTURES[number % 3]) < 3
+        assert levels_between(reader[:], np.concatenate([PICTURES, PICTURES])) < 3

@@ -28,7 +28,7 @@ from raypipe.shards.output import Output
 from tests.decode.test_depth import CODES, DEEP, assert_codes
 from tests.decode.test_hdr import ALL_FRAMES, PICTURES, levels_between, video_of
 from tests.support.executors import make_pack
-from tests.support.media import decode_in_order
+from tests.support.media import Clip, Video, decode_in_order
 from tests.support.media.hdr import nits_of, write_hdr
 from tests.support.shards import write_shards
 
@@ -43,7 +43,6 @@ def test_a_real_clip_comes_back(transfer, decoder, shared, tmp_path):
     direct = levels_between(video_of(path, decoder, frames=3, size=None), pictures)
     (row,) = read_manifest(tmp_path / "pack")
     packed = levels_between(video_of(row, frames=3, size=None), pictures)
-    print(f"{transfer} on {decoder}: {direct:.1f} levels, and {packed:.1f} from a pack")
     assert max(direct, packed) < 8
 
 
@@ -70,8 +69,11 @@ def test_a_pack_may_keep_the_old_look(settings, hdr_clips, tmp_path, caplog):
         make_pack([hdr_clips["pq"]], tmp_path)
 
 
-def test_probe_and_its_survey_report_the_picture_format(hdr_clips, awkward, tmp_path, capsys):
-    paths = [hdr_clips["hlg"], hdr_clips["pq"], awkward / "plain.mp4", awkward / "interlaced.ts"]
+def test_probe_and_its_survey_report_the_picture_format(
+    hdr_clips, awkward, make_clip, tmp_path, capsys
+):
+    interlaced = make_clip(Clip("interlaced.ts", video=Video(params="tff=1"), audio=None))
+    paths = [hdr_clips["hlg"], hdr_clips["pq"], awkward / "plain.mp4", interlaced]
     expected = [("hlg", 10, False), ("pq", 10, False), ("unknown", 8, False), ("unknown", 8, True)]
     assert main(["probe", "--json", *map(str, paths)]) == 0
     found = map(json.loads, capsys.readouterr().out.splitlines())

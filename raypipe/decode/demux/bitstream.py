@@ -21,6 +21,7 @@ START_CODE = b"\0\0\1"
 _FIND_START_CODE = re.compile(START_CODE).search
 _MAX_MPEG_HEADER_BYTES = 256
 _PREFERRED_TRANSFER_MESSAGE = 147
+_NO_PREFERRED_TRANSFER = b"\x93\x01\x02\x80"  # That message, its size, "unspecified" and the end.
 _SEI_NUMBER = re.compile(rb"\xff*[^\xff]").match
 
 
@@ -43,6 +44,8 @@ class Bitstream:
         self.one_picture_per_packet = one_picture_per_packet
         self.preferred_transfer: int | None = None
         """Broadcast HLG states an ordinary transfer function in its header, and its own here."""
+        self.transfer_reset = b""
+        """If any picture prefers a transfer function: a framed message that takes that back."""
         self.new_extradata(extradata)
 
     def new_extradata(self, extradata: bytes) -> None:
@@ -72,6 +75,8 @@ def _sei_messages(payload: bytes) -> Iterator[tuple[int, bytes]]:
 class _NalStream(Bitstream):
     """H.264 and HEVC, with start codes (MPEG-TS, AVI) or length prefixes (MP4, Matroska, FLV)."""
 
+    _sei_header: bytes
+
     def __init__(self, extradata: bytes) -> None:
         self._length_bytes = 0
         self._parameter_sets: dict[bytes, int] = {}
@@ -99,6 +104,10 @@ class _NalStream(Bitstream):
     def _is_slice(self, first_byte: int) -> bool:
         raise NotImplementedError
 
+    def _framed(self, unit: bytes) -> bytes:
+        width = self._length_bytes
+        return (len(unit).to_bytes(width) if width else START_CODE) + unit
+
     def _remember(self, unit: bytes, rank: int) -> None:
         """Replaying all parameter sets, by kind and then by age, leaves the newest of each id."""
         unit = unit.rstrip(b"\0")
@@ -106,7 +115,7 @@ class _NalStream(Bitstream):
         self._parameter_sets[unit] = rank
         width = self._length_bytes
         headers = b"".join(
-            (len(each).to_bytes(width) if width else START_CODE) + each
+            self._framed(each)
             for each in sorted(self._parameter_sets, key=self._parameter_sets.__getitem__)
             if not width or len(each) < 1 << 8 * width
         )
@@ -126,14 +135,13 @@ class _NalStream(Bitstream):
         """Remember a unit that later pictures depend on. False if it is not one."""
         raise NotImplementedError
 
-    def _sei_payload(self, unit: bytes) -> bytes:
-        """Return what follows the header of an SEI unit, and nothing for any other unit."""
-        raise NotImplementedError
-
     def _note_preferred_transfer(self, unit: bytes) -> None:
-        for kind, body in _sei_messages(self._sei_payload(unit)):
-            if kind == _PREFERRED_TRANSFER_MESSAGE and body:
+        for kind, body in _sei_messages(unit[len(self._sei_header) :]):
+            if kind != _PREFERRED_TRANSFER_MESSAGE or not body:
+                continue
+            if len(self.formats) <= 1:  # A later format may be another recording's.
                 self.preferred_transfer = body[0]
+            self.transfer_reset = self._framed(self._sei_header + _NO_PREFERRED_TRANSFER)
 
     def _slice_traits(self, head: bytes, marked_key: bool) -> int:
         raise NotImplementedError
@@ -146,7 +154,7 @@ class _NalStream(Bitstream):
                 return traits & ~DROPPABLE if carries_headers else traits
             unit = bytes(data[start:end])
             carries_headers |= self._note_header(unit)
-            if marked_key and len(self.formats) <= 1:  # A later format may be another recording's.
+            if marked_key and unit.startswith(self._sei_header):
                 self._note_preferred_transfer(unit)
         return IRREGULAR if end >= len(data) - 4 else DAMAGED
 
@@ -170,6 +178,8 @@ _H264_SLICE_TYPES = [_h264_slice_type(first_byte) for first_byte in range(256)]
 
 
 class _H264(_NalStream):
+    _sei_header = b"\x06"
+
     def new_extradata(self, extradata: bytes) -> None:
         if extradata[:1] == b"\1" and len(extradata) >= 7:
             self._length_bytes = (extradata[4] & 3) + 1
@@ -184,9 +194,6 @@ class _H264(_NalStream):
 
     def _is_slice(self, first_byte: int) -> bool:
         return 1 <= first_byte & 31 <= 5
-
-    def _sei_payload(self, unit: bytes) -> bytes:
-        return unit[1:] if unit[0] & 31 == 6 else b""
 
     def _note_header(self, unit: bytes) -> bool:
         kind = unit[0] & 31
@@ -210,6 +217,7 @@ class _H264(_NalStream):
 
 
 class _Hevc(_NalStream):
+    _sei_header = b"\x4e\x01"
     _top_layer = 0
 
     def new_extradata(self, extradata: bytes) -> None:
@@ -224,9 +232,6 @@ class _Hevc(_NalStream):
 
     def _is_slice(self, first_byte: int) -> bool:
         return first_byte >> 1 < 32
-
-    def _sei_payload(self, unit: bytes) -> bytes:
-        return unit[2:] if unit[0] >> 1 == 39 else b""
 
     def _note_header(self, unit: bytes) -> bool:
         kind = unit[0] >> 1

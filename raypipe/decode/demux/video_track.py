@@ -31,7 +31,6 @@ from raypipe.decode.demux.sps import usual_format
 from raypipe.decode.geometry import Framing, Shape, displayed_shape
 from raypipe.decode.matrices import BT2020_MATRIX
 from raypipe.decode.tone_mapping import (
-    BT2020_PRIMARIES,
     TRANSFER_NAMES,
     UNTAGGED,
     ToneMapping,
@@ -224,13 +223,9 @@ class VideoTrack:
 
     def tone_mapping_of(self, frame: av.VideoFrame) -> ToneMapping | None:
         """Return one frame's, as a broadcast or a joined file can change between HDR and not."""
-        if not self.options.tone_map or not self.format_changes:
-            return self.tone_mapping
-        # The primaries decide, as libavcodec leaves an earlier part's preferred transfer function
-        # on the ordinary frames that follow it.
-        if frame.color_primaries == BT2020_PRIMARIES:
-            return tone_mapping_for(frame.color_trc, BT2020_PRIMARIES)
-        return self.tone_mapping if frame.color_primaries == self._primaries else None
+        if self.options.tone_map and self.format_changes:
+            return tone_mapping_for(frame.color_trc, frame.color_primaries)
+        return self.tone_mapping
 
     @cached_property
     def bit_depth(self) -> int:
@@ -373,8 +368,12 @@ class VideoTrack:
     def decode(self, run: Sequence[int], damaged: set[int]) -> Iterator[tuple[int, av.VideoFrame]]:
         """Run libavcodec. Yields (position, frame) as shown, and adds to `damaged`."""
         self._context.flush_buffers()
+        # libavcodec would keep one part's preferred transfer function for all later frames.
+        reset = self.bitstream.transfer_reset if self.format_changes else b""
         for position, packet in self.packets.fetch(run):
-            if position == run[0] and len(self._headers) > 1:
+            if reset and self._traits[position] & ENTRY:
+                packet = new_packet(self.headers_at(position) + reset + bytes(packet))
+            elif position == run[0] and len(self._headers) > 1:
                 packet = new_packet(self.headers_at(position) + bytes(packet))
             elif position in self._hidden:  # libavcodec would withhold it, and its damage report
                 packet = new_packet(bytes(packet))

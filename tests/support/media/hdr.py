@@ -56,18 +56,21 @@ def _frame_from_planes(planes, pixel_format):
     return frame
 
 
-def write_hdr(path, pictures, transfer, crf=12):
+def write_hdr(path, pictures, transfer, crf=12, is_broadcast=False):
     """Write pictures of nits, (H, W, 3) in BT.709's primaries, as 10-bit video at 25 fps.
 
-    `transfer` is "hlg" or "pq", "bt2020" for ordinary tones in wide colours, or "bt709".
+    `transfer` is "hlg" or "pq", "bt2020" for ordinary tones in wide colours, or "bt709". A broadcast's
+    headers say "bt2020", and only an SEI message has the real transfer function.
     """
     options = {"crf": str(crf), "preset": "ultrafast", "x265-params": _X265}
+    if is_broadcast:
+        options["x265-params"] += f":atc-sei={_TRANSFER_CODES[transfer]}"
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx265", 25, options)
         context = stream.codec_context
         context.pix_fmt = "yuv420p10le"
         context.color_range = 1
-        context.color_trc = _TRANSFER_CODES[transfer]
+        context.color_trc = _TRANSFER_CODES["bt2020" if is_broadcast else transfer]
         context.colorspace = context.color_primaries = 1 if transfer == "bt709" else 9
         for number, nits in enumerate(pictures):
             if number == 0:
