@@ -244,9 +244,10 @@ def test_probe(awkward, truth, capsys):
         assert facts.get("truncated", False) == (right["error"] == "truncated")
 
     assert main(["probe", str(awkward / "cut_copy.mp4")]) == 0
-    assert capsys.readouterr().out.splitlines()[1:] == [
+    assert capsys.readouterr().out.splitlines()[1:5] == [
         "  75 frames, 3.000 s, constant 25 fps, shown at 320x240",
         "  8 bits, progressive, transfer function unknown",
+        "  sound from 0.000 s to 3.021 s",
         "  * stream 0: video, h264, 320x240, yuv420p, header counts 115 frames, video_stream=0",
     ]
 

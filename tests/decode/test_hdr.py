@@ -8,7 +8,7 @@ import torch
 from raypipe import ClipLoader, ClipSpec, VideoReader
 from raypipe.compat import decord
 from tests.support.media import decode_in_order, remux
-from tests.support.media.hdr import WHITE_NITS, waves, write_hdr
+from tests.support.media.hdr import WHITE_NITS, nits_of, waves, write_hdr
 from tests.support.media.joins import cat
 
 PICTURES = waves()

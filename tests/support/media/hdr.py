@@ -59,8 +59,8 @@ def _frame_from_planes(planes, pixel_format):
 def write_hdr(path, pictures, transfer, crf=12, is_broadcast=False):
     """Write pictures of nits, (H, W, 3) in BT.709's primaries, as 10-bit video at 25 fps.
 
-    `transfer` is "hlg" or "pq", "bt2020" for ordinary tones in wide colours, or "bt709". A broadcast's
-    headers say "bt2020", and only an SEI message has the real transfer function.
+    `transfer` is "hlg" or "pq", "bt2020" for ordinary tones in wide colours, or "bt709".
+    A broadcast's headers say "bt2020", and only an SEI message has the real transfer function.
     """
     options = {"crf": str(crf), "preset": "ultrafast", "x265-params": _X265}
     if is_broadcast:
