@@ -11,6 +11,7 @@ same --output resumes from the last checkpoint.
 import argparse
 from pathlib import Path
 
+import torch
 from transformers import (
     EvalPrediction,
     Trainer,
@@ -19,6 +20,7 @@ from transformers import (
     VideoMAEForVideoClassification,
     set_seed,
 )
+from transformers.utils import ModelOutput
 
 from raypipe import (
     ClipDataset,
@@ -71,10 +73,21 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
+def loss(
+    outputs: ModelOutput, labels: torch.Tensor, num_items_in_batch: torch.Tensor
+) -> torch.Tensor:
+    """The model's own loss is 0 / 0 in a step whose clips have all failed."""
+    total = torch.nn.functional.cross_entropy(outputs.logits, labels, reduction="sum")
+    return total / num_items_in_batch.clamp(min=1)
+
+
 @without_ignored
 def metrics(found: EvalPrediction) -> dict[str, float]:
     is_right = found.predictions.argmax(1) == found.label_ids
-    return {"accuracy": is_right.mean(), "clips": len(is_right)}
+    # This replaces the Trainer's `eval_loss`, a mean over batches that counts failed clips too.
+    logits = torch.as_tensor(found.predictions)
+    mean_loss = torch.nn.functional.cross_entropy(logits, torch.as_tensor(found.label_ids))
+    return {"accuracy": is_right.mean(), "clips": len(is_right), "loss": mean_loss.item()}
 
 
 def main() -> None:
@@ -111,6 +124,7 @@ def main() -> None:
         data_collator=collate_for_transformers,
         train_dataset=train_set,
         eval_dataset=test_set,
+        compute_loss_func=loss,
         compute_metrics=metrics,
     )
     trainer.train(resume_from_checkpoint=any(options.output.glob("checkpoint-*")))

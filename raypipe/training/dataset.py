@@ -22,9 +22,11 @@ from raypipe.manifest.columns import FrozenManifest
 from raypipe.sample import PADDING, ClipRequest, Row, Sample
 from raypipe.storage.health import StoreHealth
 from raypipe.training import frameworks
+from raypipe.training.accelerate_epochs import FollowsAccelerator
 from raypipe.training.batches import column_types_in_batches
 from raypipe.training.epochs import Epochs
 from raypipe.training.order import Draw
+from raypipe.training.trainers_mixture import TrainersMixture
 from raypipe.training.weights import UNUSED_WEIGHTS, is_weighted_mixture
 from raypipe.worker.shared_disk import LocalVideos, find_videos
 
@@ -36,7 +38,7 @@ def distributed_rank() -> tuple[int, int]:
     return 0, 1
 
 
-class ClipDataset(Dataset[Sample]):
+class ClipDataset(FollowsAccelerator, Dataset[Sample]):
     """A map-style torch Dataset that decodes one clip for each row of a manifest.
 
     A sample is the dict that `ClipLoader` gives, with `row`, `ok` and `error` added. By default
@@ -105,6 +107,7 @@ class ClipDataset(Dataset[Sample]):
         self.column_types = column_types_in_batches(rows, self.spec)
         self.epoch_of_draws = Epochs(len(rows))
         self._warns_of_weights = is_weighted_mixture(rows)
+        self._mixture = TrainersMixture(self) if self._warns_of_weights else None
         # This is in shared memory, so a DataLoader's workers all count together.
         self._row_states = torch.zeros(len(rows), dtype=torch.uint8).share_memory_()
         self.failure_counter = FailureCounter(max_failed, self._row_states)
@@ -121,10 +124,10 @@ class ClipDataset(Dataset[Sample]):
     def __len__(self) -> int:
         """Return the number of rows."""
         self.epoch_of_draws.note_length_was_asked()
-        # The Hugging Face Trainer, for one, draws its own order.
         if self._warns_of_weights and frameworks.is_start_of_a_pass():
             self._warns_of_weights = False
-            warn(UNUSED_WEIGHTS)
+            if frameworks.dataset_that_the_trainer_shuffles() is None:
+                warn(UNUSED_WEIGHTS)
         return len(self.frozen_rows)
 
     def __iter__(self) -> Iterator[Sample]:
@@ -206,12 +209,13 @@ class ClipDataset(Dataset[Sample]):
         if isinstance(index, Draw):
             return index
         row = range(len(self.frozen_rows))[operator.index(index)]
-        return Draw(row, self.epoch_of_draws.current if epoch is None else epoch)
+        return Draw(row, self.epoch_of_draws.of_row(row) if epoch is None else epoch)
 
     @property
     def __getitems__(self) -> Callable[[Sequence[int | Draw]], list[Sample]] | None:
         """The function by which a DataLoader loads a batch, with that pass's draws."""
-        return self.epoch_of_draws.batch_loader(self)
+        redraw = self._mixture.redraw if self._mixture else None
+        return self.epoch_of_draws.batch_loader(self, redraw)
 
     def __getitem__(self, index: int | Draw) -> Sample:
         """Load one clip.
@@ -224,12 +228,15 @@ class ClipDataset(Dataset[Sample]):
 
         Raises:
             IndexError: There is no such row.
+            ConfigError: The Hugging Face Trainer is training on a mixture behind a wrapper.
             DecodeError: The clip failed, and `errors` is "raise".
             FailureBudgetError: With this clip, more rows have failed than `max_failed` allows.
             JobError: The folder that held all the videos is gone or empty, as after a lost mount.
             GpuError: The GPU failed, or NVDEC is required and cannot be used.
             StorageError: A server still fails after retries, or a pack's shard is gone.
         """
+        if self._mixture:
+            self._mixture.pool()  # This refuses a wrapper, which does not call `__getitems__`.
         draw = self.draw_for(index)
         if draw.row == PADDING:
             padding = BatchEntry().flagged(lambda: self._new_blank(self.row(0)))

@@ -3,16 +3,35 @@
 import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from raypipe.training import frameworks
+from raypipe.errors import ConfigError
+from raypipe.training import accelerate_epochs, frameworks
 from raypipe.training.order import Draw, whole_number
 
 _NUMBER, _IS_SET, _TRAINERS = range(3)
 _UNKNOWN = -1
-_of_this_batch: ContextVar[tuple[int, int] | None] = ContextVar("epoch", default=None)
+_of_this_sample: ContextVar[tuple[int, int] | None] = ContextVar("epoch", default=None)
+
+
+class _Trainer(NamedTuple):
+    """What the call stack shows of the framework that runs a loader."""
+
+    epoch: int
+    has_persistent_workers: bool
+    """Their call stack stays that of their first epoch."""
+    may_have_lost_count: bool
+
+
+def _trainer_at_work() -> _Trainer:
+    epoch = frameworks.trainers_epoch()
+    return _Trainer(
+        _UNKNOWN if epoch is None else epoch,
+        frameworks.has_persistent_workers(),
+        accelerate_epochs.may_have_lost_count(),
+    )
 
 
 class Epochs:
@@ -27,11 +46,15 @@ class Epochs:
         self._state = torch.tensor([0, False, _UNKNOWN]).share_memory_()
         self._drawn_in = torch.full((rows,), _UNKNOWN, dtype=torch.int32).share_memory_()
         self._is_set_by_user = False
-        self._trainers_when_copied: int | None = None
+        self._has_been_told = False
+        """Whether the epoch has ever come from anyone but a framework's own count."""
+        self._trainer_when_copied: _Trainer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A forked worker still has the trainer on its call stack, and a spawned one has not.
-        return vars(self) | {"_trainers_when_copied": frameworks.trainers_epoch()}
+        trainer = _trainer_at_work()
+        is_known = trainer.epoch != _UNKNOWN
+        return vars(self) | {"_trainer_when_copied": trainer if is_known else None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -50,15 +73,27 @@ class Epochs:
 
     def takes_call_from(self, caller: str) -> bool:
         """A user's `set_epoch(0)` keeps a validation set's draws, whatever a framework counts."""
+        if caller == "accelerate" and frameworks.is_under_transformers():
+            # The Trainer names its epochs itself. This may be its evaluation of the training set,
+            # whose loader counts from 0.
+            return False
         return caller in ("user", "loader") or not self._is_set_by_user
 
     def set(self, epoch: int) -> None:
         epoch = whole_number("the epoch", epoch)
         caller = frameworks.who_sets_the_epoch()
+        self._has_been_told |= caller in ("user", "loader")
+        if not self._has_been_told and accelerate_epochs.resumes_an_unknown_epoch():
+            raise ConfigError(
+                "accelerate resumes in the middle of an epoch without knowing which; write "
+                "loader.set_epoch(epoch) once before resuming, or use accelerator.load_state"
+            )
         if self.takes_call_from(caller):
             self._is_set_by_user = caller == "user"
             self.move_to(epoch)
             self._state[_IS_SET] = True
+        if caller == "accelerate":
+            accelerate_epochs.note_start_of_a_pass()
 
     def move_to(self, epoch: int) -> None:
         """Go to the epoch of a saved state, which does not count as a call of `set_epoch`."""
@@ -66,48 +101,80 @@ class Epochs:
 
     def note_length_was_asked(self) -> None:
         """A sampler asks at the start of each pass, in the process where the trainer runs."""
-        if not self.is_set and frameworks.is_start_of_a_pass():
-            epoch = frameworks.trainers_epoch()
-            self._state[_TRAINERS] = _UNKNOWN if epoch is None else epoch
+        if not frameworks.is_start_of_a_pass():
+            return
+        # With a seedable sampler, accelerate may not call the dataset's `set_epoch`.
+        accelerate_epochs.note_start_of_a_pass()
+        if not self.is_set:
+            self._state[_TRAINERS] = _trainer_at_work().epoch
             self._drawn_in.fill_(_UNKNOWN)
 
     def of_batch(self, indices: Sequence[Any], generator: torch.Generator | None = None) -> int:
-        """Return the epoch for the row numbers in a DataLoader's batch."""
+        """Return the epoch for the row numbers that a DataLoader is fetching."""
         rows = [operator.index(each) for each in indices if not isinstance(each, Draw)]
         if self.is_set or not rows:
             return self.number
-        known = (
-            int(self._state[_TRAINERS]),
-            frameworks.trainers_epoch(),
-            self._trainers_when_copied,
-        )
-        trainers = max(each for each in known if each is not None)
-        # If a row comes again, this is a further pass, or a persistent worker has an old epoch.
-        if trainers != _UNKNOWN and not (self._drawn_in[rows] == trainers).any():
-            self._drawn_in[rows] = trainers
-            return trainers
+        notes = frameworks.notes_on_this_fetch()
+        if notes is None:
+            return self.number
+        # Datasets that a wrapper pairs get one epoch, so that equal keys have equal crops.
+        if "epoch" not in notes:
+            notes["epoch"] = self._new_epoch_for(rows, generator)
+        return int(notes["epoch"])
+
+    def _new_epoch_for(self, rows: list[int], generator: torch.Generator | None) -> int:
+        trainer = self._trainer_when_copied or _trainer_at_work()
+        told = int(self._state[_TRAINERS])
+        epoch = max(told, trainer.epoch)
+        is_stale = trainer.has_persistent_workers and told == _UNKNOWN
+        is_right = epoch != _UNKNOWN and not is_stale and not trainer.may_have_lost_count
+        # If a row comes again, this is a further pass, or the sampler draws with replacement.
+        if is_right and not (self._drawn_in[rows] == epoch).any():
+            self._drawn_in[rows] = epoch
+            return epoch
         # A resumed run may start from the first run's seed, in another epoch or with other batches.
         drawn = int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
-        return hash((drawn, trainers, *rows))
+        return hash((drawn, epoch, *rows))
 
-    def batch_loader(self, dataset: Any) -> Callable[[Sequence[Any]], list[Any]] | None:
+    def batch_loader(
+        self, dataset: Any, redraw: Callable[[Any, int], tuple[Any, int]] | None = None
+    ) -> Callable[[Sequence[Any]], list[Any]] | None:
         """Return what a dataset's `__getitems__` is, through which a DataLoader loads a batch.
 
         It is None for a wrapper that forwards attributes, whose own `__getitem__` would be skipped.
+
+        Args:
+            dataset: The dataset that has these epochs.
+            redraw: Takes an index and its epoch, and returns those to load in their place.
         """
 
-        def load_batch(indices: Sequence[Any]) -> list[Any]:
-            # `current` is then the batch's epoch, even behind a subclass's `__getitem__`.
-            token = _of_this_batch.set((id(self), self.of_batch(indices)))
+        def load(index: Any, epoch: int) -> Any:
+            if redraw:
+                index, epoch = redraw(index, epoch)
+            # `of_row` then gives this epoch, even behind a subclass's `__getitem__`.
+            token = _of_this_sample.set((id(self), epoch))
             try:
-                return [dataset[index] for index in indices]
+                return dataset[index]
             finally:
-                _of_this_batch.reset(token)
+                _of_this_sample.reset(token)
+
+        def load_batch(indices: Sequence[Any]) -> list[Any]:
+            epoch = self.of_batch(indices)
+            return [load(index, epoch) for index in indices]
 
         return None if frameworks.is_forwarded_by_a_wrapper() else load_batch
 
+    def of_row(self, row: int) -> int:
+        """Return the epoch of `dataset[row]`, which a wrapper may be reading for a DataLoader."""
+        chosen = _of_this_sample.get()
+        if chosen is None:
+            return self.of_batch([row])
+        owner, epoch = chosen
+        if owner != id(self) and self.is_set:  # Another dataset is reading this one.
+            return self.number
+        return epoch
+
     @property
     def current(self) -> int:
-        """The epoch of `dataset[index]`."""
-        owner, epoch = _of_this_batch.get() or (None, 0)
-        return epoch if owner == id(self) else self.number
+        """The epoch of `dataset[index]`, for a caller that does not say which row it reads."""
+        return self.of_row(0)

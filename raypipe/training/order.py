@@ -15,7 +15,7 @@ from raypipe.transforms.seeding import generator_for
 
 _STATE_VERSION = 1
 _STATE_KEYS = {"version", "stream", "epoch", "clips"}
-_EPOCHS_BETWEEN_REPEATS = 1 << 32
+EPOCHS_BETWEEN_REPEATS = 1 << 32
 Numbers = NDArray[np.int64]
 
 
@@ -81,6 +81,18 @@ class Order:
         """Return how many steps are left of the epoch."""
         return len(self._steps(self._places(self._rows_of(start.epoch)), start))
 
+    def places_up_to_last_clip(self, start: Position) -> int:
+        """Count the places in this rank's remaining batches, without the last batch's padding."""
+        places = self._places(self._rows_of(start.epoch))
+        steps = self._steps(places, start)
+        if not steps:
+            return 0
+        bucket = steps[-1]
+        done = start.clips[bucket] if start.clips else 0
+        done += (steps.count(bucket) - 1) * self.clips_per_step
+        last_step = places[bucket][done : done + self.clips_per_step]
+        return (len(steps) - 1) * self.batch_size + len(last_step[self.rank :: self.world_size])
+
     def batches(self, start: Position) -> Iterator[BatchIndices]:
         """Yield this rank's batches, epoch after epoch."""
         yield from self.rest_of_epoch(start)
@@ -97,7 +109,7 @@ class Order:
             step = places[bucket][done[bucket] : done[bucket] + self.clips_per_step]
             done[bucket] += len(step)
             draws = [
-                Draw(rows.item(at), start.epoch + repeats.item(at) * _EPOCHS_BETWEEN_REPEATS)
+                Draw(rows.item(at), start.epoch + repeats.item(at) * EPOCHS_BETWEEN_REPEATS)
                 for at in step[self.rank :: self.world_size]
             ]
             padding = [Draw(PADDING, start.epoch)] * (self.batch_size - len(draws))

@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from raypipe.errors import ConfigError
 from raypipe.job.survey import survey_files
-from raypipe.training import frameworks
+from raypipe.training import accelerate_epochs, frameworks
 from raypipe.training.buckets import paths_to_survey, row_buckets
 from raypipe.training.dataset import ClipDataset, distributed_rank
 from raypipe.training.order import Draw, Order, Position, whole_number
@@ -135,6 +135,7 @@ class ClipSampler(Sampler[list[Draw]]):
     @property
     def sampler(self) -> Self:
         """For Lightning and accelerate, which look here for the object that has `set_epoch`."""
+        accelerate_epochs.follow_accelerator()  # The loader's dataset may be a wrapper.
         return self
 
     def _rank_and_world_size(self) -> tuple[int, int]:
@@ -149,14 +150,16 @@ class ClipSampler(Sampler[list[Draw]]):
 
     def _order_here(self) -> tuple[Order, int]:
         """Return the order for whoever is asking, and into how many batches each step is cut."""
-        sharding = frameworks.sharding_by_accelerate()
+        return self._order_for(frameworks.sharding_by_accelerate())
+
+    def _order_for(self, sharding: frameworks.Sharding | None) -> tuple[Order, int]:
         if sharding is None or self._world_size == 1:
             rank, world_size = self._rank_and_world_size()
             return replace(self._order, rank=rank, world_size=world_size), 1
         # accelerate deals out the batches itself, so it gets those of all ranks. The padding is
         # then at the end of the step, which is where its `gather_for_metrics` cuts.
         self._dataset.update_world_size(sharding.processes)
-        parts = 1 if sharding.splits_batches else sharding.processes
+        parts = sharding.batches_per_step
         return replace(self._order, batch_size=parts * self._order.batch_size), parts
 
     def _next_start(self) -> Position:
@@ -192,7 +195,24 @@ class ClipSampler(Sampler[list[Draw]]):
         self._latest = _Pass(*self._order_here(), start, start)
         self._loaded = None
         self._is_loaded_by_loader = False
+        accelerate_epochs.note_start_of_a_pass()  # A wrapper does not pass on `set_epoch`.
+        self._tell_accelerate_where_to_cut(start)
         return self._latest
+
+    def _tell_accelerate_where_to_cut(self, start: Position) -> None:
+        """`gather_for_metrics` cuts the last step to the loader's `remainder`, unless that is 0.
+
+        accelerate works it out from the dataset's length, as if all the other steps were full.
+        """
+        loader = frameworks.accelerates_loader()
+        if loader is None or frameworks.own_batch_sampler(loader) is not self:
+            return
+        sharding = frameworks.sharding_of(loader)
+        order, _ = self._order_for(sharding)
+        gathered = self._order.batch_size
+        if sharding:
+            gathered *= sharding.batches_per_step
+        loader.remainder = order.places_up_to_last_clip(start) % gathered
 
     def _batches(self, begun: "_Pass | None") -> Iterator[list[Draw]]:
         own = begun or self._begin_pass()
@@ -219,7 +239,7 @@ class ClipSampler(Sampler[list[Draw]]):
 
         Raises:
             ConfigError: The epoch is not a whole number from 0, or accelerate is about to discard a
-                loaded state.
+                loaded state or to resume an epoch that it does not know.
         """
         caller = frameworks.who_sets_the_epoch()
         is_taken = caller == "accelerate" and self._dataset.epoch_of_draws.takes_call_from(caller)
@@ -229,6 +249,9 @@ class ClipSampler(Sampler[list[Draw]]):
                 f"epoch {epoch}; after loading, write loader.set_epoch(sampler.epoch)"
             )
         self._dataset.set_epoch(epoch)
+        if caller == "accelerate":
+            # A stateful loader's workers begin its first pass before accelerate's loader does.
+            self._tell_accelerate_where_to_cut(self._next_start())
 
     def state_dict(self, batches: int | None = None) -> dict[str, Any]:
         """Return the position after so many batches of this pass, as JSON values.

@@ -11,6 +11,7 @@ from raypipe.config.base import suggestion
 from raypipe.errors import ConfigError, warn
 from raypipe.manifest import Manifest
 from raypipe.manifest.classes import names_in
+from raypipe.manifest.keys import safe_key
 
 UNUSED_WEIGHTS = (
     "the weights of this mixture are not used; to draw by them, give a ClipSampler or a stream "
@@ -19,8 +20,17 @@ UNUSED_WEIGHTS = (
 
 
 def is_weighted_mixture(manifest: Manifest) -> bool:
+    """Whether the rows come from `mix`, and some are to be drawn more often than others."""
     columns = manifest.columns
-    return "dataset" in columns and len(set(map(str, columns.get("weight", ())))) > 1
+    if "dataset" not in columns or "weight" not in columns:
+        return False
+    # Any table may have such columns, but `mix` also puts the dataset's name in front of each key.
+    named = zip(columns["key"], columns["dataset"], strict=True)
+    if not any(key.startswith(safe_key(f"{name}_")) for key, name in named):
+        return False
+    # Weights that are meant to be equal differ in their last bits.
+    rounded = {np.float32(e) if isinstance(e, float) else str(e) for e in columns["weight"]}
+    return len(rounded) > 1
 
 
 def row_probabilities(manifest: Manifest, weights: str | None) -> NDArray[np.float64] | None:
@@ -29,6 +39,10 @@ def row_probabilities(manifest: Manifest, weights: str | None) -> NDArray[np.flo
         if is_weighted_mixture(manifest):
             warn(UNUSED_WEIGHTS)
         return None
+    return probabilities_by(manifest, weights)
+
+
+def probabilities_by(manifest: Manifest, weights: str) -> NDArray[np.float64]:
     column = "label" if weights == "balanced" else weights
     if not isinstance(column, str):
         raise ConfigError(f"weights should be a column's name or 'balanced', not {weights!r:.100}")

@@ -125,17 +125,20 @@ def with_accelerate(loader, run, **options):
     config = accelerate.DataLoaderConfiguration(**options)
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
     loader = accelerator.prepare(loader)
+    checkpoint = run.folder / "checkpoint"
+    if run.phase == "resumed":
+        accelerator.load_state(checkpoint)
     first_epoch, done = divmod(run.last_step if run.phase == "resumed" else 0, len(loader))
     for epoch in range(first_epoch, EPOCHS):
         active = loader
-        if run.phase == "resumed":
-            loader.set_epoch(epoch)
-            if epoch == first_epoch:
-                active = accelerator.skip_first_batches(loader, done)
+        if run.phase == "resumed" and epoch == first_epoch:
+            active = accelerator.skip_first_batches(loader, done)
         gathered = []
         for batch in active:
             run.note(batch["row"], batch["video"])
             gathered += accelerator.gather_for_metrics(batch["row"]).tolist()
+            if run.phase == "killed" and run.steps == run.last_step:
+                accelerator.save_state(checkpoint)
     run.log.with_suffix(".evaluated").write_text(json.dumps(sorted(gathered)))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, Subset
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, StackDataset, Subset
 
 import raypipe
 from raypipe import (
@@ -35,7 +35,7 @@ def draws_in(batches):
 
 
 @pytest.mark.parametrize("options", WORKERS, ids=["no workers", "workers", "persistent"])
-@pytest.mark.parametrize("kind", ["clips", "subset", "shards", "decoding"])
+@pytest.mark.parametrize("kind", ["clips", "subset", "joined", "shards", "decoding"])
 def test_passes_differ_and_repeat_from_the_seed_until_the_epoch_is_set(
     kind, options, rows, awkward, tmp_path
 ):
@@ -52,6 +52,8 @@ def test_passes_differ_and_repeat_from_the_seed_until_the_epoch_is_set(
         if kind == "decoding":
             return dataset, DecodingLoader(dataset, 2, decoder="cpu", **options)
         given = Subset(dataset, range(5)) if kind == "subset" else dataset
+        if kind == "joined":
+            given = ConcatDataset([dataset])
         return dataset, DataLoader(given, 2, collate_fn=collate, **options)
 
     dataset, loader = make()
@@ -99,6 +101,22 @@ def test_a_wrapper_that_forwards_attributes_is_not_skipped(rows):
 
     (batch,) = DataLoader(Relabelled(ClipDataset(rows, SPEC)), 2, collate_fn=collate)
     assert batch["label"].tolist() == [7, 7]
+    loader = DataLoader(Relabelled(ClipDataset(rows, SPEC)), 2, collate_fn=collate)
+    assert len(set(draws_in(loader) + draws_in(loader))) == 4
+
+
+def test_a_loader_without_batches_gets_new_draws(rows):
+    loader = DataLoader(ClipDataset(rows, SPEC), None)
+    assert len(set(draws_in([collate([*loader, *loader])]))) == 10
+
+
+def test_two_datasets_that_a_wrapper_pairs_keep_the_same_draws(rows):
+    backwards = Subset(ClipDataset(rows[::-1], SPEC), range(4, -1, -1))
+    pairs = ConcatDataset([StackDataset(ClipDataset(rows, SPEC), backwards)])
+    loader = DataLoader(pairs, 2, collate_fn=list)
+    left, right = zip(*(pair for _ in range(2) for batch in loader for pair in batch), strict=True)
+    assert draws_in([collate(left)]) == draws_in([collate(right)])
+    assert len(set(draws_in([collate(left)]))) == 10
 
 
 def test_a_sample_and_a_batch_size_can_be_saved_and_loaded(rows, tmp_path):
