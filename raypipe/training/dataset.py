@@ -107,7 +107,7 @@ class ClipDataset(FollowsAccelerator, Dataset[Sample]):
         self.column_types = column_types_in_batches(rows, self.spec)
         self.epoch_of_draws = Epochs(len(rows))
         self._warns_of_weights = is_weighted_mixture(rows)
-        self._mixture = TrainersMixture(self) if self._warns_of_weights else None
+        self._mixture = TrainersMixture() if self._warns_of_weights else None
         # This is in shared memory, so a DataLoader's workers all count together.
         self._row_states = torch.zeros(len(rows), dtype=torch.uint8).share_memory_()
         self.failure_counter = FailureCounter(max_failed, self._row_states)
@@ -236,7 +236,7 @@ class ClipDataset(FollowsAccelerator, Dataset[Sample]):
             StorageError: A server still fails after retries, or a pack's shard is gone.
         """
         if self._mixture:
-            self._mixture.pool()  # This refuses a wrapper, which does not call `__getitems__`.
+            self._mixture.pool(self)  # This refuses a wrapper, which skips `__getitems__`.
         draw = self.draw_for(index)
         if draw.row == PADDING:
             padding = BatchEntry().flagged(lambda: self._new_blank(self.row(0)))

@@ -14,6 +14,7 @@ from raypipe.training.order import Draw, whole_number
 _NUMBER, _IS_SET, _TRAINERS = range(3)
 _UNKNOWN = -1
 _of_this_sample: ContextVar[tuple[int, int] | None] = ContextVar("epoch", default=None)
+_Redraw = Callable[[Any, Any, int], tuple[Any, int]]
 
 
 class _Trainer(NamedTuple):
@@ -86,7 +87,7 @@ class Epochs:
         if not self._has_been_told and accelerate_epochs.resumes_an_unknown_epoch():
             raise ConfigError(
                 "accelerate resumes in the middle of an epoch without knowing which; write "
-                "loader.set_epoch(epoch) once before resuming, or use accelerator.load_state"
+                "loader.set_epoch(epoch) once before resuming"
             )
         if self.takes_call_from(caller):
             self._is_set_by_user = caller == "user"
@@ -137,7 +138,7 @@ class Epochs:
         return hash((drawn, epoch, *rows))
 
     def batch_loader(
-        self, dataset: Any, redraw: Callable[[Any, int], tuple[Any, int]] | None = None
+        self, dataset: Any, redraw: _Redraw | None = None
     ) -> Callable[[Sequence[Any]], list[Any]] | None:
         """Return what a dataset's `__getitems__` is, through which a DataLoader loads a batch.
 
@@ -145,12 +146,12 @@ class Epochs:
 
         Args:
             dataset: The dataset that has these epochs.
-            redraw: Takes an index and its epoch, and returns those to load in their place.
+            redraw: Takes the dataset, an index and its epoch, and returns the last two anew.
         """
 
         def load(index: Any, epoch: int) -> Any:
             if redraw:
-                index, epoch = redraw(index, epoch)
+                index, epoch = redraw(dataset, index, epoch)
             # `of_row` then gives this epoch, even behind a subclass's `__getitem__`.
             token = _of_this_sample.set((id(self), epoch))
             try:
@@ -173,8 +174,3 @@ class Epochs:
         if owner != id(self) and self.is_set:  # Another dataset is reading this one.
             return self.number
         return epoch
-
-    @property
-    def current(self) -> int:
-        """The epoch of `dataset[index]`, for a caller that does not say which row it reads."""
-        return self.of_row(0)

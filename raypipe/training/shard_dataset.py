@@ -13,11 +13,12 @@ from raypipe.manifest.column_types import TypedSample, joined
 from raypipe.sample import Sample
 from raypipe.shards.output import PARALLEL_READS
 from raypipe.shards.reader import Outputs, Shard, find_shards, with_tensors
+from raypipe.training.accelerate_epochs import FollowsAccelerator
 from raypipe.training.epochs import Epochs
 from raypipe.transforms.stored import StoredAugment
 
 
-class ShardDataset(Dataset[Sample]):
+class ShardDataset(FollowsAccelerator, Dataset[Sample]):
     """The samples that `run` has stored, by index, for a DataLoader. Batch them with `collate`.
 
     `dataset[index]` gives a sample as `read_shards` does, with tensors on the CPU: by default
@@ -102,8 +103,9 @@ class ShardDataset(Dataset[Sample]):
         return self._epochs.batch_loader(self)
 
     def __getitem__(self, index: int) -> Sample:
-        number, *place = self._places[range(len(self._places))[operator.index(index)]].tolist()
+        row = range(len(self._places))[operator.index(index)]
+        number, *place = self._places[row].tolist()
         shard = self._shards[number]
         sample = with_tensors(shard.read_one(tuple(place)))
-        augmented = self._augment(sample, self._epochs.current, shard.clip_settings)
+        augmented = self._augment(sample, self._epochs.of_row(row), shard.clip_settings)
         return TypedSample.of(augmented, self._column_types)

@@ -26,14 +26,10 @@ class TrainersMixture:
     """Gives a mixture its weights under the Hugging Face Trainer, which takes no sampler.
 
     The Trainer asks for each index once an epoch. While it trains, an index stands for a row that
-    is drawn by the weights.
-
-    Args:
-        dataset: The `ClipDataset` of the mixture.
+    is drawn by the weights. The methods take the mixture's `ClipDataset`.
     """
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self) -> None:
         self._pool: _Pool | None = None
         self._training_set_when_copied = None
 
@@ -42,7 +38,7 @@ class TrainersMixture:
         shuffled = frameworks.dataset_that_the_trainer_shuffles()
         return vars(self) | {"_training_set_when_copied": shuffled}
 
-    def pool(self) -> _Pool | None:
+    def pool(self, dataset: Any) -> _Pool | None:
         """Return what to draw from, or None unless the Trainer is shuffling the dataset.
 
         Raises:
@@ -54,30 +50,32 @@ class TrainersMixture:
         if training_set is None:
             return None
         if self._pool is None or self._pool.training_set is not training_set:
-            rows = self._rows_in(training_set)
-            weights = probabilities_by(self._dataset.frozen_rows.to_manifest(), "weight")[rows]
+            rows = _rows_in(training_set, dataset)
+            weights = probabilities_by(dataset.frozen_rows.to_manifest(), "weight")[rows]
             if not weights.any():
                 raise ConfigError("weights: they are all 0")
             self._pool = _Pool(training_set, rows, weights.cumsum())
         return self._pool
 
-    def _rows_in(self, outer: Any) -> NDArray[np.int64]:
-        if outer is self._dataset:
-            return np.arange(len(outer.frozen_rows))
-        if type(outer) is Subset:
-            return self._rows_in(outer.dataset)[np.asarray(outer.indices)]
-        # A wrapper may look up more by its index, which would then belong to another row.
-        raise ConfigError(
-            f"the Trainer cannot draw by a mixture's weights behind a {type(outer).__name__}; give "
-            "it one ClipDataset of raypipe.mix(...), with your own steps in the spec's `transform`"
-        )
-
-    def redraw(self, index: Any, epoch: int) -> tuple[Any, int]:
+    def redraw(self, dataset: Any, index: Any, epoch: int) -> tuple[Any, int]:
         """Return the row to load for an index, and an epoch that no other index gives that row."""
-        pool = self.pool()
+        pool = self.pool(dataset)
         if pool is None:
             return index, epoch
-        number = operator.index(index) % len(self._dataset.frozen_rows)
-        share = generator_for(self._dataset.spec.seed, epoch, str(number), "mixture").random()
+        number = operator.index(index) % len(dataset.frozen_rows)
+        share = generator_for(dataset.spec.seed, epoch, str(number), "mixture").random()
         place = np.searchsorted(pool.sums, share * pool.sums[-1], side="right")
         return pool.rows.item(place), epoch + number * EPOCHS_BETWEEN_REPEATS
+
+
+def _rows_in(outer: Any, dataset: Any) -> NDArray[np.int64]:
+    """Return which rows of the dataset `outer` holds."""
+    if outer is dataset:
+        return np.arange(len(dataset.frozen_rows))
+    if type(outer) is Subset:
+        return _rows_in(outer.dataset, dataset)[np.asarray(outer.indices)]
+    # A wrapper may look up more by its index, which would then belong to another row.
+    raise ConfigError(
+        f"the Trainer cannot draw by a mixture's weights behind a {type(outer).__name__}; give "
+        "it one ClipDataset of raypipe.mix(...), with your own steps in the spec's `transform`"
+    )

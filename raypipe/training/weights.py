@@ -29,7 +29,8 @@ def is_weighted_mixture(manifest: Manifest) -> bool:
     if not any(key.startswith(safe_key(f"{name}_")) for key, name in named):
         return False
     # Weights that are meant to be equal differ in their last bits.
-    rounded = {np.float32(e) if isinstance(e, float) else str(e) for e in columns["weight"]}
+    weights = columns["weight"]
+    rounded = {np.float32(each) if isinstance(each, float) else str(each) for each in weights}
     return len(rounded) > 1
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader
 
-from raypipe import ClipDataset, ClipSampler, ClipSpec, ConfigError, collate
+from raypipe import ClipDataset, ClipSampler, ClipSpec, ConfigError, ShardDataset, collate
 from raypipe.synthetic import write_clip
-from tests.training.test_epochs import SPEC, draws_in, rows  # noqa: F401
+from tests.training.test_epochs import AUGMENT, SPEC, draws_in, rows  # noqa: F401
 
 EPOCHS = 3
 
@@ -148,14 +148,35 @@ def test_a_wrapper_with_a_clip_sampler_resumes_exactly(ranks, rows, accelerator_
     assert draws_in(accelerator.skip_first_batches(loader, 1)) + draws_in(loader) == expected
 
 
+def test_shards_resume_with_their_epochs_draws(rows, awkward, accelerator_of, tmp_path):
+    from tests.support.shards import write_shards  # `make gpu-check` runs without pyarrow.
+
+    def prepared():
+        accelerator = accelerator_of(0, 1)
+        loader = DataLoader(ShardDataset(tmp_path, AUGMENT), 2, collate_fn=collate)
+        return accelerator, accelerator.prepare(loader)
+
+    write_shards(tmp_path, awkward, rows, ClipSpec(frames=1, size=32, audio=None))
+    accelerator, loader = prepared()
+    list(loader)
+    batches = iter(loader)
+    next(batches)
+    accelerator.save_state(tmp_path / "checkpoint")
+    expected = draws_in(batches) + draws_in(loader)
+    accelerator, loader = prepared()
+    accelerator.load_state(tmp_path / "checkpoint")
+    assert draws_in(accelerator.skip_first_batches(loader, 1)) + draws_in(loader) == expected
+
+
 @pytest.fixture(scope="module")
 def wide_and_tall(tmp_path_factory):
     """Six wide clips, and then three tall ones."""
     folder = tmp_path_factory.mktemp("shapes")
     write_clip(folder / "wide.mp4", 0, seconds=0.2, height=32, width=64)
     write_clip(folder / "tall.mp4", 0, seconds=0.2, height=64, width=32)
-    names = ["wide"] * 6 + ["tall"] * 3
-    return [{"key": at, "path": folder / f"{name}.mp4"} for at, name in enumerate(names)]
+    wide = {"path": folder / "wide.mp4", "source_height": 32, "source_width": 64}
+    tall = {"path": folder / "tall.mp4", "source_height": 64, "source_width": 32}
+    return [{"key": at} | row for at, row in enumerate([wide] * 6 + [tall] * 3)]
 
 
 @pytest.mark.parametrize(
