@@ -109,6 +109,10 @@ class Epochs:
         if not self.is_set:
             self._state[_TRAINERS] = _trainer_at_work().epoch
             self._drawn_in.fill_(_UNKNOWN)
+            return
+        loader = frameworks.accelerates_loader()
+        if loader is not None and self.takes_call_from("accelerate"):
+            self.move_to(loader.iteration)
 
     def of_batch(self, indices: Sequence[Any], generator: torch.Generator | None = None) -> int:
         """Return the epoch for the row numbers that a DataLoader is fetching."""

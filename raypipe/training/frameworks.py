@@ -89,7 +89,7 @@ def is_pulled_by_a_plain_loader() -> bool:
 
 
 def has_persistent_workers() -> bool:
-    """Whether the DataLoader that is at work, or that has forked this process, keeps its workers."""
+    """Whether the DataLoader that is at work, or has forked this process, keeps its workers."""
     iterators = _objects_at_work("torch", "torchdata")
     return any(getattr(each, "_persistent_workers", False) for each in iterators)
 

@@ -6,9 +6,14 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from raypipe import ClipDataset, ClipSampler, ClipSpec, ConfigError, ShardDataset, collate
 from raypipe.synthetic import write_clip
-from tests.training.test_epochs import AUGMENT, SPEC, draws_in, rows  # noqa: F401
+from tests.training.test_epochs import AUGMENT, SPEC, draws_in
 
 EPOCHS = 3
+
+
+@pytest.fixture
+def rows(awkward):
+    return [{"key": f"k{at}", "path": awkward / "plain.mp4", "end": 0.1} for at in range(5)]
 
 
 @pytest.fixture
@@ -113,6 +118,30 @@ def test_a_checkpoint_of_ones_own_needs_the_epoch_once(stateful, ranks, rows, ac
         assert resumed(epoch) == draws_in(epochs[epoch][1:] + epochs[epoch + 1])
     with pytest.raises(ConfigError, match=r"loader\.set_epoch\(epoch\) once"):
         resumed(None)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("own_checkpoint", [False, True])
+def test_a_look_at_one_batch_before_resuming_changes_nothing(
+    own_checkpoint, ranks, rows, accelerator_of, tmp_path
+):
+    def prepared():
+        accelerator = accelerator_of(0, ranks, use_seedable_sampler=True)
+        return accelerator, accelerator.prepare(loader_of(rows, "seedable"))
+
+    accelerator, loader = prepared()
+    list(loader)
+    batches = iter(loader)
+    next(batches)
+    accelerator.save_state(tmp_path)
+    expected = draws_in(batches) + draws_in(loader)
+    accelerator, loader = prepared()
+    next(iter(loader))
+    if own_checkpoint:
+        loader.set_epoch(1)
+    else:
+        accelerator.load_state(tmp_path)
+    assert draws_in(accelerator.skip_first_batches(loader, 1)) + draws_in(loader) == expected
 
 
 def test_a_resumed_run_does_not_replay_the_draws_behind_a_wrapper(rows, accelerator_of, tmp_path):
