@@ -73,7 +73,7 @@ def _rows_in(outer: Any, dataset: Any) -> NDArray[np.int64]:
     if outer is dataset:
         return np.arange(len(dataset.frozen_rows))
     if type(outer) is Subset:
-        return _rows_in(outer.dataset, dataset)[np.asarray(outer.indices)]
+        return _rows_in(outer.dataset, dataset).take(np.asarray(outer.indices))
     # A wrapper may look up more by its index, which would then belong to another row.
     raise ConfigError(
         f"the Trainer cannot draw by a mixture's weights behind a {type(outer).__name__}; give "
