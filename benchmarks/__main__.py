@@ -25,6 +25,7 @@ PARTS = {
     "shapes": "three crops, several views and the models' recipes, against torchcodec",
     "archives": "a job over tar, tar.gz, zip and Parquet against loose files: rate, bytes, memory",
     "long": "an hour-long video: spans, memory and cores",
+    "opening": "a dataset and a sampler over a million rows, and over a pack, against pyarrow",
     "start": "from the command to the first clip, with 240,000 and 2.4 million rows",
     "memory": "a worker's memory over 5,000 clips, and the peaks for a large sample and a pack",
     "kills": "one job on a simulated autoscaling cluster, whose nodes and processes are killed",

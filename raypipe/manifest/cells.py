@@ -61,10 +61,21 @@ def _takes_in_rows(cell: str) -> bool:
     return "\n" in cell and is_list_line(cell.rpartition("\n")[2])
 
 
-def _data_rows(rows: _Rows, lines: list[str], header: list[str]) -> _Rows:
-    """Yield rows as wide as the header, without blank rows, comments and repeats of the header."""
+def _is_plain(rows: list[list[str]], header: list[str]) -> bool:
+    """Whether `_data_rows` would pass all these rows as they are. This is many times as quick."""
+    if not header or set(map(len, rows)) != {len(header)}:
+        return False
+    first_cells = "\n".join(["", *(cells[0].strip() for cells in rows), ""])
+    may_repeat_header = f"\n{header[0].lower()}\n" in first_cells.lower().replace(" ", "_")
+    return not ("\n\n" in first_cells or "\n#" in first_cells or may_repeat_header)
+
+
+def _data_rows(rows: _Rows, lines: list[str], header: list[str], last_width: int) -> _Rows:
+    """Yield rows as wide as the header, without blank rows, comments and repeats of the header.
+
+    `last_width` is that of the row before these.
+    """
     width, repeat = len(header), "".join(header).lower()
-    last_width = width
     for number, cells in rows:
         text = "".join(cells).strip()
         if not text or lines[number - 1].startswith("# "):
@@ -88,10 +99,16 @@ def _collect(rows: _Rows, lines: list[str], header: list[str]) -> Table:
     check_size(len(lines) - lines.count(""), len(header))
     columns: list[list[str]] = [[] for _ in header]
     numbers = array("q")
-    for chunk in chunks(_data_rows(rows, lines, header)):
-        numbers.extend(number for number, _ in chunk)
+    last_width = len(header)
+    for chunk in chunks(rows):
+        kept = chunk
+        if not _is_plain([cells for _, cells in chunk], header):
+            kept = list(_data_rows(iter(chunk), lines, header, last_width))
+        last_width = len(chunk[-1][1])
+        numbers.extend([number for number, _ in kept])
         for at, column in enumerate(columns):
-            column += shared(cells[at].strip() for _, cells in chunk)
+            texts = [cells[at].strip() for _, cells in kept]
+            column += shared(texts)
 
     last = [column[-1] for column in columns if column and column[-1]]
     if last and _TOTAL.fullmatch(last[0]) and all(map(NUMBER.fullmatch, last[1:])):

@@ -1,5 +1,6 @@
 """`Manifest`: the rows that every entry point loads, stored by column."""
 
+import itertools
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from raypipe.manifest.table import Table
+from raypipe.manifest.collector import collector_paused
 from raypipe.sample import ClipRequest, Row
 
 _BLOCK_BYTES = 8 << 10
-_MAX_BLOCK_ROWS = 64
+_MAX_BLOCK_ROWS = 256
 _MEASURED_ROWS = 16
 _OTHER_KEYS = ("listed_keys", "keys_of_0_2", "listed_keys_of_0_2")
 
@@ -104,23 +105,21 @@ class Manifest:
 
 
 class FrozenManifest:
-    """A manifest in one buffer, which forked processes can share.
+    """A manifest in a few buffers, which forked processes can share.
 
     A forked process copies every page on which it touches a Python object, so each of a
-    DataLoader's workers would end up with its own copy of a `Manifest`. Here the columns are
-    pickled in short blocks of rows, and only the block of the wanted row is unpickled.
+    DataLoader's workers would end up with its own copy of a `Manifest`.
     """
 
+    @collector_paused()
     def __init__(self, manifest: Manifest) -> None:
         self._row_count = len(manifest)
-        self._block_rows = _rows_per_block(manifest)
-        numbers = range(len(manifest))
-        blocks = []
-        for start in numbers[:: self._block_rows]:
-            block = manifest.take(numbers[start : start + self._block_rows])
-            blocks.append(pickle.dumps(block))
-        self._buffer = b"".join(blocks)
-        self._offsets = np.cumsum([0, *map(len, blocks)])
+        self._columns = {name: _FrozenColumn(cells) for name, cells in manifest.columns.items()}
+        given_by_row: list[dict[str, Any] | None] = [None] * len(manifest)
+        for name, given in manifest.as_given.items():
+            for number, cell in given.items():
+                given_by_row[number] = (given_by_row[number] or {}) | {name: cell}
+        self._as_given = _FrozenColumn(given_by_row)
         self._other_keys = pickle.dumps({name: getattr(manifest, name) for name in _OTHER_KEYS})
 
     def __len__(self) -> int:
@@ -128,25 +127,49 @@ class FrozenManifest:
 
     def request_as_given(self, number: int, epoch: int = 0) -> ClipRequest:
         """Do as `Manifest.request_as_given` does. The row shares no object with another call's."""
-        block_number, number_in_block = divmod(number, self._block_rows)
-        return self._block(block_number).request_as_given(number_in_block, epoch)
+        columns = {name: [column.cell(number)] for name, column in self._columns.items()}
+        given = self._as_given.cell(number) or {}
+        as_given = {name: {0: cell} for name, cell in given.items()}
+        return Manifest(columns, as_given=as_given).request_as_given(0, epoch)
 
-    def to_manifest(self) -> Manifest:
-        """Return all the columns again, without the cells as they were given."""
-        blocks = map(self._block, range(len(self._offsets) - 1))
-        joined = Table.joined(Table(block.columns, range(len(block))) for block in blocks)
-        columns = joined.columns or {"key": [], "path": []}
+    @collector_paused()
+    def to_manifest(self, with_paths: bool = True) -> Manifest:
+        """Return the columns again, without the cells as they were given.
+
+        The paths of a pack or an archive take longer to restore than all the other columns.
+        """
+        wanted = [name for name in self._columns if with_paths or name != "path"]
+        columns = {name: self._columns[name].cells() for name in wanted}
         return Manifest(columns, **pickle.loads(self._other_keys))
 
-    def _block(self, number: int) -> Manifest:
-        start, stop = self._offsets[number : number + 2]
-        block: Manifest = pickle.loads(self._buffer[start:stop])
+
+class _FrozenColumn:
+    """Cells that are pickled in short blocks, of which only the wanted cell's is unpickled."""
+
+    def __init__(self, cells: list[Any]) -> None:
+        self._block_rows = _rows_per_block(cells)
+        starts = range(0, len(cells), self._block_rows)
+        blocks = [pickle.dumps(cells[start : start + self._block_rows]) for start in starts]
+        self._buffer = b"".join(blocks)
+        self._offsets = np.cumsum([0, *map(len, blocks)])
+
+    def cell(self, number: int) -> Any:
+        block_number, number_in_block = divmod(number, self._block_rows)
+        return self._block(block_number)[number_in_block]
+
+    def cells(self) -> list[Any]:
+        blocks = map(self._block, range(len(self._offsets) - 1))
+        return list(itertools.chain.from_iterable(blocks))
+
+    def _block(self, number: int) -> list[Any]:
+        block: list[Any] = pickle.loads(
+            self._buffer[self._offsets[number] : self._offsets[number + 1]]
+        )
         return block
 
 
-def _rows_per_block(manifest: Manifest) -> int:
-    """Keep blocks small even if the rows are large, as when they hold their videos' bytes."""
-    step = max(1, len(manifest) // _MEASURED_ROWS)
-    some_rows = manifest.take(range(0, len(manifest), step))
-    bytes_per_row = len(pickle.dumps(some_rows)) / max(1, len(some_rows))
-    return max(1, min(_MAX_BLOCK_ROWS, int(_BLOCK_BYTES / bytes_per_row)))
+def _rows_per_block(cells: list[Any]) -> int:
+    """Keep blocks small even if the cells are large, as when they hold their videos' bytes."""
+    some_cells = cells[:: max(1, len(cells) // _MEASURED_ROWS)]
+    bytes_per_cell = len(pickle.dumps(some_cells)) / max(1, len(some_cells))
+    return max(1, min(_MAX_BLOCK_ROWS, int(_BLOCK_BYTES / bytes_per_cell)))

@@ -20,8 +20,11 @@ _OTHER_FILE = re.compile(f"{names.OTHER_SUFFIX}$", re.IGNORECASE)
 
 
 def read_text_table(text: str, options: ManifestOptions) -> Table:
-    lines = ["" if line.startswith("```") else line for line in text.split("\n")]
-    _report_commented_rows(lines)
+    lines = text.split("\n")
+    if "```" in text:
+        lines = ["" if line.startswith("```") else line for line in lines]
+    if "# " in text:
+        _report_commented_rows(lines)
     separators = (options.separator,) if options.separator else _SEPARATORS
     if hint := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE):  # Excel's
         lines[0], separators = "", (options.separator or hint[1],)

@@ -1,5 +1,6 @@
 """Tells which of many names a folder holds, with a listing in place of a request for each."""
 
+import functools
 import os
 import posixpath
 from collections import defaultdict
@@ -15,7 +16,6 @@ _MAX_REMOTE_LISTINGS = 64
 _PARALLEL_REQUESTS = 16
 _PROBED_NAMES = 32
 _PROBED_EXTENSIONS = ("mp4", "mkv", "webm")
-_ByStem = dict[str, list[str]]
 
 
 def namesakes(name: str, file_names: Iterable[str], extensions: Sequence[str]) -> list[str]:
@@ -31,12 +31,33 @@ def is_denial(error: StorageError) -> bool:
     return RequestError(str(error)).is_denial
 
 
+def _stem(file_name: str) -> str:
+    return file_name.rpartition(".")[0] or file_name
+
+
+class _Listed:
+    """The files of one folder."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = set(names)
+
+    @functools.cached_property
+    def by_stem(self) -> dict[str, list[str]]:
+        by_stem: dict[str, list[str]] = {}
+        for name in self.names:
+            by_stem.setdefault(_stem(name), []).append(name)
+        return by_stem
+
+
+_NO_FILES = _Listed(())
+
+
 class FolderFiles:
     """The files under one folder. Each subfolder is listed when it is first asked about."""
 
     def __init__(self, base: str) -> None:
         self._base = base
-        self._folders: dict[str, _ByStem | None] = {}
+        self._folders: dict[str, _Listed | None] = {}
         """The names in each subfolder, or None for one that may not be listed."""
         self._is_complete = False
 
@@ -48,14 +69,15 @@ class FolderFiles:
         self._list({folder for folder, _, _ in parts})
         found: list[str | None] = []
         for name, (folder, _, file) in zip(names, parts, strict=True):
-            by_stem = self._folders.get(folder, {})
-            alike = [] if by_stem is None else by_stem.get(posixpath.splitext(file)[0], [])
-            if file in alike:
-                found.append(name)
-            elif by_stem is None:
+            listed = self._folders.get(folder, _NO_FILES)
+            if listed is None:
                 found.append(name if self._exists(name) else None)
-            else:
+            elif file in listed.names:
+                found.append(name)
+            elif alike := listed.by_stem.get(_stem(file)):
                 found.append(next(iter(namesakes(name, alike, extensions)), None))
+            else:
+                found.append(None)
         return found
 
     def _exists(self, name: str) -> bool:
@@ -71,7 +93,7 @@ class FolderFiles:
             return
         for folder in folders:
             names = self._names_in(folder, recursive=False)
-            self._folders[folder] = None if names is None else _by_stem(names)
+            self._folders[folder] = None if names is None else _Listed(names)
 
     def _list_everything(self, folders: set[str]) -> None:
         names = self._names_in("", recursive=True)
@@ -82,7 +104,7 @@ class FolderFiles:
         for name in names:
             folder, _, file = name.rpartition("/")
             by_folder[folder].append(file)
-        self._folders = {folder: _by_stem(files) for folder, files in by_folder.items()}
+        self._folders = {folder: _Listed(files) for folder, files in by_folder.items()}
         self._is_complete = True
 
     def _names_in(self, folder: str, recursive: bool) -> list[str] | None:
@@ -126,10 +148,3 @@ class FolderFiles:
             if all(found in (name, None) for name, found in zip(some, answers, strict=True)):
                 return list(names)
             return list(threads.map(probe, names))
-
-
-def _by_stem(file_names: Iterable[str]) -> _ByStem:
-    by_stem: _ByStem = {}
-    for name in file_names:
-        by_stem.setdefault(posixpath.splitext(name)[0], []).append(name)
-    return by_stem

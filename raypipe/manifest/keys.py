@@ -1,5 +1,6 @@
 """Keys that are unique, stable, and safe as file names in a tar."""
 
+import functools
 import hashlib
 import re
 from collections import Counter
@@ -11,6 +12,7 @@ from raypipe.errors.redaction import cell_without_secrets, split_link, without_k
 _MAX_KEY_BYTES = 160
 _WATCHED_KEYS = 10_000
 _UNSAFE = re.compile(r"[^\w-]")
+_SAFE_ASCII = {code: "_" for code in range(128) if _UNSAFE.match(chr(code)) and chr(code) != "\n"}
 
 
 class LinkRule(NamedTuple):
@@ -45,16 +47,37 @@ def safe_key(given: object) -> str:
     return key
 
 
+def safe_keys(texts: list[str]) -> list[str]:
+    """Do as `safe_key` does for each. Most texts only need their characters replaced."""
+    joined = "\n".join(texts)
+    if not joined.isascii() or joined.count("\n") != len(texts) - 1:
+        return list(map(safe_key, texts))
+    keys = joined.translate(_SAFE_ASCII).split("\n")
+    return [
+        key if 0 < len(key) <= _MAX_KEY_BYTES and key[0] != "-" else safe_key(text)
+        for key, text in zip(keys, texts, strict=True)
+    ]
+
+
 def default_key(name: str, start: Any = None, end: Any = None, link_hash: str = "") -> str:
     """Make a key of a file's relative path without its extension, its span and its link's hash."""
+    return safe_key(key_text(name, start, end, link_hash))
+
+
+def key_text(name: str, start: Any, end: Any, link_hash: str) -> str:
+    """Return a default key before it is made safe."""
     name = name.rpartition("://")[2].lstrip("/")
-    stem, _, extension = name.rpartition(".")
-    if not stem or "/" in extension:
-        stem = name
+    text, _, extension = name.rpartition(".")
+    if not text or "/" in extension:
+        text = name
     if start is not None or end is not None:
-        edges = ("" if edge is None else f"{float(edge):.10g}" for edge in (start or 0, end))
-        stem += "_" + "-".join(edges)
-    return safe_key(f"{stem}_{link_hash}" if link_hash else stem)
+        text += _span_text(float(start or 0), end if end is None else float(end))
+    return f"{text}_{link_hash}" if link_hash else text
+
+
+@functools.lru_cache(_WATCHED_KEYS)
+def _span_text(start: float, end: float | None) -> str:
+    return f"_{start:.10g}-" if end is None else f"_{start:.10g}-{end:.10g}"
 
 
 def tell_apart(keys: list[str], identity_of: Callable[[int], str]) -> list[str]:
@@ -73,6 +96,8 @@ def tell_apart(keys: list[str], identity_of: Callable[[int], str]) -> list[str]:
 
 def make_unique(keys: list[str], identity_of: Callable[[int], str]) -> None:
     """Tell different things apart, and number the true repeats. This changes `keys` in place."""
+    if len(set(keys)) == len(keys):
+        return
     counts = Counter(keys)
     clashing = [at for at, key in enumerate(keys) if counts[key] > 1]
     stems = tell_apart([keys[at] for at in clashing], lambda at: identity_of(clashing[at]))

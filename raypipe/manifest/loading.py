@@ -13,6 +13,7 @@ from raypipe.manifest import python_rows, where
 from raypipe.manifest.archives import read_archives
 from raypipe.manifest.class_files import read_class_file
 from raypipe.manifest.classes import ClassList
+from raypipe.manifest.collector import collector_paused
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.datasets import lists, videofolder
 from raypipe.manifest.datasets.entries import ENTRIES, entry_for, refuse_if_it_needs_a_name
@@ -94,6 +95,7 @@ class ManifestReader:
         self._indexer = indexer or Indexer(options.index_dir or default_index_dir())
         self.files_read: set[str] = set()
 
+    @collector_paused()
     def read(self, manifest: ManifestLike, *, may_be_empty: bool = False) -> Manifest:
         """Return the rows, with full paths and with keys that are unique and safe in a shard.
 

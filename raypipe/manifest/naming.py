@@ -58,11 +58,19 @@ class Pattern:
         fields = [(self.columns[field] or "", spec or "") for _, field, spec, _ in parts if field]
         numbers = {str(cell) for name, spec in fields if spec for cell in table.columns[name]}
         mark = mark_of_whole_seconds(numbers)
-        values = [table.convert(name, partial(_format, spec, mark)) for name, spec in fields]
+        values = [_formatted(table, name, spec, mark) for name, spec in fields]
         template = "".join(
             literal.replace("%", "%%") + ("%s" if field else "") for literal, field, _, _ in parts
         )
         return (template % row for row in zip(*values, strict=True))
+
+
+def _formatted(table: Table, name: str, spec: str, mark: str) -> list[str]:
+    cells = table.columns[name]
+    are_plain_ids = set(map(type, cells)) == {str} and "" not in cells and "#NAME?" not in cells
+    if are_plain_ids and not spec:
+        return cells
+    return table.convert(name, partial(_format, spec, mark))
 
 
 def _format(spec: str, mark: str, value: Any) -> str:
@@ -93,6 +101,8 @@ class FileNames(NamedTuple):
             return chosen
         absent: Sequence[int] = range(len(table))
         for pattern in (self.pattern, *self.elsewhere):
+            if not absent:
+                break
             with suppress(ManifestProblem):  # A column that this folder needs has gaps.
                 is_first = pattern is self.pattern
                 tried = list(chosen if is_first else pattern.names(table.take(absent)))

@@ -57,8 +57,10 @@ class FolderRoot:
 
     def locate(self, names: list[str]) -> list[str]:
         """Return each name's full path."""
-        joined = zip(names, locations.join_all(self.base, names), strict=True)
-        paths = [name if isinstance(name, VideoPath) else path for name, path in joined]
+        paths = locations.join_all(self.base, names)
+        if VideoPath in set(map(type, names)):
+            joined = zip(names, paths, strict=True)
+            paths = [name if isinstance(name, VideoPath) else path for name, path in joined]
         return with_places(paths, self.indexer)
 
     def archives(self, prefer: str | None, loose_files: LooseFiles) -> "ArchiveRoot | None":

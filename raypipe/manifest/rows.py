@@ -21,9 +21,9 @@ from raypipe.manifest.keys import (
     HASHED_LINKS,
     LINKS_OF_0_2,
     LinkRule,
-    default_key,
+    key_text,
     make_unique,
-    safe_key,
+    safe_keys,
 )
 from raypipe.manifest.naming import FileNames, Pattern, file_names_for
 from raypipe.manifest.roots import Root, choose_root, locate_from
@@ -134,6 +134,9 @@ def _file_names(
 ) -> list[str]:
     if naming:
         return naming.names(table, root)
+    cells = table.columns[roles["path"]]
+    if _are_plain_names(cells):
+        return cells
     return table.convert(roles["path"], functools.partial(_typed_name, root.base))
 
 
@@ -157,22 +160,23 @@ def _with_keys(
 ) -> Manifest:
     """`telling` names the further columns by which rows of one file and span are told apart."""
     paths = columns["path"]
+    links = [at for at, path in enumerate(paths) if "://" in path and may_hold_secrets(path)]
 
     def keys_by(rule: LinkRule) -> list[str]:
-        public_base, _ = rule.split(base)
-
-        def public_name(at: int) -> tuple[str, str]:
-            """An escaped name gives the key that it would give in a local folder."""
-            public, link_hash = rule.split(paths[at])
-            return escaped.get(at) or _relative(public, public_base), link_hash
-
+        public = list(paths)
+        link_hashes = [""] * len(paths)
+        for at in links:
+            public[at], link_hashes[at] = rule.split(paths[at])
+        relative = _relative(public, rule.split(base)[0])
+        for at, name in escaped.items():  # It gives the key that it would give in a local folder.
+            relative[at] = name
         public_given = given and list(map(rule.own_key, given, paths))
-        return _keys(columns, public_given, public_name, rule, telling)
+        return _keys(columns, public_given, relative, link_hashes, rule, telling)
 
     keys = keys_by(HASHED_LINKS)
-    keys_of_0_2 = keys_by(LINKS_OF_0_2) if any(map(may_hold_secrets, paths)) else None
+    keys_of_0_2 = keys_by(LINKS_OF_0_2) if links else None
     as_released = {}
-    if escaped or cell_without_secrets(given) is not given or any("@" in path for path in paths):
+    if escaped or cell_without_secrets(given) is not given or "@" in "".join(paths):
         old = _as_released(columns, given, base, escaped)
         now = {"path": paths, "key": keys_of_0_2 or keys}
         as_released = {name: cells for name, cells in old.items() if cells != now[name]}
@@ -189,45 +193,47 @@ def _as_released(
     paths = list(columns["path"])
     for at in escaped:
         paths[at] = paths[at].replace("%23", "#").replace("%3F", "?")
-    keys = _keys(columns, given, lambda at: (_relative(paths[at], base), ""), LINKS_OF_0_2)
+    keys = _keys(columns, given, _relative(paths, base), [""] * len(paths), LINKS_OF_0_2)
     return {"path": paths, "key": keys}
 
 
 def _keys(
     columns: dict[str, list[Any]],
     given: list[Any] | None,
-    relative: Callable[[int], tuple[str, str]],
+    relative: list[str],
+    link_hashes: list[str],
     rule: LinkRule,
     telling: tuple[str, ...] = (),
 ) -> list[str]:
-    """Return each row's key. `relative` gives a row's path from the root, and its link's hash."""
+    """Return each row's key. `relative` has each row's path from the root."""
     paths = columns["path"]
     absent = [None] * len(paths)
-    starts, ends, chosen = columns.get("start", absent), columns.get("end", absent), given or absent
-    keys = []
-    for at, (path, key) in enumerate(zip(paths, chosen, strict=True)):
-        if key in (None, ""):
-            name, link_hash = rule.split(path.name) if isinstance(path, VideoPath) else relative(at)
-            keys.append(default_key(name, starts[at], ends[at], link_hash))
-        else:
-            keys.append(safe_key(key))
+    starts = columns.get("start", absent)
+    ends = columns.get("end", absent)
+    chosen = given or absent
+    file_names = list(relative)
+    name_hashes = list(link_hashes)
+    for at, path in enumerate(paths):
+        if isinstance(path, VideoPath):
+            file_names[at], name_hashes[at] = rule.split(path.name)
+    texts = list(map(key_text, file_names, starts, ends, name_hashes))
+    for at, key in enumerate(given or ()):
+        if key not in (None, ""):
+            texts[at] = str(key)
+    keys = safe_keys(texts)
 
     def identity(at: int) -> str:
         further = "".join(f" {columns[name][at]}" for name in telling if name in columns)
-        return f"{chosen[at]} {''.join(relative(at))} {starts[at]} {ends[at]}{further}"
+        return f"{chosen[at]} {relative[at]}{link_hashes[at]} {starts[at]} {ends[at]}{further}"
 
     make_unique(keys, identity)
     return keys
 
 
-def _relative(path: str, base: str) -> str:
-    bare = path if path[0] == "/" else locations.split_options(path)[0]
-    return bare.removeprefix(_as_prefix(base))
-
-
-@functools.lru_cache(2)
-def _as_prefix(base: str) -> str:
-    return locations.split_options(base)[0].rstrip("/") + "/"
+def _relative(paths: list[str], base: str) -> list[str]:
+    prefix = locations.split_options(base)[0].rstrip("/") + "/"
+    bare = (path if path[0] == "/" else locations.split_options(path)[0] for path in paths)
+    return [path.removeprefix(prefix) for path in bare]
 
 
 def _roles(
@@ -311,6 +317,14 @@ def path_column(table: Table, needs: Needs) -> str | None:
         or (further[0] if further and not with_media else None)
         or find_column(own, names.PATH_NAMES)
     )
+
+
+def _are_plain_names(cells: list[Any]) -> bool:
+    """Whether `_typed_name` would return each of them as it is. This is many times as quick."""
+    if set(map(type, cells)) != {str} or not all(map(str.strip, cells)):
+        return False
+    joined = "".join(cells)
+    return not any(mark in joined for mark in ("\n", "\\", "::", "#NAME?"))
 
 
 def _typed_name(base: str, name: Any) -> str:

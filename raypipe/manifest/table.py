@@ -154,11 +154,15 @@ class Table:
 
     def convert(self, name: str, conversion: Callable[[Any], _Value]) -> list[_Value]:
         """Map a column. A ValueError becomes a problem that names the row."""
-        remembering = functools.lru_cache(_CHUNK_ROWS)(conversion)
+        cells = self.columns[name]
+        convert_cell = conversion
+        # Numbers are not remembered, as 1, 1.0 and True would be taken for one another.
+        if set(map(type, cells)) <= {str, type(None)}:
+            convert_cell = functools.lru_cache(_CHUNK_ROWS)(conversion)
         values: list[_Value] = []
         try:
-            for cell in self.columns[name]:
-                values.append(remembering(cell) if type(cell) is str else conversion(cell))
+            for cell in cells:
+                values.append(convert_cell(cell))
         except ValueError as error:
             where = f"{self.unit} {self.lines[len(values)]}"
             raise ManifestProblem(f"{where}: {name}: {error}") from None
@@ -192,9 +196,11 @@ def chunks(items: Iterable[_Value]) -> Iterator[list[_Value]]:
     return iter(lambda: list(itertools.islice(source, _CHUNK_ROWS)), [])
 
 
-def shared(cells: Iterable[Any]) -> list[Any]:
+def shared(cells: list[Any]) -> list[Any]:
     """Return the cells, with one object for equal texts, such as labels."""
     seen: dict[str, str] = {}
+    if set(map(type, cells)) == {str}:
+        return list(map(seen.setdefault, cells, cells))
     return [seen.setdefault(cell, cell) if type(cell) is str else cell for cell in cells]
 
 

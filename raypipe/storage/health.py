@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar
 from raypipe import heartbeat
 from raypipe.errors import DecodeError, StorageError
 from raypipe.storage import locations, remote, web
-from raypipe.storage.lookup import file_of
+from raypipe.storage.lookup import file_of, files_of
 from raypipe.storage.retry import RequestError, attempt_again, repeat
 
 _Result = TypeVar("_Result")
@@ -58,7 +58,7 @@ class StoreHealth:
         A list of links may name thousands of hosts, some of which are gone for good. So a store
         that holds a single video, or under 1% of them, counts as up if the manifest's others are.
         """
-        files = list(filter(None, map(file_of, paths)))
+        files = files_of(paths)
         rows_by_store = Counter(store_of(file) for file in files if "://" in file)
         if not rows_by_store:
             return cls()

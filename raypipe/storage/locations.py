@@ -109,6 +109,11 @@ def split_query(name: str) -> tuple[str, str]:
 def join_all(folder: str, names: Iterable[str]) -> list[str]:
     """Join millions of names to one folder, quickly. Most need no normalising."""
     before, _, after = join(folder, "\0").partition("\0")
+    names = list(names)
+    # Between slashes, whatever `_needs_care` finds in a name shows as one of these marks.
+    all_names = "/".join(["", *names, ""])
+    if not any(mark in all_names for mark in ("//", "/.", "/~", "?", "#")):
+        return [before + name + after for name in names]
     return [join(folder, name) if _needs_care(name) else before + name + after for name in names]
 
 

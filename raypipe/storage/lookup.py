@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from raypipe.errors import StorageError
 from raypipe.storage import locations, remote
@@ -39,6 +39,13 @@ def file_of(path: str) -> str:
         return path.place.file
     inside = split_inside(path)
     return inside[0] if inside else path
+
+
+def files_of(paths: Iterable[str]) -> list[str]:
+    """Return the files that hold these videos, without those that are in none."""
+    mark = locations.INSIDE
+    files = [path if type(path) is str and mark not in path else file_of(path) for path in paths]
+    return list(filter(None, files))
 
 
 def with_places(paths: list[str], indexer: Indexer) -> list[str]:

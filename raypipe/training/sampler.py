@@ -86,7 +86,8 @@ class ClipSampler(Sampler[list[Draw]]):
         self._world_size = world_size
         self._dataset = dataset
         self._rank_and_world_size()  # This refuses invalid ones.
-        manifest = dataset.frozen_rows.to_manifest()
+        has_buckets = any(view.buckets for view in dataset.spec.all_views.values())
+        manifest = dataset.frozen_rows.to_manifest(with_paths=has_buckets)
         probabilities = row_probabilities(manifest, weights)
         survey = survey_files(
             manifest,

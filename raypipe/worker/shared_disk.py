@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from raypipe.errors import DecodeError, JobError, StorageError, printable
 from raypipe.storage import locations, remote
-from raypipe.storage.lookup import file_of
+from raypipe.storage.lookup import files_of
 from raypipe.storage.places import InMemory
 
 _REMEDY = "keep it on a file system that all nodes share, or in s3:// or gs://"
@@ -46,7 +46,7 @@ def find_videos(
     Returns:
         Where the local ones are, or None if the one that was found is not local.
     """
-    files = list(filter(None, map(file_of, paths)))
+    files = files_of(paths)
     step = max(1, len(files) // (2 * _PROBED_ROWS))
     probed = files[:_PROBED_ROWS] + files[_PROBED_ROWS::step]
     found = remote.first_existing(list(dict.fromkeys(probed)))
@@ -55,8 +55,9 @@ def find_videos(
         # What the first and the last path in sorted order share, all of them share.
         ends = [os.path.dirname(min(local)), os.path.dirname(max(local))]
         return LocalVideos(os.path.commonpath(ends), found)
-    is_in_memory = any(isinstance(getattr(path, "place", None), InMemory) for path in paths)
-    if found or is_in_memory or max_failed == 1 or len(paths) < _MIN_ROWS_FOR_ROOT_CHECK:
+    if found or max_failed == 1 or len(paths) < _MIN_ROWS_FOR_ROOT_CHECK:
+        return None
+    if any(isinstance(getattr(path, "place", None), InMemory) for path in paths):
         return None
     remedy = f"set {root_setting} to the folder or the archives that the manifest's paths start at"
     remedy += ". If nearly all of them really are missing, set max_failed to 1"
