@@ -140,14 +140,20 @@ def add_audio(
     """Add a stream for the audio within a span, unless there is none."""
     if not (track := media.audio) or pack.audio is None:
         return None
-    start = max(span[0] - MARGIN_SECONDS, track.first_packet_seconds)
-    end = min(span[1] + MARGIN_SECONDS, track.end_seconds)
+    start, end = held_span(track, span)
     if start >= end:
         return None
     if pack.audio == "copy" and _can_be_copied(track, _stream_of(media)):
         first, stop = track.packet_seconds.searchsorted([start, end], "right").tolist()
         return CopiedAudio(container, media, zero, range(max(0, first - 1), stop))
     return EncodedAudio(container, media, zero, (start, end), pack)
+
+
+def held_span(track: AudioTrack, span: tuple[float, float]) -> tuple[float, float]:
+    """Return the start and the end of the sound that a pack holds for a span."""
+    start = max(span[0] - MARGIN_SECONDS, track.first_packet_seconds)
+    end = min(span[1] + MARGIN_SECONDS, track.end_seconds)
+    return start, end
 
 
 def _stream_of(media: MediaFile) -> av.AudioStream:

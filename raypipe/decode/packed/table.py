@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from raypipe.config.audio import Channels
 from raypipe.decode.demux.source import Source
 from raypipe.errors import DecodeError
 
@@ -61,6 +62,16 @@ class AudioFacts(NamedTuple):
     extradata: str
 
 
+class ReadyAudioFacts(NamedTuple):
+    """Where one mono copy of the sound lies in the file. See `ready_audio`."""
+
+    channels: list[Channels]
+    """The settings of `channels` that it serves."""
+    start_seconds: float
+    samples: int
+    offset: int
+
+
 class SourceFacts(NamedTuple):
     """What loading the row from the source found. Times are on the source's clock."""
 
@@ -85,11 +96,14 @@ class ClipTable:
     video: VideoFacts | None
     audio: AudioFacts | None
     arrays: dict[str, NDArray[Any]]
+    ready_audio: tuple[ReadyAudioFacts, ...] = ()
 
     def to_box(self) -> bytes:
         """Return an MP4 `free` box, which every other reader skips."""
         arrays = {name: np.asarray(each, _ARRAY_TYPES[name]) for name, each in self.arrays.items()}
         header = {name: facts and facts._asdict() for name, facts in self._facts().items()}
+        if self.ready_audio:
+            header["ready_audio"] = [facts._asdict() for facts in self.ready_audio]
         lengths = {name: len(array) for name, array in arrays.items()}
         text = json.dumps(header | {"settings": self.settings, "arrays": lengths}).encode()
         data = zlib.compress(b"".join([text, b"\n", *(each.tobytes() for each in arrays.values())]))
@@ -131,4 +145,5 @@ class ClipTable:
             offset += arrays[name].nbytes
         video = header["video"] and VideoFacts(**header["video"])
         audio = header["audio"] and AudioFacts(**header["audio"])
-        return cls(header["settings"], SourceFacts(**header["source"]), video, audio, arrays)
+        ready = tuple(ReadyAudioFacts(**facts) for facts in header.get("ready_audio", ()))
+        return cls(header["settings"], SourceFacts(**header["source"]), video, audio, arrays, ready)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raypipe import heartbeat
+from raypipe.config.audio import AudioInput
 from raypipe.decode.demux import clock
 from raypipe.decode.demux.audio_track import AudioTrack
 from raypipe.decode.demux.bitstream import ENTRY, Bitstream, open_bitstream
@@ -21,6 +22,7 @@ from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.timeline import Timeline
 from raypipe.decode.demux.video_track import DecoderOptions, VideoTrack
 from raypipe.decode.geometry import Framing, Shape
+from raypipe.decode.packed import ready_audio
 from raypipe.decode.packed.table import AudioFacts, ClipTable, VideoFacts
 
 BT709 = 1
@@ -140,12 +142,21 @@ class PackedAudio(AudioTrack):
         packets = _ListedPackets(source, arrays["audio_offsets"], arrays["audio_sizes"])
         self.packets = cast(PacketStore, packets)
         self._placed = arrays["audio_starts"], [0]
+        self._source = source
+        self._ready = {channels: each for each in table.ready_audio for channels in each.channels}
         context = self._context = cast(
             av.AudioCodecContext, av.CodecContext.create(facts.decoder, "r")
         )
         context.sample_rate, context.layout = facts.sample_rate_hz, av.AudioLayout(facts.layout)
         context.extradata, context.thread_count = bytes.fromhex(facts.extradata) or None, 1
         context.options = {"flags2": "+skip_manual"}
+
+    def read(self, start_seconds: float, samples: int, form: AudioInput) -> NDArray[np.float32]:
+        if form.sample_rate_hz == ready_audio.RATE_HZ and form.channels in self._ready:
+            return ready_audio.read(
+                self._source, self._ready[form.channels], start_seconds, samples
+            )
+        return super().read(start_seconds, samples, form)
 
     def _decode(self, positions: range, part_stop: int) -> Iterator[tuple[float, av.AudioFrame]]:
         """Drop the encoder's lead-in, as the source's container had its decoder do."""
