@@ -175,8 +175,8 @@ class ManifestOptions(Settings):
     label_from_folder: bool = False
     """Take each video's `label` from the name of the folder that it is in."""
     classes: Annotated[str | tuple[str, ...] | None, BeforeValidator(_classes)] = None
-    """A list of class names, or a file with one on each line. Each `label` becomes its position in
-    the list. See docs/training.md#class-numbers.
+    """A list of class names, or a file of them, which may number them too. Each `label` becomes its
+    position in the list. See docs/training.md#class-numbers.
     """
     prefer: Annotated[str, Field(min_length=1)] | None = None
     """If a row matches several members of archives, take the one with this text in its path."""
