@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from raypipe.errors import ConfigError
-from raypipe.errors.redaction import cell_without_secrets, public_path
+from raypipe.errors.redaction import cell_without_secrets, may_hold_secrets, public_path
 
 _Value = TypeVar("_Value")
 
@@ -23,7 +23,8 @@ Attributes:
     path: Where the video is, without any password, query or fragment of a link.
     video: RGB frames as uint8 (T, 3, H, W). The spec's `bit_depth`, `normalize` and `layout` change
         this.
-    timestamps: The time at which each frame appears, in seconds, as float64 (T,).
+    timestamps: The time at which each frame appears, in seconds, as float64 (T,). A view's offset
+        is taken off, so that all the views have one clock.
     frame_indices: Each frame's number in the video, as int64 (T,).
     frame_valid: False for a frame that is padding, as bool (T,).
     audio: Features as float32 (bins, frames), or (samples,) for a waveform. Stereo and some
@@ -36,6 +37,8 @@ Attributes:
     crop_box: With a random crop or flip, the region's top, left, height and width in the upright
         source's pixels, as float32 (4,).
     flipped: With a random crop or flip, whether the frames are mirrored, as a bool with no axes.
+    boxes: If asked for, x1, y1, x2 and y2 in the frames' own pixels, as float32 (N, 4).
+        `boxes_valid` is bool (N,), and false for a box that is cropped away.
     frame_size: The frames' height and width as int64 (2,), where the spec lets them vary.
     motion_vectors: If asked for, float32 (T, 2, h, w), with `motion_valid` as bool (T, h, w).
     flow: If asked for, float32 (T - 1, 2, H, W), with `flow_confidence` as float32 (T - 1, H, W).
@@ -100,18 +103,39 @@ def view_key(array: str, view: str) -> str:
     return f"{array}_{view}" if view else array
 
 
-def check_no_column_is_replaced(arrays: Iterable[str], columns: Container[str]) -> None:
-    """Raise `ConfigError` if a column has the name of an array that only some specs give."""
+def check_no_column_is_replaced(
+    arrays: Iterable[str], columns: Container[str], box_columns: Container[str]
+) -> None:
+    """Raise `ConfigError` if a column has the name of an array that only some specs give.
+
+    A column of boxes may, as the array holds the same boxes.
+    """
     for name in arrays:
-        if name in columns and name not in ARRAY_COLUMNS:
+        if name in columns and name not in ARRAY_COLUMNS and name not in box_columns:
             cause = f"the column {name!r} has the name of one of the sample's arrays"
             raise ConfigError(f"{cause}; rename the column, or the view")
 
 
+class FilePath(str):
+    """Marks a cell as one of its row's files, which a sample shows as it shows `path`."""
+
+    __slots__ = ()
+
+
+def as_file_path(cell: Any) -> Any:
+    """Mark a cell that names a file, if it is a link that may have to be made public."""
+    return FilePath(cell) if type(cell) is str and may_hold_secrets(cell) else cell
+
+
 def plain_row(row: Row) -> Row:
-    """Return a row as samples have it: its `path` is only text, and no link holds a secret."""
+    """Return a row as samples have it: its paths are only text, and no link holds a secret."""
     path = str(row["path"])
-    plain = {name: cell_without_secrets(cell, fetched=path) for name, cell in row.items()}
+    plain = {}
+    for name, cell in row.items():
+        if isinstance(cell, FilePath):
+            plain[name] = public_path(str(cell))
+        else:
+            plain[name] = cell_without_secrets(cell, fetched=path)
     return plain | {"path": public_path(path)}
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from raypipe import limits
 from raypipe.arrays import Array, stack
 from raypipe.audio import AudioFeatures, features_for
-from raypipe.clips.opening import Media
-from raypipe.clips.sampling import Selection, Span, has_span, row_span, span_seconds
+from raypipe.clips.opening import Media, OpenFile, OpenRow
+from raypipe.clips.row_files import RowFile
+from raypipe.clips.sampling import Selection
+from raypipe.clips.spans import Span, has_span, row_span, span_seconds
 from raypipe.config import ClipSpec
 from raypipe.config.audio import preset_name
 from raypipe.errors import DecodeError
-from raypipe.sample import Row
 
 _MUCH_LONGER = 1.1
 
@@ -39,18 +40,22 @@ class AudioPlan(NamedTuple):
         return 4 * len(self.starts_seconds) * channels * self.samples
 
 
-def plan_audio(spec: ClipSpec, row: Row, media: Media, selection: Selection | None) -> AudioPlan:
-    """Cover each sampled window, or else the row's whole span."""
+def plan_audio(spec: ClipSpec, row: OpenRow, selection: Selection | None) -> AudioPlan:
+    """Cover each sampled window, or else the row's whole span. Times are on the sound's clock."""
     assert spec.audio is not None
+    assert row.sound is not None
     features = features_for(spec.audio)
     rate, end_seconds = features.input.sample_rate_hz, math.inf
+    offset = row.sound.file.offset_seconds
     if selection and selection.windows:
-        spans = selection.windows
+        spans = [window.shifted(offset) for window in selection.windows]
         samples = round((spans[0].end - spans[0].start) * rate)
-        if row.get("end") is not None:
-            end_seconds = selection.span.end
+        if row.sound.file.row.get("end") is not None:
+            end_seconds = selection.span.end + offset
+        if row.has_separate_sound:
+            heard_span(row)  # This refuses a file that has nothing of the row's span.
     else:
-        spans = [whole_span(spec, row, media)]
+        spans = [heard_span(row)]
         # Each end is rounded by itself, so that spans which meet share no sample and lose none.
         samples = round(spans[0].end * rate) - round(spans[0].start * rate)
     needed = max(1, int(min(samples, features.max_samples)))
@@ -58,29 +63,48 @@ def plan_audio(spec: ClipSpec, row: Row, media: Media, selection: Selection | No
     return AudioPlan(features, starts, needed, samples / rate, end_seconds, copies)
 
 
-def whole_span(spec: ClipSpec, row: Row, media: Media) -> Span:
-    if has_span(row) and spec.span_unit == "frames":
-        return span_seconds(spec, row, media.require_video().index.timeline)
+def heard_span(row: OpenRow) -> Span:
+    """Return the row's span in the file that its sound comes from."""
+    assert row.sound is not None
+    file, media = row.sound
+    span = whole_span(file, media)
+    if not (row.has_separate_sound and has_span(file.row)):
+        return span
+    # As with a video's own track, sound that stops early is followed by silence.
+    first = row.videos[0]
+    video_end = first.media.video_seconds - first.file.offset_seconds + file.offset_seconds
+    return row_span(file.row, max(span.end, video_end), offset=file.offset_seconds)
+
+
+def whole_span(file: RowFile, media: Media) -> Span:
+    """Return what the row covers of a file's video and audio together, on that file's clock."""
+    row, offset = file.row, file.offset_seconds
+    if has_span(row) and file.spec.span_unit == "frames":
+        return span_seconds(file, media.require_video().index.timeline)
     if not (media.video_seconds or media.has_audio):
         raise DecodeError("unreadable", media.name, "it has neither sound nor video")
     video_seconds, audio_seconds = media.video_seconds, media.audio_seconds()
     if not has_span(row):
-        return Span(0, audio_seconds if audio_seconds > 0 else video_seconds)
+        seconds = audio_seconds if audio_seconds > max(0, offset) else video_seconds
+        return row_span(row, seconds, offset=offset) if offset else Span(0, seconds)
     counts_from_end = any(float(row.get(name) or 0) < 0 for name in ("start", "end"))
     if counts_from_end and video_seconds:
-        return row_span(row, video_seconds)
-    return row_span(row, max(video_seconds, audio_seconds))
+        return row_span(row, video_seconds, offset=offset)
+    return row_span(row, max(video_seconds, audio_seconds), offset=offset)
 
 
-def audio_warnings(spec: ClipSpec, plan: AudioPlan, media: Media) -> dict[str, str]:
+def audio_warnings(spec: ClipSpec, plan: AudioPlan, sound: OpenFile) -> dict[str, str]:
     """Return, by topic, what a user should know about the features that were just computed."""
     warnings = {}
+    media = sound.media
     heard_seconds = plan.samples / plan.features.input.sample_rate_hz
     audible_seconds = min(plan.asked_seconds, media.audio_seconds() - plan.starts_seconds[0])
     if (preset := preset_name(spec.audio)) and audible_seconds > _MUCH_LONGER * heard_seconds:
+        is_all_read = sound.file.max_seconds == math.inf
+        audible = f"{audible_seconds:.0f} s of audio" if is_all_read else "the audio"
         warnings["audio is cut"] = (
             f"{media.name}: the {preset} preset takes only the first {heard_seconds:.0f} s of "
-            f"{audible_seconds:.0f} s of audio; to keep it all, set a job's split_seconds to "
+            f"{audible}; to keep it all, set a job's split_seconds to "
             f"{heard_seconds:.0f}, or give the rows shorter spans"
         )
     if media.audio and media.audio.channels_cancel:

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple, Self
 
 from raypipe.audio import features_for
 from raypipe.clips.opening import open_packed
-from raypipe.clips.sampling import row_span
+from raypipe.clips.row_files import RowFile
+from raypipe.clips.spans import row_span
 from raypipe.config import ClipSpec
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.seeking import has_table, stated_seconds
@@ -17,7 +18,7 @@ from raypipe.decode.demux.source import Source
 from raypipe.errors import ConfigError, OutOfRangeError
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.keys import make_unique
-from raypipe.sample import Row, rename_reserved
+from raypipe.sample import rename_reserved
 
 Chunks = Sequence[Sequence[int]]
 """(row number, how many chunks), for each row that is split."""
@@ -88,10 +89,10 @@ class Chunking(NamedTuple):
             return cls(seconds, max(seconds, _AUTO_ABOVE_SECONDS))
         return cls(seconds, seconds)
 
-    def chunks_in(self, row: Row, length: Length) -> int:
-        """Return how many chunks a row of a file needs. It is 1 for a row that stays whole."""
+    def chunks_in(self, file: RowFile, length: Length) -> int:
+        """Return how many chunks a row needs, by its first file. It is 1 if it stays whole."""
         try:
-            start, end = row_span(row, length.seconds)
+            start, end = row_span(file.row, length.seconds, offset=file.offset_seconds)
         except OutOfRangeError:
             return 1  # It fails when it is loaded, as one row.
         span_seconds = end - length.slack_seconds - start
@@ -100,12 +101,13 @@ class Chunking(NamedTuple):
         return math.ceil(span_seconds / self.seconds)
 
 
-def measure_length(spec: ClipSpec, row: Row, source: Source, above_seconds: float) -> Length | None:
+def measure_length(file: RowFile, source: Source, above_seconds: float) -> Length | None:
     """Return a file's length, or None if its header says that it is not above `above_seconds`.
 
     This takes over `source`, and reads as little of it as it can.
     """
-    media = open_packed(spec, row, source) or _open_end(spec, source, above_seconds)
+    spec = file.spec
+    media = open_packed(file, source) or _open_end(spec, source, above_seconds)
     if media is None:
         return None
     with closing(media):

@@ -17,23 +17,34 @@ if TYPE_CHECKING:
 _building_lock = threading.Lock()
 
 
-class Clip(NamedTuple):
-    """What was read from a file, before any transform. With a `Forwarder` it can be pickled."""
+class ClipVideo(NamedTuple):
+    """What was read from one of a row's videos."""
 
     views: dict[str, Arrays]
-    """Each view's arrays that need no decoding, such as `timestamps`."""
-    video: Frames | NvdecPlan | None
-    """It is still a plan if a trainer is to decode it, and None if the spec takes no frames."""
+    """For each view that shows it, the arrays that need no decoding, such as `timestamps`."""
+    frames: Frames | NvdecPlan
+    """It is still a plan if a trainer is to decode it."""
+
+
+class Clip(NamedTuple):
+    """What was read from a row's files, before any transform. A `Forwarder`'s can be pickled."""
+
+    videos: list[ClipVideo]
     frames_counted: bool
     audio: Arrays
     facts: dict[str, Any]
 
     @property
     def decoder(self) -> str:
-        """The decoder that has made its frames, or is to make them."""
-        if isinstance(self.video, NvdecPlan):
-            return "nvdec"
-        return self.video.decoder if self.video else "cpu"
+        """The decoder that has made its frames, or is to make them: NVDEC only if it has all."""
+        decoded = [each.frames for each in self.videos if isinstance(each.frames, Frames)]
+        uses_cpu = not self.videos or any(frames.decoder == "cpu" for frames in decoded)
+        return "cpu" if uses_cpu else "nvdec"
+
+    @property
+    def fallback_reason(self) -> str:
+        decoded = [each.frames for each in self.videos if isinstance(each.frames, Frames)]
+        return next((frames.fallback_reason for frames in decoded if frames.fallback_reason), "")
 
 
 class Finisher:
@@ -66,21 +77,25 @@ class Finisher:
     @cuda_errors_as_gpu_errors()
     def __call__(self, request: ClipRequest, clip: Clip) -> Sample:
         """Augment the arrays, add the row's columns, and apply the user's transforms."""
-        transforms, frames = self.prepare(), clip.video
-        assert not isinstance(frames, NvdecPlan)
+        transforms = self.prepare()
+        by_view: dict[str, Arrays] = {}
+        for video in clip.videos:
+            assert isinstance(video.frames, Frames)
+            by_view |= view_arrays(video.views, video.frames)
         augmenting = transforms if self._changes_values else None
         arrays: Arrays = {}
-        for name, own in (view_arrays(clip.views, frames) if frames else {}).items():
+        for name in self._spec.all_views:
+            own = by_view.pop(name)
             own = augmenting.augment_view(name, own, request) if augmenting else own
             arrays |= {view_key(key, name): _squeezed(array) for key, array in own.items()}
         if clip.audio and augmenting:
             augmenting.mask_audio(clip.audio["audio"], request)
         arrays |= {key: _squeezed(array) for key, array in clip.audio.items()}
-        check_no_column_is_replaced(arrays, request.row)
+        check_no_column_is_replaced(arrays, request.row, self._spec.box_columns)
         values = {
             "frames_counted": clip.frames_counted,
             "decoder": clip.decoder,
-            "fallback_reason": frames.fallback_reason if frames else "",
+            "fallback_reason": clip.fallback_reason,
         }
         sample = plain_row(request.row) | arrays | values | clip.facts
         if transforms and self._makes_tensors:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -13,10 +13,13 @@ from raypipe import heartbeat, limits
 from raypipe.arrays import as_numpy, map_arrays
 from raypipe.audio import features_for
 from raypipe.clips.audio import AudioPlan, audio_warnings, compute_audio, plan_audio, valid_lengths
-from raypipe.clips.finishing import Clip, Finisher
-from raypipe.clips.opening import FileCache
+from raypipe.clips.columns import reader_for, value_columns
+from raypipe.clips.file_cache import FileCache
+from raypipe.clips.finishing import Clip, ClipVideo, Finisher
+from raypipe.clips.opening import OpenFile, OpenRow, RowSources, open_row
 from raypipe.clips.ordered_map import ordered_map
-from raypipe.clips.pack_limits import pack_warnings
+from raypipe.clips.pack_limits import check_holds_frames, pack_warnings
+from raypipe.clips.row_files import RowFile, file_columns
 from raypipe.clips.sampling import Selection, select_frames
 from raypipe.clips.source_notes import SourceNotes
 from raypipe.clips.survey import source_metadata
@@ -30,7 +33,6 @@ from raypipe.decode.forwarder import Forwarder
 from raypipe.decode.packed.media import PackedMedia
 from raypipe.errors import ConfigError, DecodeError, WarnOnce, cuda_errors_as_gpu_errors
 from raypipe.failures import blank_like, first_sample
-from raypipe.manifest import ManifestReader
 from raypipe.manifest.keys import KeyWatch
 from raypipe.manifest.python_rows import (
     RowLike,
@@ -38,7 +40,7 @@ from raypipe.manifest.python_rows import (
     request_for,
     unused_times_warning,
 )
-from raypipe.sample import ClipRequest, Row, Sample
+from raypipe.sample import ClipRequest, Row, Sample, as_file_path
 from raypipe.storage.health import StoreHealth
 from raypipe.synthetic import clip_bytes
 
@@ -108,7 +110,7 @@ class ClipLoader:
         self._given_decoder: Decoder | None = None
         self._device = str(device)
         self._arrays = arrays
-        self._files = FileCache(self.spec)
+        self._files = FileCache()
         self._raw_frames = raw_frames
         finished_as = self.spec.with_raw_frames() if raw_frames else self.spec
         self._finisher = Finisher(finished_as, self._device, tensors=arrays == "torch")
@@ -151,7 +153,7 @@ class ClipLoader:
             The `Sample`.
         """
         clip = self._read_clip(request, self._choose_decoder(), self._open(request))
-        self._files.close()  # Only `map` knows that another span of the file may follow.
+        self._files.close_whole_files()  # Only `map` knows that more spans of them may follow.
         return self._finish_sample(request, clip)
 
     def map(
@@ -179,7 +181,7 @@ class ClipLoader:
         if threads < 1:
             raise ConfigError(f"threads should be at least 1, not {threads}")
         if isinstance(rows, Sized):  # Only all the rows together show which keys clash.
-            reader = ManifestReader(None, ManifestOptions(), audio_files=self.spec.frames == 0)
+            reader = reader_for(self.spec, None, ManifestOptions())
             manifest = reader.read(rows, may_be_empty=True)
             numbers = range(len(manifest))
             requests = (manifest.request_as_given(number, epoch) for number in numbers)
@@ -205,12 +207,12 @@ class ClipLoader:
         # One CPU decoder fills its core, so threads could only hide the wait for storage.
         only_fetch_ahead = decoder.gpu is None and threads == 1
 
-        def work_ahead(request: ClipRequest) -> Source | Clip:
-            """Return the opened file, or the decoded clip where threads speed up decoding too."""
-            source = self._open(request)
+        def work_ahead(request: ClipRequest) -> RowSources | Clip:
+            """Return the opened files, or the decoded clip where threads speed up decoding too."""
+            sources = self._open(request)
             if only_fetch_ahead:
-                return source
-            return self._read_clip(request, decoder, source)
+                return sources
+            return self._read_clip(request, decoder, sources)
 
         max_in_flight = 2 if only_fetch_ahead else 2 * threads + 1
         for request, ahead in ordered_map(work_ahead, requests, max_in_flight=max_in_flight):
@@ -229,20 +231,20 @@ class ClipLoader:
             Each request, in order, with its `DecodeError`, or with a clip that holds its audio
             features and either its compressed packets or its frames.
         """
-        for request, source in ordered_map(self._open, requests, max_in_flight=2):
+        for request, sources in ordered_map(self._open, requests, max_in_flight=2):
             decoder = Decoder(None) if isinstance(request, CpuRequest) else forwarder
             try:
-                yield request, self._read_clip(request, decoder, source.result())
+                yield request, self._read_clip(request, decoder, sources.result())
             except DecodeError as error:
                 yield request, error
 
     def _outcome(
-        self, request: ClipRequest, decoder: Decoder, ahead: Future[Source | Clip]
+        self, request: ClipRequest, decoder: Decoder, ahead: Future[RowSources | Clip]
     ) -> Sample | DecodeError:
         """Do the rest of a clip's work on the caller's thread, with its CUDA stream."""
         try:
             clip = ahead.result()
-            if isinstance(clip, Source):
+            if isinstance(clip, RowSources):
                 clip = self._read_clip(request, decoder, clip)
             return self._finish_sample(request, clip)
         except DecodeError as error:
@@ -251,6 +253,8 @@ class ClipLoader:
     def _request(self, given: RowLike, epoch: int) -> ClipRequest:
         """Return the request for a row that comes by itself, with no manifest to check it."""
         request = request_for(given, epoch)
+        for column in request.row.keys() & file_columns(self.spec):
+            request.row[column] = as_file_path(request.row[column])
         if has_key(given):  # as a manifest's rows have, which were checked when it was read
             return request
         key = request.row["key"]
@@ -258,53 +262,59 @@ class ClipLoader:
         if other_path := self._keys.other_path(key, path):
             cause = f"{other_path} and {path} share the key {key!r}, and so every draw"
             self.warnings({"shared key": f"{cause}; pass rows with a `key`, or a list to `map`"})
-        if warning := unused_times_warning(given):
+        if warning := unused_times_warning(given, value_columns(self.spec)):
             self.warnings({"unused times": warning})
         return request
 
-    def _open(self, request: ClipRequest) -> Source:
-        source = Source(request.row["path"], store_health=self.store_health)
+    def _open(self, request: ClipRequest) -> RowSources:
+        sources = RowSources.open(self.spec, request.row, self.store_health)
         if self.source_notes:
-            self.source_notes.add(request.row["key"], source)
-        return source
+            self.source_notes.add(request.row["key"], sources)
+        return sources
 
     def _read_clip(
-        self, request: ClipRequest, decoder: Decoder | Forwarder, source: Source
+        self, request: ClipRequest, decoder: Decoder | Forwarder, sources: RowSources
     ) -> Clip:
-        """Open the file, select frames, plan, decode, and compute the audio features."""
+        """Open the row's files, select frames, plan, decode, and compute the audio features."""
         spec = self.spec
-        row = request.row
-        video_plan = video = audio_plan = None
-        is_counted = True
-        selections: dict[str, Selection] = {}
+        audio_plan = None
+        videos = []
         audio: Arrays = {}
-        with ExitStack() as open_file:
+        with ExitStack() as open_files:
             with timing(self.seconds, "read"):
-                media = open_file.enter_context(self._files.open(row, source))
-                if spec.frames != 0:
-                    track = media.require_video()
-                    selections = select_frames(spec, request, track.index, media.audio_seconds())
-                    video_plan = plan_video(spec, request, track, selections)
-                    is_counted = track.index.is_counted
-                    self.warnings(track.warnings)
-                if spec.audio is not None:
-                    audio_plan = plan_audio(spec, row, media, selections.get(spec.audio_view or ""))
-                _check_size(media.name, video_plan, audio_plan)
-            if video_plan:
+                row = open_files.enter_context(open_row(sources, self._files))
+                selections = select_frames(spec, request, row.indexed_by_view())
+                video_plans = [self._plan_video(request, each, selections) for each in row.videos]
+                if row.sound:
+                    audio_plan = plan_audio(spec, row, selections.get(spec.audio_view or ""))
+                _check_size(row.files[0].media.name, *video_plans, audio_plan)
+            for plan in video_plans:
                 with decoder.concurrency_limit, timing(self.seconds, "decode"):
-                    video = decoder.decode(video_plan.decode)
-            if audio_plan:
+                    videos.append(ClipVideo(plan.arrays, decoder.decode(plan.decode)))
+            if row.sound and audio_plan:
                 with timing(self.seconds, "audio"):
-                    audio["audio"] = compute_audio(audio_plan, media)
+                    audio["audio"] = compute_audio(audio_plan, row.sound.media)
                 if spec.metadata:
-                    audio["audio_valid_length"] = valid_lengths(audio_plan, media)
-                self.warnings(audio_warnings(spec, audio_plan, media))
-            facts = {"has_audio": media.has_audio, "truncated": media.truncated}
-            if spec.metadata:
-                facts |= source_metadata(media, with_video=video_plan is not None)
-        if isinstance(media, PackedMedia):
-            self.warnings(pack_warnings(spec, media.table, selections.values()))
-        return Clip(video_plan.arrays if video_plan else {}, video, is_counted, audio, facts)
+                    audio["audio_valid_length"] = valid_lengths(audio_plan, row.sound.media)
+                self.warnings(audio_warnings(spec, audio_plan, row.sound))
+            facts = _facts_of(spec, row)
+        for file, media in row.files:
+            if isinstance(media, PackedMedia):
+                own = [selections[name] for name in file.spec.all_views]
+                self.warnings(pack_warnings(file.spec, media.table, own))
+        is_counted = all(plan.decode.track.index.is_counted for plan in video_plans)
+        return Clip(videos, is_counted, audio, facts)
+
+    def _plan_video(
+        self, request: ClipRequest, video: OpenFile, selections: dict[str, Selection]
+    ) -> VideoPlan:
+        """Plan the views that show one file."""
+        own = {name: selections[name] for name in video.file.spec.all_views}
+        if isinstance(video.media, PackedMedia):
+            check_holds_frames(video.file, video.media.table, own.values())
+        track = video.media.require_video()
+        self.warnings(track.warnings)
+        return plan_video(self.spec, request, track, own)
 
     @cuda_errors_as_gpu_errors()
     def _finish_sample(self, request: ClipRequest, clip: Clip) -> Sample:
@@ -377,26 +387,42 @@ class ClipLoader:
         # The generated clip has to satisfy the spec, whatever the example asked of its own file.
         spec = self.spec.without_user_code()
         changes: dict[str, object] = {"pad": "repeat", "video_stream": None, "audio_stream": None}
+        changes["audio_offset_column"] = None
         if spec.views:
+            one_file = {"pad": "repeat", "path_column": None, "offset_column": None}
             changes["views"] = {
-                name: view.model_copy(update={"pad": "repeat"}) for name, view in spec.views.items()
+                name: view.model_copy(update=one_file) for name, view in spec.views.items()
             }
         spec = spec.model_copy(update=changes)
         request = request_for(example)
         for edge in request.row.keys() & {"start", "end"}:
             request.row[edge] = None
-        for column in filter(spec.has_sampler, ("times", "indices")):
+        for column in spec.listed_columns:
             request.row[column] = [0]
 
         is_raw = self._raw_frames and self.spec.transform is None
         loader = ClipLoader(spec, "cpu", self._device, arrays=self._arrays, raw_frames=is_raw)
-        clip = loader._read_clip(request, Decoder(None), Source(clip_bytes(0.4, 64, 64)))
+        generated = Source(clip_bytes(0.4, 64, 64))
+        sources = RowSources([RowFile(spec, request.row)], [generated], self.store_health)
+        clip = loader._read_clip(request, Decoder(None), sources)
         return loader._finish_sample(request, clip)
 
     def _choose_decoder(self) -> Decoder:
         if self.spec.frames == 0:
             return Decoder(None)
         return self._given_decoder or choose_decoder(self._choice, self._device)
+
+
+def _facts_of(spec: ClipSpec, row: OpenRow) -> dict[str, Any]:
+    """Return a sample's plain values. Its metadata describe the first view's file."""
+    first = row.files[0]
+    facts = {
+        "has_audio": (row.sound or first).media.has_audio,
+        "truncated": any(each.media.truncated for each in row.files),
+    }
+    if spec.metadata:
+        facts |= source_metadata(first.media, with_video=bool(row.videos))
+    return facts
 
 
 def _check_size(path: str, *plans: VideoPlan | AudioPlan | None) -> None:

@@ -5,26 +5,37 @@ from collections.abc import Iterable
 from typing import Any
 
 from raypipe.audio import features_for
-from raypipe.clips.sampling import Selection, has_span
+from raypipe.clips.instants import lacking_frames_error
+from raypipe.clips.row_files import RowFile
+from raypipe.clips.sampling import Selection
+from raypipe.clips.spans import has_span
+from raypipe.clips.stretches import heard_seconds
 from raypipe.config import ClipSpec
 from raypipe.config.view import View
 from raypipe.decode.geometry import Shape
 from raypipe.decode.packed.table import ClipTable, VideoFacts
 from raypipe.errors import ConfigError, DecodeError, OutOfRangeError
-from raypipe.sample import Row
 from raypipe.transforms.sizes import frame_size
 
 _ROUNDING_PIXELS = 2
 
 
-def span_of(spec: ClipSpec, row: Row) -> list[Any] | None:
-    """Return a row's span as a table records it."""
-    edges = [None if row.get(edge) is None else float(row[edge]) for edge in ("start", "end")]
-    return [*edges, spec.span_unit] if has_span(row) else None
+def span_of(file: RowFile) -> list[Any] | None:
+    """Return a row's span as a table records it, which is on the file's clock."""
+    row, offset = file.row, file.offset_seconds
+    if not (has_span(row) or offset):
+        return None
+    start, end = (None if row.get(edge) is None else float(row[edge]) for edge in ("start", "end"))
+    if offset and (start or 0) >= 0:
+        start = max(0, (start or 0) + offset)
+    if end is not None and end >= 0:
+        end = max(0, end + offset)
+    return [start, end, file.spec.span_unit]
 
 
-def check_pack(spec: ClipSpec, row: Row, table: ClipTable, name: str) -> None:
+def check_pack(file: RowFile, table: ClipTable, name: str) -> None:
     """Raise `ConfigError` if no sample can come of this spec, or `DecodeError` for this row."""
+    spec = file.spec
     source, wants_video = table.source, spec.frames != 0
     views = spec.all_views.values()
     if any(view.motion_vectors for view in views):
@@ -36,20 +47,40 @@ def check_pack(spec: ClipSpec, row: Row, table: ClipTable, name: str) -> None:
         cause = f"{name} was tone-mapped when it was packed"
         raise ConfigError(f"clip.tone_map: {cause}; pack with pack.tone_map: false")
     if spec.audio is not None and table.settings["audio"] is None:
-        raise ConfigError("the pack was made with pack.audio: none; set clip.audio to none too")
+        cause = table.settings.get("why_no_audio", "the pack was made with pack.audio: none")
+        raise ConfigError(f"{cause}; set clip.audio to none too")
     needs_next_frames = any(view.flow and view.flow_to == "next_frame" for view in views)
     if needs_next_frames and table.video and not table.video.has_every_frame:
-        raise ConfigError("flow_to: next_frame needs every frame, and pack.max_fps left some out")
+        cause = "the times sampler" if table.holds_listed_frames else "pack.max_fps"
+        raise ConfigError(f"flow_to: next_frame needs every frame, and {cause} left some out")
+    if table.holds_listed_frames:
+        _check_listed(spec, table)
     for setting, is_read in [("video_stream", wants_video), ("audio_stream", spec.audio)]:
         if is_read and getattr(spec, setting) not in (None, packed := getattr(source, setting)):
             made = "the default stream" if packed is None else f"{setting}: {packed}"
             raise ConfigError(f"clip.{setting}: the pack holds only what it was made with, {made}")
     if source.truncated and not spec.keep_truncated:
         raise DecodeError("truncated", name, "its source stops early; set keep_truncated")
-    if source.span and not _lies_within(span_of(spec, row), source.span):
+    if source.span and not _lies_within(span_of(file), source.span):
         start, end, unit = source.span
         held = f"{start or 0:g} to {'the end' if end is None else f'{end:g}'}, in {unit}"
         raise OutOfRangeError.of(name, f"the pack holds only its span from {held}")
+
+
+def _check_listed(spec: ClipSpec, table: ClipTable) -> None:
+    made = "the pack was made with the times sampler, so it holds only"
+    remedy = "pack without that sampler, to have the rows' whole spans"
+    if spec.frames != 0 and not spec.takes_only_times:
+        raise ConfigError(f"{made} the frames at those times; {remedy}")
+    held_seconds = table.settings.get("audio_seconds") or math.inf
+    if spec.audio is not None and heard_seconds(spec) > held_seconds:
+        raise ConfigError(f"{made} the {held_seconds:.0f} s that its clip.audio took; {remedy}")
+
+
+def check_holds_frames(file: RowFile, table: ClipTable, selections: Iterable[Selection]) -> None:
+    """Raise `DecodeError` for other times than the listed ones, as the nearest may be far off."""
+    if table.holds_listed_frames and any(each.has_substitutes for each in selections):
+        raise lacking_frames_error(file)
 
 
 def _lies_within(asked: list[Any] | None, packed: list[Any]) -> bool:

@@ -1,18 +1,18 @@
 """Samplers: pure functions from a timeline and a generator to frame numbers."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raypipe import limits
+from raypipe.clips import instants
+from raypipe.clips.spans import IndexedFile, Span, listed_numbers, span_seconds, timeline_for
 from raypipe.config import ClipSpec
 from raypipe.config.view import NamedView, View
-from raypipe.decode.demux.index import FrameIndex, nearest
+from raypipe.decode.demux.index import nearest
 from raypipe.decode.demux.timeline import Timeline
 from raypipe.decode.plan import BLACK
 from raypipe.decode.tolerance import cheapest_frames
@@ -22,166 +22,161 @@ from raypipe.transforms.seeding import generator_for
 from raypipe.transforms.user_code import running_user_code
 
 Indices = NDArray[np.int64]
-_MIN_HELD_SECONDS = 1
-
-
-class Span(NamedTuple):
-    """Seconds on the video's clock."""
-
-    start: float
-    end: float
 
 
 class Selection(NamedTuple):
-    """The frames that a sampler has chosen."""
+    """The frames that a sampler has chosen. All times here are on the row's clock."""
 
     indices: Indices
     """Frame numbers, (windows, T)."""
     valid: NDArray[np.bool_]
     """False for padding, (windows, T)."""
+    instants: NDArray[np.float64]
+    """The time that each frame stands for, and at which another camera shows it, (windows, T)."""
     windows: list[Span] | None
     """What each window covers, all equally long. None for the samplers that have no window."""
     span: Span
     """The row's span, within the video."""
+    offset_seconds: float
+    """That of the file whose frames these are."""
     has_substitutes: bool = False
     """Whether a pack lacks some of the chosen frames, so that its nearest ones were taken."""
 
 
-def has_span(row: Mapping[str, Any]) -> bool:
-    return row.get("start") is not None or row.get("end") is not None
-
-
-def row_span(row: Mapping[str, Any], length: float, unit: str = "s") -> Span:
-    """Return a row's `start` and `end`, within `length`. Negative values count from the end."""
-    start = float(row.get("start") or 0)
-    end = math.inf if row.get("end") is None else float(row["end"])
-    first, last = (edge + length if edge < 0 else edge for edge in (start, end))
-    span = Span(first, min(last, length))
-    if not 0 <= span.start < span.end:
-        cause = f"its span, {start:g} to {end:g}, holds none of its {length:g} {unit}"
-        raise OutOfRangeError.of(row["path"], cause)
-    return span
-
-
-def span_seconds(spec: ClipSpec, row: Mapping[str, Any], timeline: Timeline) -> Span:
-    if spec.span_unit == "seconds":
-        return row_span(row, timeline.duration)
-    first, stop = row_span(row, len(timeline), "frames")
-    return Span(float(timeline.timestamps[int(first)]), timeline.end_of(math.ceil(stop) - 1))
-
-
-def listed_numbers(row: Mapping[str, Any], column: str) -> NDArray[np.float64]:
-    """Parse a row's `times` or `indices`: a list, or text such as "1 2.5" or "[1, 2.5]"."""
-    value = row.get(column)
-    parts = value
-    if isinstance(value, str):
-        text = value.strip("[]() ")
-        # Commas are decimal where something else parts the numbers, as in "0,5 1,5".
-        if re.search(r"\d,\d", text) and re.search(r"\d\s*[;|]\s*\d|\d\s+\d", text):
-            text = text.replace(",", ".")
-        parts = re.split(r"[\s,;|]+", text)
-    try:
-        numbers = np.atleast_1d(np.asarray(parts, np.float64))
-    except (TypeError, ValueError):
-        numbers = np.empty(0)
-    usable = numbers.ndim == 1 and numbers.size and np.isfinite(numbers).all()
-    if not usable or (column == "indices" and (numbers % 1).any()):
-        kind = "whole numbers" if column == "indices" else "numbers"
-        raise ValueError(f"the {column} sampler needs a column {column!r} of {kind}, not {value!r}")
-    return numbers
-
-
-def timeline_for(spec: ClipSpec, row: Row, timeline: Timeline, audio_seconds: float) -> Timeline:
-    """Fit a video's timeline to the times that a row names."""
-    times = listed_numbers(row, "times").tolist() if spec.has_sampler("times") else []
-    if spec.span_unit == "seconds":
-        times += [float(row[edge]) for edge in ("start", "end") if row.get(edge) is not None]
-    if not times:
-        return timeline
-    timeline = timeline.allowing_for(times)
-    # A player holds the last frame while the audio goes on. But audio often outlasts the video by
-    # a packet or two, and a span that merely reaches into those is cut to the video.
-    starts_after_video = (
-        spec.has_sampler("times") or float(row.get("start") or 0) >= timeline.duration
-    )
-    is_held = audio_seconds > timeline.duration + (0 if starts_after_video else _MIN_HELD_SECONDS)
-    if is_held and min(times) >= 0 and max(times) >= timeline.duration:
-        return replace(timeline, duration=audio_seconds)
-    return timeline
-
-
 def select_frames(
-    spec: ClipSpec, request: ClipRequest, index: FrameIndex, audio_seconds: float = 0
+    spec: ClipSpec, request: ClipRequest, videos: Mapping[str, IndexedFile]
 ) -> dict[str, Selection]:
-    """Choose each view's frames, within the row's span.
-
-    `audio_seconds` is when the file's audio ends. The last frame stays on screen until then.
-    """
-    row = request.row
-    timeline = timeline_for(spec, row, index.timeline, audio_seconds)
-    span = span_seconds(spec, row, timeline)
+    """Choose each view's frames, within the row's span. `videos` has each view's file."""
     selections: dict[str, Selection] = {}
     for name, view in spec.all_views.items():
+        video = videos[name]
         if isinstance(view, NamedView) and view.same_frames_as:
-            shared, kept = selections[view.same_frames_as], np.s_[:, :: view.every_nth_frame]
-            selections[name] = shared._replace(
-                indices=shared.indices[kept], valid=shared.valid[kept]
-            )
+            shared = _every_nth(selections[view.same_frames_as], view.every_nth_frame)
+            if videos[view.same_frames_as] is not video:
+                shared = _at_same_instants(view, video, shared, videos[view.same_frames_as])
+            selections[name] = shared
         else:
-            generator = generator_for(spec.seed, request.epoch, request.seed_key, view=name)
-            selections[name] = _select(view, row, index, timeline, span, generator)
+            selections[name] = _select(view, video, spec.seed, request, name)
     frames = (selections[name].indices.size * view.crops for name, view in spec.all_views.items())
-    limits.check_frames(row["path"], sum(frames))
+    limits.check_frames(request.row["path"], sum(frames))
     return selections
 
 
+def _every_nth(selection: Selection, step: int) -> Selection:
+    return selection._replace(
+        indices=selection.indices[:, ::step],
+        valid=selection.valid[:, ::step],
+        instants=selection.instants[:, ::step],
+    )
+
+
 def _select(
-    view: View,
-    row: Row,
-    index: FrameIndex,
-    timeline: Timeline,
-    span: Span,
-    generator: np.random.Generator,
+    view: View, video: IndexedFile, seed: int, request: ClipRequest, name: str
 ) -> Selection:
     """Apply a view's sampler, tolerance and padding rule."""
+    file, index = video.file, video.frames
+    offset = file.offset_seconds
+    timeline = timeline_for(video)
+    span = span_seconds(file, timeline)
     # Samplers see only the span, and count from its first frame.
-    path, (first, part) = row["path"], timeline.span(*span)
+    first, part = timeline.span(*span)
 
     def moved(pick: Indices, last: int) -> Indices:
-        if not view.tolerance_seconds:
+        is_fixed = view.sampler == "times" and index.held is not None  # A pack may hold no others.
+        if is_fixed or not view.tolerance_seconds:
             return pick
         frames = cheapest_frames(index, view.tolerance_seconds, first + pick, first, first + last)
         return frames - first
 
     windows = None
-    if view.sampler == "window":
-        picks, spans = _windows(view, part, generator, moved)
-        windows = [Span(span.start + each.start, span.start + each.end) for each in spans]
-    elif view.sampler in ("times", "indices"):
-        before = index.frames_before if view.sampler == "indices" else 0
-        picks = [_listed(view.sampler, row, timeline, span) - before - first]
+    if view.sampler == "times":
+        seconds = listed_numbers(file.row, "times") + offset
+        is_inside = instants.times_inside(view, file, timeline, span, seconds)[: view.frames]
+        picks = [instants.frames_at(view, file, timeline, span, seconds) - first]
+    elif view.sampler == "indices":
+        numbers = listed_numbers(file.row, "indices").clip(-1, 2**62).astype(np.int64)
+        picks = [numbers - index.frames_before - first]
     else:
-        picks = [_pick(view, row, part, generator)]
+        generator = generator_for(seed, request.epoch, request.seed_key, view=name)
+        if view.sampler == "window":
+            picks, spans = _windows(view, part, generator, moved)
+            windows = [each.shifted(span.start - offset) for each in spans]
+        else:
+            picks = [_pick(view, file.row, part, generator)]
     for pick in picks:
         if (outside := pick[(pick < 0) | (pick >= len(part))]).size:
             low = index.frames_before + first
             cause = f"frame {low + outside[0]} is outside {low} to {low + len(part) - 1}"
-            raise OutOfRangeError.of(path, cause)
+            raise OutOfRangeError.of(file.path, cause)
+    exact_pick = picks[0][: view.frames]
     if windows is None:
-        picks = [moved(picks[0][: view.frames], len(part) - 1)]
+        picks = [moved(exact_pick, len(part) - 1)]
 
     step, remainder = view.count_rule
     # A clip with too few frames for the least count that the rule allows is padded up to it.
     count = view.frames or max(len(picks[0]), remainder or step)
-    limits.check_frames(path, count * len(picks))
-    indices = np.stack([_pad(path, first + pick[:count], count, view.pad) for pick in picks])
+    limits.check_frames(file.path, count * len(picks))
+    indices = np.stack([_pad(file.path, first + pick[:count], count, view.pad) for pick in picks])
     valid = np.arange(count) < np.array([[len(pick)] for pick in picks])
-    if index.held is None:
-        return Selection(indices, valid, windows, span)
-    within = index.held[(index.held >= first) & (index.held < first + len(part))]
-    held = within if within.size else index.held
+    indices, has_substitutes = _among_held(video, indices, range(first, first + len(part)))
+
+    shown_at = np.maximum(timeline.timestamps[indices], span.start)
+    if view.sampler == "times":
+        valid[0, : len(is_inside)] &= is_inside
+        # A frame stands for its listed time, unless a tolerance or a pack has given another one.
+        listed = _pad(file.path, np.arange(len(exact_pick)), count, view.pad)
+        is_exact = indices == first + exact_pick[listed]
+        shown_at = np.where(is_exact, seconds.clip(*span)[listed], shown_at)
+    row_span = span.shifted(-offset)
+    return Selection(indices, valid, shown_at - offset, windows, row_span, offset, has_substitutes)
+
+
+def _at_same_instants(
+    view: View, video: IndexedFile, shared: Selection, shared_video: IndexedFile
+) -> Selection:
+    """Find the frames of another file at the instants that a selection shows."""
+    file = video.file
+    timeline = timeline_for(video)
+    if view.sampler != "times":  # The instants are as inexact as the other file's timestamps.
+        timeline = timeline.with_more_slack(shared_video.frames.timeline.slack_seconds)
+    span = span_seconds(file, timeline)
+    is_black = shared.indices == BLACK
+    # A black frame has no instant, so it is given one that is sure to be in the stretch.
+    seconds = np.where(is_black, shared.instants[:, :1], shared.instants) + file.offset_seconds
+    indices = instants.frames_at(view, file, timeline, span, seconds)
+
+    valid = shared.valid.copy()
+    if view.sampler == "times":
+        valid[valid] = instants.times_inside(view, file, timeline, span, seconds[valid])
+    else:  # Where a camera starts late or stops early, its frames are padding.
+        later = seconds + timeline.slack_seconds
+        is_outside = (later < 0) | (later >= timeline.duration)
+        if is_outside.all() or (view.pad == "error" and is_outside.any()):
+            raise instants.outside_error(file, span, seconds[is_outside][0])
+        valid &= ~is_outside
+        if view.pad == "black":
+            is_black |= is_outside
+    first, part = timeline.span(*span)
+    indices = np.where(is_black, BLACK, indices)
+    indices, has_substitutes = _among_held(video, indices, range(first, first + len(part)))
+    return shared._replace(
+        indices=indices,
+        valid=valid,
+        offset_seconds=file.offset_seconds,
+        has_substitutes=has_substitutes,
+    )
+
+
+def _among_held(video: IndexedFile, indices: Indices, in_span: range) -> tuple[Indices, bool]:
+    """Replace the frames that a pack lacks by its nearest, and tell whether there were any."""
+    held = video.frames.held
+    if held is None:
+        return indices, False
+    within = held[(held >= in_span.start) & (held < in_span.stop)]
+    if within.size:
+        held = within
     taken = np.where(indices == BLACK, BLACK, held[nearest(held, indices)])
-    return Selection(taken, valid, windows, span, bool((taken != indices).any()))
+    return taken, bool((taken != indices).any())
 
 
 def _pick(view: View, row: Row, part: Timeline, generator: np.random.Generator) -> Indices:
@@ -204,16 +199,16 @@ def _pick(view: View, row: Row, part: Timeline, generator: np.random.Generator) 
         count = min(at_rate, view.frames) if view.frames else _limited_count(view, part, at_rate)
         limits.check_frames(path, count)
         if count > at_rate or at_rate > (view.max_frames or at_rate):
-            return _uniform(part, count)
-        return part.indices_at(np.arange(count) / view.fps)
+            return _uniform(view, part, count)
+        return instants.matched(view, part, np.arange(count) / view.fps)
     assert view.frames
     if view.sampler == "uniform":
-        return _uniform(part, view.frames)
+        return _uniform(view, part, view.frames)
     return _segments(len(part), view.frames, view.position == "random", generator)
 
 
-def _uniform(part: Timeline, count: int) -> Indices:
-    return part.indices_at((np.arange(count) + 0.5) / count * part.duration)
+def _uniform(view: View, part: Timeline, count: int) -> Indices:
+    return instants.matched(view, part, (np.arange(count) + 0.5) / count * part.duration)
 
 
 def _whole_periods(view: View, part: Timeline) -> int:
@@ -273,21 +268,11 @@ def _windows(
     else:
         counts = [min(view.frames, part.count_at_rate(view.fps, times[at])) for at in starts]
         picks = [
-            part.indices_at(times[start] + np.arange(count) / view.fps)
+            instants.matched(view, part, times[start] + np.arange(count) / view.fps)
             for start, count in zip(starts, counts, strict=True)
         ]
         seconds = view.frames / view.fps
     return picks, [Span(float(times[at]), float(times[at] + seconds)) for at in starts]
-
-
-def _listed(column: Any, row: Mapping[str, Any], timeline: Timeline, span: Span) -> Indices:
-    numbers = listed_numbers(row, column)
-    if column == "indices":
-        return numbers.clip(-1, 2**62).astype(np.int64)
-    if (outside := numbers[(numbers < span.start) | (numbers >= span.end)]).size:
-        cause = f"time {outside[0]:g} s is outside {span.start:g} to {span.end:g} s"
-        raise OutOfRangeError.of(row["path"], cause)
-    return timeline.indices_at(numbers)
 
 
 def _pad(path: str, pick: Indices, count: int, rule: str) -> Indices:

@@ -13,10 +13,13 @@ from raypipe.config import ClipSpec
 from raypipe.config.view import NamedView, View
 from raypipe.decode.decoder import Frames
 from raypipe.decode.demux.video_track import VideoTrack
+from raypipe.decode.geometry import Framing
 from raypipe.decode.plan import BLACK, DecodePlan, OutputArray, plan_decode
 from raypipe.decode.vectors import check_exports_vectors
-from raypipe.sample import ClipRequest
-from raypipe.transforms.crops import CropDraw, crop_box, draw_crop, framings_for
+from raypipe.errors import ConfigError
+from raypipe.sample import ClipRequest, Row
+from raypipe.transforms.boxes import move_boxes, parse_boxes
+from raypipe.transforms.crops import CropDraw, crop_box, draw_crop, framings_for, shown_region
 from raypipe.transforms.seeding import generator_for
 
 Arrays = dict[str, Array]
@@ -36,36 +39,58 @@ class VideoPlan(NamedTuple):
 def plan_video(
     spec: ClipSpec, request: ClipRequest, track: VideoTrack, selections: dict[str, Selection]
 ) -> VideoPlan:
-    """Draw each window's crop and flip, and plan the packets for all the views' frames."""
-    draws: dict[str, list[CropDraw]] = {}
+    """Draw each window's crop and flip, and plan the packets for these views of one file."""
     outputs, arrays, size_bytes = [], {}, 0
-    for name, view in spec.all_views.items():
-        if isinstance(view, NamedView) and view.same_crop_as:
-            draws[name] = draws[view.same_crop_as]
-        elif not view.augment.moves_pixels:
-            draws[name] = [CropDraw(region=None, flipped=False)] * view.windows
-        else:
-            generator = generator_for(spec.seed, request.epoch, request.seed_key, "framing", name)
-            draws[name] = [draw_crop(view, track, generator) for _ in range(view.windows)]
-        output, arrays[name] = _plan_view(view, track, selections[name], draws[name])
+    for name, selection in selections.items():
+        view = spec.all_views[name]
+        draws = _draw_crops(spec, request, track, name)
+        output, arrays[name] = _plan_view(view, request.row, track, selection, draws)
         outputs.append(output)
         height, width = size = output.framings[0].output
         if "frame_size" in spec.arrays_of(view):
             arrays[name]["frame_size"] = np.array([size] * view.clips)
-        frames = selections[name].indices.size * view.crops
+        frames = selection.indices.size * view.crops
         size_bytes += frames * height * width * spec.bytes_per_pixel(view)
     return VideoPlan(plan_decode(track, *outputs), arrays, size_bytes)
 
 
+def _draw_crops(
+    spec: ClipSpec, request: ClipRequest, track: VideoTrack, name: str
+) -> list[CropDraw]:
+    """A view that shares a crop repeats the other's draws, so they also fit another camera."""
+    view = spec.all_views[name]
+    if isinstance(view, NamedView) and view.same_crop_as:
+        return _draw_crops(spec, request, track, view.same_crop_as)
+    if not view.augment.moves_pixels:
+        return [CropDraw(region=None, flipped=False)] * view.windows
+    generator = generator_for(spec.seed, request.epoch, request.seed_key, "framing", name)
+    return [draw_crop(view, track, generator) for _ in range(view.windows)]
+
+
+def _boxes_in(view: View, row: Row, track: VideoTrack, framings: list[Framing]) -> Arrays:
+    assert view.boxes
+    try:
+        boxes = parse_boxes(row.get(view.boxes), view.boxes)
+    except ValueError as error:
+        raise ConfigError(f"row {row['key']}: {error}") from None
+    moved = []
+    for framing in framings:
+        flipped = framing.orientation != track.orientation
+        moved.append(move_boxes(boxes, shown_region(framing, track), flipped, framing.output))
+    pixels, valid = zip(*moved, strict=True)
+    return {"boxes": np.stack(pixels), "boxes_valid": np.stack(valid)}
+
+
 def _plan_view(
-    view: View, track: VideoTrack, selection: Selection, draws: list[CropDraw]
+    view: View, row: Row, track: VideoTrack, selection: Selection, draws: list[CropDraw]
 ) -> tuple[OutputArray, Arrays]:
     indices, valid = (
         each.repeat(view.crops, axis=0) for each in (selection.indices, selection.valid)
     )
     index, is_black = track.index, indices == BLACK
+    timestamps = index.timeline.timestamps[indices] - selection.offset_seconds
     arrays: Arrays = {
-        "timestamps": np.where(is_black, BLACK, index.timeline.timestamps[indices]),
+        "timestamps": np.where(is_black, BLACK, timestamps),
         "frame_indices": np.where(is_black, BLACK, indices + index.frames_before),
         "frame_valid": valid,
     }
@@ -74,6 +99,8 @@ def _plan_view(
     if view.augment.moves_pixels:
         arrays["crop_box"] = np.array([crop_box(each, track) for each in of_clips], np.float32)
         arrays["flipped"] = np.array([draw.flipped for draw in draws])
+    if view.boxes:
+        arrays |= _boxes_in(view, row, track, of_clips)
 
     numbers = indices.ravel().tolist()
     framings = [framing for framing in of_clips for _ in indices[0]]

@@ -23,7 +23,10 @@ from raypipe.sample import METADATA_COLUMNS, VALUE_COLUMNS, view_key
 _MAX_VIEWS = 64
 # If a view has one of these settings, it does not take the clip's that would contradict it.
 _REPLACES = {
-    "sampler": tuple(set(SAMPLING_SETTINGS) - {"frames", "position", "tolerance_seconds"}),
+    "sampler": tuple(
+        set(SAMPLING_SETTINGS) - {"frames", "position", "tolerance_seconds", "match", "clamp"}
+    ),
+    "path_column": ("boxes",),  # They are drawn on another camera's picture.
     "same_frames_as": SAMPLING_SETTINGS,
     "fps": ("stride",),
     "stride": ("fps",),
@@ -62,6 +65,10 @@ class ClipSpec(View):
     """
     audio_view: str | None = None
     """The view whose windows the audio covers. The default is the first."""
+    audio_offset_column: str | None = None
+    """The column of the seconds to add to the row's times, to find them in its `audio_path`. See
+    docs/several-files.md#a-separate-audio-file.
+    """
     metadata: bool = False
     """Add the source's rate, length and size, and how much of the audio is not padding. See
     docs/shapes.md#metadata.
@@ -119,6 +126,31 @@ class ClipSpec(View):
         return any(view.sampler in names for view in self.all_views.values())
 
     @property
+    def takes_only_times(self) -> bool:
+        """Whether all its frames are at the times that the rows list."""
+        return self.frames != 0 and all(view.sampler == "times" for view in self.all_views.values())
+
+    @property
+    def file_columns(self) -> list[str]:
+        """The columns other than `path` that name the views' videos."""
+        named = (view.path_column for view in (self.views or {}).values())
+        return [column for column in dict.fromkeys(named) if column and column != "path"]
+
+    @property
+    def offset_columns(self) -> list[str]:
+        named = [view.offset_column for view in (self.views or {}).values()]
+        return [column for column in dict.fromkeys([*named, self.audio_offset_column]) if column]
+
+    @property
+    def box_columns(self) -> list[str]:
+        return list(dict.fromkeys(view.boxes for view in self.all_views.values() if view.boxes))
+
+    @property
+    def listed_columns(self) -> list[str]:
+        """The columns in which the rows list their frames: `times`, `indices`, both or neither."""
+        return [column for column in ("times", "indices") if self.has_sampler(column)]
+
+    @property
     def changes_values(self) -> bool:
         """Whether anything is computed from the decoded arrays, a `transform` aside."""
         steps: list[object] = [self.augment.time_mask, self.augment.frequency_mask]
@@ -168,6 +200,7 @@ class ClipSpec(View):
         groups = {
             ("video", "timestamps", "frame_indices", "frame_valid"): True,
             ("crop_box", "flipped"): view.augment.moves_pixels,
+            ("boxes", "boxes_valid"): view.boxes is not None,
             ("motion_vectors", "motion_valid"): view.motion_vectors,
             ("flow", "flow_confidence"): view.flow is not None,
             ("frame_size",): has_own_size,
@@ -205,11 +238,15 @@ class ClipSpec(View):
     def _check_video(self) -> Self:
         if self.views is None:
             self._check()
+            self._check_time_settings()
         elif self.frames == 0:
             raise ValueError("frames=0 reads no video, so it takes no views")
         else:
             _check_views(self.views)
             _check_each_setting_is_used(self, self.views)
+            if self.span_unit == "frames" and next(iter(self.views.values())).offset_column:
+                cause = "a span in frames counts from the first frame of the first view's file"
+                raise ValueError(f"{cause}, so that view takes no offset_column")
         if self.audio_view is not None and self.audio_view not in (self.views or ()):
             raise ValueError(f"audio_view: there is no view {self.audio_view!r}")
         if len(set(self.array_names)) < len(self.array_names):
@@ -218,6 +255,15 @@ class ClipSpec(View):
         if sum((view.frames or 0) * view.clips for view in views) > MAX_SAMPLE_FRAMES:
             raise ValueError(f"a sample holds at most {MAX_SAMPLE_FRAMES:,} frames")
         return self
+
+    def _check_time_settings(self) -> None:
+        """With views these may be meant for only some, or for one that shares another's frames."""
+        if self.clamp and self.sampler != "times":
+            raise ValueError("clamp goes with the times sampler")
+        goes_by_time = self.sampler in ("times", "uniform", "fps")
+        goes_by_time |= self.sampler == "window" and self.fps is not None
+        if self.match != "on_screen" and not goes_by_time:
+            raise ValueError("match goes with times, uniform, fps, or a window at an fps")
 
     @model_validator(mode="after")
     def _check_bit_depth(self) -> Self:
@@ -246,6 +292,8 @@ class ClipSpec(View):
             raise ValueError("frames=0 reads no video, so it has none to augment and no motion")
         if self.crops > 1 or self.short_side or self.buckets or self.has_pixel_budget:
             raise ValueError("frames=0 reads no video, so it takes no crops, short_side or buckets")
+        if self.boxes:
+            raise ValueError("frames=0 reads no video, so it takes no boxes")
         return self
 
     @model_validator(mode="after")
@@ -255,6 +303,8 @@ class ClipSpec(View):
             raise ValueError("time_mask and frequency_mask need audio")
         if self.audio_stream is not None and self.audio is None:
             raise ValueError("audio_stream needs audio")
+        if self.audio_offset_column is not None and self.audio is None:
+            raise ValueError("audio_offset_column needs audio")
         is_waveform = self.audio == "waveform" or isinstance(self.audio, Waveform)
         if augment.frequency_mask and is_waveform:
             raise ValueError("a waveform has no frequency axis to mask")

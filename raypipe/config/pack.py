@@ -69,7 +69,24 @@ class PackSpec(Settings):
 def clip_settings_of_pack(clip: ClipSpec) -> dict[str, Any]:
     """Return the clip settings that matter to a pack: those that say what is read for a row."""
     names = {"span_unit", "video_stream", "audio_stream", "keep_truncated", "tone_map"}
-    return clip.model_dump(include=names) | {
+    settings = clip.model_dump(include=names) | {
         "frames": 0 if clip.frames == 0 else None,
         "count_frames": clip.count_frames or clip.metadata,
     }
+    if clip.audio_offset_column:
+        settings["audio_offset_column"] = clip.audio_offset_column
+    view_names = {"path_column", "offset_column"}
+    if clip.takes_only_times:  # The pack then holds just what these settings take.
+        settings |= clip.model_dump(mode="json", include={"audio"}) | {"sampler": "times"}
+        view_names |= {"same_frames_as", "match", "clamp"}
+        if not clip.views:
+            settings |= clip.model_dump(include={"match", "clamp"})
+    if clip.views and (clip.takes_only_times or clip.file_columns or clip.offset_columns):
+        views = clip.views.items()
+        settings["views"] = {name: view.model_dump(include=view_names) for name, view in views}
+    return settings
+
+
+def clip_of_pack(settings: dict[str, Any]) -> ClipSpec:
+    """Return the spec by which rows are read, given what `clip_settings_of_pack` has returned."""
+    return ClipSpec(**{"audio": "waveform", **settings})

@@ -37,7 +37,7 @@ SamplerName = Literal[
 ]
 SAMPLING_SETTINGS = (
     *("sampler", "frames", "fps", "stride", "position", "windows", "align_to_stride"),
-    *("min_frames", "max_frames", "frame_count", "tolerance_seconds"),
+    *("min_frames", "max_frames", "frame_count", "tolerance_seconds", "match", "clamp"),
 )
 _DEFAULT_FRAMES = {"uniform": 16, "linspace": 16, "segments": 16, "window": 16, "random_frame": 1}
 PIXEL_BUDGET = ("min_pixels", "max_pixels", "max_total_pixels", "size_multiple")
@@ -110,6 +110,14 @@ class View(Settings):
     """What fills a clip that has too few frames: `repeat`, `loop`, `black` or `error`. See
     docs/sampling.md#short-clips.
     """
+    match: Literal["on_screen", "nearest"] = "on_screen"
+    """Which frame a time gives: the one that is `on_screen` then, or the one whose own time is
+    `nearest`. See docs/sampling.md#frames-by-time.
+    """
+    clamp: bool = False
+    """Let a listed time outside the row's span give the frame at that edge, with `frame_valid`
+    false. Otherwise such a row fails.
+    """
     tolerance_seconds: Annotated[float, Field(ge=0)] = 0.0
     """How far a sample may move to reach frames that are cheaper to decode. See
     docs/sampling.md#trading-exactness-for-speed.
@@ -152,6 +160,10 @@ class View(Settings):
     video_transform: Plugin | None = None
     """Your own function, class or `module:name`. It takes and returns one clip's frames, as uint8
     `T,3,H,W`. See docs/training.md#your-own-code.
+    """
+    boxes: str | None = None
+    """The column that lists boxes as [x1, y1, x2, y2] from 0 to 1. The sample then has `boxes` in
+    its own pixels, and `boxes_valid`. See docs/several-files.md#boxes.
     """
     motion_vectors: bool = False
     """Add the codec's motion vectors. Such clips are always decoded on the CPU. See docs/motion.md.
@@ -323,8 +335,16 @@ def with_dependent_defaults(values: dict[str, Any]) -> dict[str, Any]:
 class NamedView(View):
     """One of a `ClipSpec`'s `views`. Its random draws are its own, unless it shares another's."""
 
+    path_column: str | None = None
+    """The column that names this view's video. The default is the row's own `path`. See
+    docs/several-files.md#cameras.
+    """
+    offset_column: str | None = None
+    """The column of the seconds to add to the row's times, to find them in this view's video."""
     same_frames_as: str | None = None
-    """The name of an earlier view, whose frames this one shows too."""
+    """The name of an earlier view, whose frames this one shows too. From another file, it shows
+    the same instants.
+    """
     every_nth_frame: PositiveCount = 1
     """Keep only every nth of those frames, as SlowFast's slow pathway does."""
     same_crop_as: str | None = None
@@ -339,4 +359,6 @@ class NamedView(View):
             raise ValueError("a view has no audio to mask; put the masks in the clip's own augment")
         if self.every_nth_frame > 1 and not self.same_frames_as:
             raise ValueError("every_nth_frame needs same_frames_as")
+        if self.offset_column and self.sampler == "indices" and not self.same_frames_as:
+            raise ValueError("indices count from a file's first frame, so they take no offset")
         return self

@@ -119,13 +119,17 @@ class Framing:
                 height, width = max(height, zoomed.height), max(width, zoomed.width)
         return Shape(width, height) if self.orientation.transpose else Shape(height, width)
 
-    def finish(self, scaled: Images) -> Images:
-        """Turn (..., H, W) upright and crop it. May be a view, on the same device."""
-        upright = self.orientation.apply(scaled)
-        spare = [upright.shape[-2] - self.output.height, upright.shape[-1] - self.output.width]
+    def crop_corner(self, upright: Shape) -> tuple[int, int]:
+        """Return the first row and column that are kept of a scaled and upright frame."""
+        spare = [upright.height - self.output.height, upright.width - self.output.width]
         offsets = [each // 2 if self.centre_rounds_down else round(each / 2) for each in spare]
         if self.crop_at != "centre":
             axis = 0 if spare[0] > spare[1] else 1
             offsets[axis] = 0 if self.crop_at == "start" else spare[axis]
-        top, left = offsets
+        return offsets[0], offsets[1]
+
+    def finish(self, scaled: Images) -> Images:
+        """Turn (..., H, W) upright and crop it. May be a view, on the same device."""
+        upright = self.orientation.apply(scaled)
+        top, left = self.crop_corner(Shape(*upright.shape[-2:]))
         return upright[..., top : top + self.output.height, left : left + self.output.width]

@@ -1,18 +1,19 @@
 """Finds the stored samples whose row, video or code has changed since they were made."""
 
-import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
+from raypipe.clips.row_files import file_columns, files_of
+from raypipe.clips.source_notes import BETWEEN_FILES, SourceNote, file_name_of
 from raypipe.config import ClipSpec
 from raypipe.decode.demux.source import Source
 from raypipe.errors import ConfigError, DecodeError, StorageError, warn
-from raypipe.errors.redaction import split_link
 from raypipe.job.code_digest import code_digests
 from raypipe.manifest import Manifest
 from raypipe.manifest.identity import digest_of_columns
+from raypipe.sample import Row
 from raypipe.shards.origins import Origin, Origins
 from raypipe.shards.output import PARALLEL_READS, Output
 from raypipe.storage import locations
@@ -20,7 +21,6 @@ from raypipe.storage.health import StoreHealth, store_of
 from raypipe.storage.stamps import stamp_of
 
 _NAMED_ROWS = 3
-_END_OF_A_FOLDER = re.compile(f"/|{locations.INSIDE}")
 
 
 def digests_of_code(clip: ClipSpec) -> dict[str, str]:
@@ -30,11 +30,6 @@ def digests_of_code(clip: ClipSpec) -> dict[str, str]:
         for setting, code in clip.user_code.items()
         for variable, digest in code_digests(code).items()
     }
-
-
-def file_name_of(path: str) -> str:
-    bare = locations.split_options(split_link(path)[0])[0]
-    return _END_OF_A_FOLDER.split(bare)[-1]
 
 
 @dataclass
@@ -66,7 +61,7 @@ class Changes:
 
 
 def find_changes(
-    output: Output, manifest: Manifest, code: Mapping[str, str], store_health: StoreHealth
+    output: Output, manifest: Manifest, clip: ClipSpec, store_health: StoreHealth
 ) -> Changes:
     """Compare the finished shards with the rows that this manifest has of them.
 
@@ -75,9 +70,10 @@ def find_changes(
     """
     row_numbers = {key: number for number, key in enumerate(manifest.columns["key"])}
     stores_down: set[str] = set()
+    code = digests_of_code(clip)
 
     def check(shard: int) -> Changes:
-        own = _ShardCheck(output, shard, store_health, stores_down)
+        own = _ShardCheck(output, shard, clip, store_health, stores_down)
         return own.compare(manifest, row_numbers, code)
 
     filled = [at for at, each in sorted(output.finished.items()) if each.ok or each.dropped]
@@ -104,8 +100,14 @@ def find_changes(
 
 class _ShardCheck:
     def __init__(
-        self, output: Output, shard: int, store_health: StoreHealth, stores_down: set[str]
+        self,
+        output: Output,
+        shard: int,
+        clip: ClipSpec,
+        store_health: StoreHealth,
+        stores_down: set[str],
     ) -> None:
+        self._clip = clip
         self._stores_down = stores_down
         self._output = output
         self._shard = shard
@@ -139,11 +141,13 @@ class _ShardCheck:
                 changes.unlisted_videos[origin.digest, origin.columns] = origin.row_key
                 continue
             row = manifest.row(row_numbers[origin.row_key])
-            columns = digest_of_columns(row)
-            renewed = self._if_same_video(origin, row["path"])
-            if renewed is None:
-                cause = f"the row {origin.row_key} has another video, {row['path']}"
-                changes.new_videos[self._digests[row["path"]] or "", columns] = origin.row_key
+            columns = digest_of_columns(row, file_columns(self._clip))
+            paths = self._paths_of(row)
+            renewed = self._with_same_files(origin, paths)
+            if isinstance(renewed, str):
+                cause = f"the row {origin.row_key} has {renewed}"
+                digests = BETWEEN_FILES.join(self._digests.get(path) or "" for path in paths)
+                changes.new_videos[digests, columns] = origin.row_key
             elif columns != origin.columns:
                 cause = f"the row {origin.row_key} has other values in its columns"
             else:
@@ -159,23 +163,45 @@ class _ShardCheck:
     def _whole(self, cause: str) -> Changes:
         return Changes(whole_shards={self._shard}, causes={cause: None})
 
-    def _if_same_video(self, origin: Origin, path: str) -> Origin | None:
-        """Return the origin with the file's present name and stamp, or None for another video."""
+    def _paths_of(self, row: Row) -> list[str]:
+        try:
+            return [file.path for file in files_of(self._clip, row)]
+        except DecodeError:  # It has lost a view's file or offset.
+            return []
+
+    def _with_same_files(self, origin: Origin, paths: list[str]) -> Origin | str:
+        """Return the origin with the files' present names and stamps, or else say what is new."""
+        texts = (origin.file_name, origin.stamp, origin.digest)
+        parts = zip(*(text.split(BETWEEN_FILES) for text in texts), strict=True)
+        notes = list(map(SourceNote._make, parts))
+        if len(notes) != len(paths):
+            return "other files"
+        renewed = []
+        for note, path in zip(notes, paths, strict=True):
+            present = self._if_same_video(note, path)
+            if present is None:
+                return f"another video, {path}"
+            renewed.append(present)
+        names, stamps, _ = map(BETWEEN_FILES.join, zip(*renewed, strict=True))
+        return origin._replace(file_name=names, stamp=stamps)
+
+    def _if_same_video(self, note: SourceNote, path: str) -> SourceNote | None:
+        """Return the note with the file's present name and stamp, or None for another video."""
         if path not in self._stamps:
             self._stamps[path] = self._stamp_of(path)
         stamp = self._stamps[path]
         file_name = file_name_of(path)
-        has_same_name = file_name == origin.file_name
-        if has_same_name and stamp and stamp == origin.stamp:
-            return origin
+        has_same_name = file_name == note.file_name
+        if has_same_name and stamp and stamp == note.stamp:
+            return note
         if path not in self._digests:
             self._digests[path] = None if stamp is None else self._digest_of(path)
         digest = self._digests[path]
         if digest is None:  # Deleting a video once it is stored changes nothing.
-            return origin if has_same_name else None
-        if digest != origin.digest:
+            return note if has_same_name else None
+        if digest != note.digest:
             return None
-        return origin._replace(file_name=file_name, stamp=stamp or "")
+        return note._replace(file_name=file_name, stamp=stamp or "")
 
     def _stamp_of(self, path: str) -> str | None:
         """A server that has been shut down must not hold up a job that has all it needs from it."""

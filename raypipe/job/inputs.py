@@ -4,11 +4,13 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple, Self
 
 from raypipe.clips.chunks import Chunking, Chunks, split_rows
+from raypipe.clips.columns import check_has_columns, reader_for
 from raypipe.clips.opening import is_in_pack
+from raypipe.clips.row_files import file_columns
 from raypipe.config import Job
 from raypipe.job.preflight import check_settings
 from raypipe.job.survey import Survey, survey_files
-from raypipe.manifest import Manifest, ManifestReader
+from raypipe.manifest import Manifest
 from raypipe.storage.archives.index import default_index_dir
 from raypipe.storage.archives.indexer import BuildElsewhere, Indexer
 from raypipe.storage.health import StoreHealth
@@ -45,8 +47,9 @@ class JobInput(NamedTuple):
             indexer = Indexer(shared_dir, job.progress, index_builder)
         else:  # Other machines cannot write to this one's cache.
             indexer = Indexer(default_index_dir(), job.progress)
-        reader = ManifestReader(job.root, job.read, job.clip.frames == 0, indexer=indexer)
+        reader = reader_for(job.clip, job.root, job.read, indexer=indexer)
         manifest = reader.read(job.manifest)
+        check_has_columns(job.clip, manifest, job.manifest_name)
         check_settings(job.clip, manifest, job.manifest_name)
         # The job travels to other processes, which have no use for a table that is in memory.
         job = job.model_copy(update={"manifest": job.manifest_name})
@@ -57,7 +60,9 @@ class JobInput(NamedTuple):
     def files_read(self) -> Iterator[str]:
         """Yield every file that the job takes its rows or its videos from."""
         yield from self.lists_read
-        yield from filter(None, dict.fromkeys(map(file_of, self.manifest.columns["path"])))
+        for column in ["path", *file_columns(self.job.clip)]:
+            paths = filter(None, self.manifest.columns.get(column, ()))
+            yield from filter(None, dict.fromkeys(map(file_of, paths)))
 
     @property
     def is_faster_on_cpu(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from raypipe.clips.chunks import Chunking, Chunks
 from raypipe.config import Job
 from raypipe.config.pack import clip_settings_of_pack
+from raypipe.config.view import NamedView
 from raypipe.job.fingerprint import fingerprint
 from raypipe.job.released_settings import settings_spelt_out
 from raypipe.manifest import Manifest
@@ -46,7 +47,7 @@ def layout_of_pack(job: Job, manifest: Manifest) -> ShardLayout:
 def _layout_with(settings: dict[str, Any], job: Job, manifest: Manifest) -> ShardLayout:
     shard_size = job.shard_size or default_task_rows(len(manifest))
     settings = settings | {"shard_size": shard_size}
-    types = types_of(manifest.columns, job.clip.value_types)
+    types = types_of(manifest.columns, {*job.clip.value_types, *job.clip.array_names})
     keys_hash = hash_of_keys(manifest.columns["key"])
     return ShardLayout(len(manifest), keys_hash, settings, column_types=types)
 
@@ -99,7 +100,11 @@ def different_settings(layout: ShardLayout, earlier: ShardLayout) -> list[str]:
         return ["it holds samples, and is not a pack"]
     # A setting that is newer than the earlier run counts as having had its default there.
     defaults = Job(manifest="any").model_dump(mode="json", include={"clip", "pack"})
+    views = layout.settings["clip"].get("views") or ()
+    view_defaults = NamedView().model_dump(mode="json")
     old = _settings_of_samples(earlier)
+    if views and old["clip"].get("views"):
+        defaults["clip"]["views"] = dict.fromkeys(views, view_defaults)
     new = _settings_of_samples(layout)
     if found := list(_changed_values(old, new, defaults, prefix="")):
         return found

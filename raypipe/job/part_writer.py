@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 from raypipe.clips.chunks import row_numbers_of_samples
+from raypipe.clips.row_files import file_columns
 from raypipe.config import Job
 from raypipe.errors import ConfigError, DecodeError, printable
 from raypipe.failures import is_over_budget
@@ -110,6 +111,7 @@ class PartWriter:
         manifest = self.inputs.manifest
         row_numbers = row_numbers_of_samples(len(manifest), self.part.chunks)
         reusable = resume.reusable_receipts(self.output, manifest)
+        file_names = file_columns(self.inputs.job.clip)
         tasks = []
         rows_to_load: dict[int, None] = {}
         for shard in shards:
@@ -125,7 +127,7 @@ class PartWriter:
             manifest_rows = []
             for key, sample in zip(keys, samples, strict=True):
                 row = manifest.row(row_numbers[sample])
-                manifest_rows.append((row["key"], digest_of_columns(row)))
+                manifest_rows.append((row["key"], digest_of_columns(row, file_names)))
                 if key in to_load:
                     rows_to_load[row_numbers[sample]] = None
             has_file = self.output.has_file_of(shard)

@@ -1,7 +1,7 @@
 """What can be told about a job from its settings and this machine, before Ray starts."""
 
 from raypipe import limits
-from raypipe.clips.sampling import listed_numbers
+from raypipe.clips.columns import check_cells
 from raypipe.config import ClipSpec, Job
 from raypipe.decode.geometry import Shape
 from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside
@@ -57,14 +57,8 @@ def check_settings(clip: ClipSpec, manifest: Manifest, name: str) -> None:
     for scheme in set(map(locations.scheme_of, urls)):
         if not locations.is_readable_scheme(scheme):
             raise ConfigError(f"{name}: videos at {scheme}:// cannot be read")
-    check_no_column_is_replaced(clip.array_names, manifest.columns)
-    for column in filter(clip.has_sampler, ("times", "indices")):
-        cells = manifest.columns.get(column, [None])
-        for key, cell in zip(manifest.columns["key"], cells, strict=False):
-            try:
-                listed_numbers({column: cell}, column)
-            except ValueError as error:
-                raise ConfigError(f"{name}: row {key}: {error}") from None
+    check_no_column_is_replaced(clip.array_names, manifest.columns, clip.box_columns)
+    check_cells(clip, manifest, name)
 
 
 def local_machine(job: Job) -> Machine:

@@ -9,6 +9,9 @@ from raypipe.audio import features_for
 from raypipe.config import Job
 from raypipe.config.audio import AudioSetting, Preset
 from raypipe.config.base import Settings
+from raypipe.errors import ConfigError
+from raypipe.manifest import Manifest
+from raypipe.manifest.table import AUDIO_PATH
 from raypipe.shards.layout import ShardLayout
 
 _Settings = TypeVar("_Settings", bound=Settings)
@@ -18,6 +21,16 @@ _PACK = {"cut_to_8_bits": True, "channels": "mix"}
 
 def has_released_defaults(layout: ShardLayout) -> bool:
     return "tone_map" not in layout.settings["clip"]
+
+
+def check_no_audio_file(job: Job, manifest: Manifest) -> None:
+    """Raise `ConfigError` for rows whose sound those releases took from the video instead."""
+    if job.clip.audio is not None and AUDIO_PATH in manifest.columns:
+        raise ConfigError(
+            f"an earlier release began {job.output}, and did not read the files in the column "
+            f"{AUDIO_PATH}. Its shards can still be read; to get that sound, use another folder, "
+            "or --overwrite"
+        )
 
 
 def with_released_defaults(job: Job) -> Job:

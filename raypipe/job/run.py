@@ -5,16 +5,20 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from raypipe.clips.chunks import Chunking
-from raypipe.config import ClipSpec, Job
-from raypipe.config.pack import clip_settings_of_pack
+from raypipe.config import Job
+from raypipe.config.pack import clip_of_pack, clip_settings_of_pack
 from raypipe.errors import ConfigError, FailureBudgetError, JobError, warn
 from raypipe.failures import is_over_budget
 from raypipe.job import append, lock, resume
-from raypipe.job.changes import Changes, digests_of_code, find_changes
+from raypipe.job.changes import Changes, find_changes
 from raypipe.job.inputs import JobInput
 from raypipe.job.layout import in_format_of, layout_of_pack, layout_of_run, with_chunks
 from raypipe.job.part_writer import PartWriter, has_used_nvdec, shards_to_write
-from raypipe.job.released_settings import has_released_defaults, with_released_defaults
+from raypipe.job.released_settings import (
+    check_no_audio_file,
+    has_released_defaults,
+    with_released_defaults,
+)
 from raypipe.job.report import PackReport, Report, report_of
 from raypipe.job.schema import schema_after
 from raypipe.manifest import Manifest
@@ -45,7 +49,7 @@ def pack_job(job: Job, executor: Executor) -> PackReport:
     settings["tone_map"] = job.clip.tone_map and job.pack.tone_map
     if "tone_map" not in job.clip.model_fields_set | job.pack.model_fields_set:
         del settings["tone_map"]  # A pack that an earlier release began has another default.
-    clip = ClipSpec(audio="waveform", **settings)
+    clip = clip_of_pack(settings)
     job = job.without_classes().model_copy(update={"clip": clip, "split_seconds": None})
     report = _run(job, executor, is_pack=True)
     assert isinstance(report, PackReport)
@@ -65,6 +69,7 @@ def _run(job: Job, executor: Executor, is_pack: bool) -> Report:
         chunking = Chunking.of(job.clip, job.split_seconds, earlier.manifest_rows)
         inputs = inputs._replace(chunking=chunking)
     if earlier and has_released_defaults(earlier):
+        check_no_audio_file(inputs.job, inputs.manifest)
         inputs = inputs._replace(job=with_released_defaults(inputs.job))
     layout = _layout_of(inputs, is_pack)
     if earlier:
@@ -112,7 +117,7 @@ def _has_nothing_to_do(job: Job, output: Output) -> bool:
 
 def _changes_to_redo(inputs: JobInput, output: Output, rows: Manifest) -> Changes:
     """Return what has changed under the finished shards, or refuse it if it is not to be redone."""
-    changes = find_changes(output, rows, digests_of_code(inputs.job.clip), inputs.store_health)
+    changes = find_changes(output, rows, inputs.job.clip, inputs.store_health)
     if not inputs.job.redo_changed:
         changes.refuse(output)
     return changes

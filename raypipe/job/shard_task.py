@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 from raypipe.errors import DecodeError, DroppedError, JobError
 from raypipe.failures import is_failure
-from raypipe.job.changes import file_name_of
-from raypipe.sample import Row
 from raypipe.shards.formats import pack
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.origins import Origin, Origins
@@ -87,7 +85,7 @@ class WriteShard:
                     answer = next(answers)
                 if key in stored or key in details.keys_with_samples:
                     self._check_not_only_copy(shard, key, answer)
-                writer.add(key, answer.outcome, _origin_of(request.row, manifest_row, answer))
+                writer.add(key, answer.outcome, _origin_of(manifest_row, answer))
                 seconds.update(answer.seconds)
                 del answer  # It may be hundreds of megabytes, and the next is on its way.
                 done += 1
@@ -124,7 +122,7 @@ class WriteShard:
                 yield next(record for record in records if record["key"] == key)
 
 
-def _origin_of(row: Row, manifest_row: tuple[str, str], answer: Answer) -> Origin | None:
+def _origin_of(manifest_row: tuple[str, str], answer: Answer) -> Origin | None:
     if answer.source_note is None:
         return None
-    return Origin(*manifest_row, file_name_of(row["path"]), *answer.source_note)
+    return Origin(*manifest_row, *answer.source_note)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from raypipe import limits
 from raypipe.clips.chunks import Chunking, Chunks
+from raypipe.clips.row_files import file_columns, files_of
 from raypipe.clips.survey import Facts
 from raypipe.config import ClipSpec
 from raypipe.errors import ConfigError, DecodeError
@@ -64,14 +65,15 @@ def survey_files(
     if chunking is None and not contents_of:
         return Survey({}, [])
     paths = manifest.columns["path"]
-    first_rows = _first_row_of_each_file(manifest)
+    first_rows = _first_row_of_each_file(manifest, spec)
     asked = [
         number
         for number in dict.fromkeys(first_rows)
         if chunking is not None or paths[number] in contents_of
     ]
     # The user's own columns may be large, and the workers have no use for them.
-    names = manifest.columns.keys() & {"key", "path", "start", "end"}
+    placing = {*file_columns(spec), *spec.offset_columns}
+    names = manifest.columns.keys() & {"key", "path", "start", "end", *placing}
     files = Manifest({name: manifest.columns[name] for name in names}).take(asked)
     files.columns["wants_contents"] = [path in contents_of for path in files.columns["path"]]
 
@@ -87,18 +89,21 @@ def survey_files(
     if chunking is None:
         return Survey(contents, [])
     by_row = [by_first_row[number] for number in first_rows]
-    return Survey(contents, _count_chunks(manifest, by_row, chunking))
+    return Survey(contents, _count_chunks(manifest, spec, by_row, chunking))
 
 
-def _first_row_of_each_file(manifest: Manifest) -> list[int]:
-    """Return, for each row, the number of the first row that has the same file."""
+def _first_row_of_each_file(manifest: Manifest, spec: ClipSpec) -> list[int]:
+    """Return, for each row, the number of the first row that has the same files."""
+    further = [manifest.columns[name] for name in file_columns(spec) if name in manifest.columns]
     first_row_of: dict[Hashable, int] = {}
     first_rows = []
     for number, path in enumerate(manifest.columns["path"]):
         file: Hashable = path
         if PATH_IN_PACK.match(path):  # Whether a pack's clip opens depends on the row's span.
             row = manifest.row(number)
-            file = (path, row.get("start"), row.get("end"))
+            file = (path, *map(row.get, ["start", "end", *spec.offset_columns]))
+        if further:
+            file = (file, *(cells[number] for cells in further))
         first_rows.append(first_row_of.setdefault(file, number))
     return first_rows
 
@@ -133,14 +138,19 @@ def _as_survey(outcome: FileSurvey | DecodeError) -> FileSurvey:
     return outcome
 
 
-def _count_chunks(manifest: Manifest, files: list[FileSurvey], chunking: Chunking) -> Chunks:
+def _count_chunks(
+    manifest: Manifest, spec: ClipSpec, files: list[FileSurvey], chunking: Chunking
+) -> Chunks:
     """`files` has an entry for each row."""
     chunks = []
     for number, file in enumerate(files):
         if file.length is None:
             continue
         row = manifest.row(number)
-        count = chunking.chunks_in(row, file.length)
+        try:
+            count = chunking.chunks_in(files_of(spec, row)[0], file.length)
+        except DecodeError:
+            continue  # It fails when it is loaded, as one row.
         if count == 1:
             continue
         if float(row.get("start") or 0) < 0:

@@ -19,14 +19,15 @@ def hash_of_keys(keys: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(keys).encode()).hexdigest()
 
 
-def digest_of_columns(row: Row) -> str:
-    """Hash what a row says of its video. Renewed links and the order of columns play no part."""
+def digest_of_columns(row: Row, file_columns: Iterable[str] = ()) -> str:
+    """Hash what a row says of its files. Where they are and the order of columns play no part."""
+    skipped = {*_NAMES_OF_THE_ROW, *file_columns}
     path = row["path"]
     cells = [
         (str(name), _comparable(cell_without_secrets(cell, fetched=path)))
         for name, cell in row.items()
         # A CSV file that gains a column has empty cells in its earlier rows.
-        if name not in _NAMES_OF_THE_ROW and not (isinstance(cell, str) and not cell)
+        if name not in skipped and not (isinstance(cell, str) and not cell)
     ]
     cells.sort(key=lambda pair: pair[0])
     return hashlib.sha256(_encode(cells).encode()).hexdigest()[:16]

@@ -1,6 +1,7 @@
 """A pack's index: one Parquet file for each shard, with its rows and where their clips lie."""
 
 import io
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,8 +13,8 @@ from raypipe.errors import warn
 from raypipe.manifest.arrow import field_for, to_array, to_columns
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.listing import Listing
-from raypipe.manifest.table import ManifestProblem, Table, shared
-from raypipe.sample import Row
+from raypipe.manifest.table import AUDIO_PATH, ManifestProblem, Table, shared
+from raypipe.sample import Row, rename_reserved
 from raypipe.storage import locations
 from raypipe.storage.archives.entries import Entry
 from raypipe.storage.archives.members import Archive, PackedMember
@@ -22,6 +23,7 @@ from raypipe.storage.checksums import DamagedError
 from raypipe.storage.output_names import (
     FIRST_CHECKED_VERSION,
     FORMAT_VERSION,
+    MAIN_SUFFIX,
     PACK_INDEX_FOLDER,
     RECEIPTS,
     index_name,
@@ -57,7 +59,7 @@ def schema_for(manifest: Manifest) -> pa.Schema:
 def encode_index(rows: list[Row], schema: pa.Schema, shard_bytes: int, is_checked: bool) -> bytes:
     """With `is_checked`, the index has checksums of itself, and of each clip's blocks."""
     if is_checked:
-        facts = pa.struct(FACT_TYPES | {"block_crc32s": pa.string()})
+        facts = pa.struct(FACT_TYPES | {"block_crc32s": pa.string(), "members": pa.string()})
         schema = schema.set(schema.get_field_index(FACTS_COLUMN), pa.field(FACTS_COLUMN, facts))
     arrays = [to_array(field, [row.get(field.name) for row in rows]) for field in schema]
     table = pa.table(arrays, schema=schema.with_metadata({_SHARD_BYTES: str(shard_bytes)}))
@@ -106,7 +108,11 @@ def read_pack(listing: Listing, job: dict[str, Any]) -> Manifest:
     expected = sum(len(range(0, part["rows"], part["settings"]["shard_size"])) for part in parts)
     if missing := expected - len(shards):
         warn(f"the pack {listing.base} lacks {missing:,} shards; run `raypipe pack` to finish it")
-    return Manifest({name: shared(cells) for name, cells in table.columns.items()})
+    columns = table.columns
+    if not is_checked and AUDIO_PATH in columns:
+        warn(f"the pack {listing.base} has its videos' own sound; pack it again for {AUDIO_PATH}'s")
+        columns = rename_reserved(columns, [AUDIO_PATH])
+    return Manifest({name: shared(cells) for name, cells in columns.items()})
 
 
 def _numbers_in(listing: Listing, pattern: re.Pattern[str]) -> set[int]:
@@ -132,11 +138,19 @@ def _read_shard(base: str, shard: int, is_checked: bool) -> Table:
             f"{name} has {archive.size_bytes:,} bytes, not {shard_bytes:,}; {_REMEDY}"
         )
     columns["path"] = []
-    for key, facts in zip(columns["key"], columns.pop(FACTS_COLUMN), strict=True):
-        entry = Entry(f"{key}.mp4", facts["offset"], facts["size_bytes"], facts["header_crc32"])
-        entry = entry._replace(block_crc32s=facts.get("block_crc32s", ""))
-        text = f"{archive.location}{locations.INSIDE}{entry.name}"
+    all_facts = columns.pop(FACTS_COLUMN)
+    for at, (key, facts) in enumerate(zip(columns["key"], all_facts, strict=True)):
         shape = (facts["source_height"], facts["source_width"]) if facts["source_height"] else None
-        member = PackedMember(archive, entry, source_shape=shape)
-        columns["path"].append(VideoPath.of(text, member, entry.name))
+        columns["path"].append(_path_of(archive, f"{key}.{MAIN_SUFFIX}", facts, shape))
+        for column, place in json.loads(facts.get("members") or "{}").items():
+            columns[column][at] = _path_of(archive, f"{key}.{place['suffix']}", place, None)
     return Table(columns, range(len(columns["key"])))
+
+
+def _path_of(
+    archive: Archive, name: str, place: dict[str, Any], shape: tuple[int, int] | None
+) -> VideoPath:
+    entry = Entry(name, place["offset"], place["size_bytes"], place["header_crc32"])
+    entry = entry._replace(block_crc32s=place.get("block_crc32s", ""))
+    member = PackedMember(archive, entry, source_shape=shape)
+    return VideoPath.of(f"{archive.location}{locations.INSIDE}{name}", member, name)

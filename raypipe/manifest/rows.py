@@ -38,7 +38,7 @@ from raypipe.manifest.table import (
     is_upload_page,
     looks_like_media,
 )
-from raypipe.sample import COMPUTED_COLUMNS, rename_reserved
+from raypipe.sample import COMPUTED_COLUMNS, as_file_path, rename_reserved
 from raypipe.storage import locations
 from raypipe.storage.archives.members import Member
 from raypipe.storage.places import VideoPath, path_of_bytes
@@ -118,7 +118,7 @@ def locate_column(
 
     typed = table.convert(name, typed_name)
     paths = iter(locate([each for each in typed if each]))
-    return [each and next(paths) for each in typed]
+    return [each and as_file_path(next(paths)) for each in typed]
 
 
 def folder_name(path: str) -> str | None:

@@ -1,13 +1,16 @@
-"""`Packer`: a manifest row in, a packed MP4 file out."""
+"""`Packer`: a manifest row in, a packed MP4 file out for each of its files."""
 
 import heapq
+import itertools
 import math
+import os
+import tempfile
 from array import array
 from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import av
 import numpy as np
@@ -15,13 +18,16 @@ import numpy as np
 from raypipe import heartbeat
 from raypipe.arrays import as_numpy
 from raypipe.clips.audio import whole_span
-from raypipe.clips.opening import FileCache
+from raypipe.clips.file_cache import FileCache
+from raypipe.clips.opening import OpenRow, RowSources, open_row
 from raypipe.clips.pack_limits import span_of
-from raypipe.clips.sampling import has_span
+from raypipe.clips.row_files import RowFile
+from raypipe.clips.sampling import select_frames
+from raypipe.clips.stretches import heard_seconds
 from raypipe.clips.survey import source_metadata, video_facts
 from raypipe.clips.timing import timing
 from raypipe.config import ClipSpec, PackSpec
-from raypipe.config.pack import clip_settings_of_pack
+from raypipe.config.pack import clip_of_pack, clip_settings_of_pack
 from raypipe.decode.cpu import Pixels
 from raypipe.decode.decoder import Decoder
 from raypipe.decode.demux.bitstream import open_bitstream
@@ -34,60 +40,98 @@ from raypipe.decode.geometry import Framing
 from raypipe.decode.packed.media import PackedMedia
 from raypipe.decode.packed.table import ClipTable, SourceFacts, VideoFacts
 from raypipe.decode.plan import OutputArray, plan_decode
-from raypipe.errors import DecodeError, raise_if_out_of_memory
+from raypipe.errors import ConfigError, DecodeError, raise_if_out_of_memory
 from raypipe.packing.audio import add_audio
+from raypipe.packing.choice import FrameChoice, frames_of_span, selected_frames
 from raypipe.packing.video import (
-    FrameChoice,
     SourceFrames,
     VideoEncoder,
-    choose_frames,
     packed_shape,
     psnr_db,
 )
-from raypipe.sample import Row
+from raypipe.sample import ClipRequest, Row
+from raypipe.storage.output_names import MAIN_SUFFIX
 
 # The same input then gives the same bytes, and MP3 at a low rate is let in.
 _MUXER_OPTIONS = {"fflags": "+bitexact", "strict": "experimental"}
+
+
+class _Part(NamedTuple):
+    """What goes into one of a row's packed files."""
+
+    file: RowFile
+    media: MediaFile
+    choice: FrameChoice | None
+    sound: MediaFile | None
+    """It has the same source as `media`, but may hold another stretch."""
+    may_be_empty: bool
 
 
 class Packer:
     """Packs rows, on any thread. Frames and sound stream through, so memory stays bounded."""
 
     def __init__(self, clip: ClipSpec, pack: PackSpec, decoder: Decoder) -> None:
-        self._spec = ClipSpec(audio="waveform", **clip_settings_of_pack(clip))
+        self.spec = clip_of_pack(clip_settings_of_pack(clip))
         self._pack, self._decoder = pack, decoder
-        self._files = FileCache(self._spec)
+        self._files = FileCache()
 
     def __call__(
-        self, row: Row, source: Source, path: str, seconds: defaultdict[str, float]
+        self, row: Row, sources: RowSources, folder: str | None, seconds: defaultdict[str, float]
     ) -> dict[str, Any]:
-        """Write a row's packed file, and return the facts about it.
+        """Write a packed file for each of a row's files, and return the record that names them.
 
-        This takes over `source`, and adds the time of each stage to `seconds`.
+        This takes over `sources`, and adds the time of each stage to `seconds`. The files are
+        temporary ones in `folder`.
         """
-        with ExitStack() as stack:
+        written = []
+        with ExitStack() as open_files, ExitStack() as unless_done:
             with timing(seconds, "read"):
-                if ClipTable.read(source):
-                    source.close()
-                    raise DecodeError("unsupported", source.name, "it is packed; pack its source")
-                media = stack.enter_context(self._files.open(row, source))
-                assert isinstance(media, MediaFile)
-                choice = None
-                if self._spec.frames:
-                    self._check_bit_depth(media.require_video())
-                    choice = choose_frames(self._spec, self._pack, row, media)
-            decoding_before = seconds["decode"]
-            try:
-                with timing(seconds, "encode"):
-                    return self._write(row, media, choice, path, seconds)
-            except av.FFmpegError as error:
-                raise_if_out_of_memory(error)
-                if isinstance(error, OSError):  # such as a full disk
-                    raise OSError(error.errno, error.strerror, path) from None
-                cause = f"it cannot be encoded for a pack: {error.strerror}"
-                raise DecodeError("unsupported", media.name, cause) from None
-            finally:
-                seconds["encode"] -= seconds["decode"] - decoding_before
+                _check_can_be_packed(sources)
+                parts = self._parts_of(
+                    row, open_files.enter_context(open_row(sources, self._files))
+                )
+            for part in parts:
+                descriptor, path = tempfile.mkstemp(".mp4", "raypipe-", folder)
+                os.close(descriptor)
+                unless_done.callback(os.unlink, path)
+                written.append(self._encode(part, path, seconds) | {"media": path})
+            unless_done.pop_all()
+        return _joined([part.file for part in parts], written)
+
+    def _parts_of(self, row: Row, opened: OpenRow) -> list[_Part]:
+        by_view = opened.indexed_by_view()
+        selections = {}
+        if self.spec.takes_only_times:
+            selections = select_frames(self.spec, ClipRequest(row), by_view)
+        sound_columns = opened.sound.file.columns if opened.sound else None
+        sound = cast(MediaFile, opened.sound.media) if opened.sound else None
+        parts = []
+        for video in opened.videos:
+            self._check_bit_depth(video.media.require_video())
+            if selections:
+                own = [selections[name] for name in video.file.spec.all_views]
+                choice = selected_frames(video.indexed(), own)
+            else:
+                choice = frames_of_span(video.indexed(), self._pack.max_fps)
+            own_sound = sound if video.file.columns == sound_columns else None
+            parts.append(_Part(video.file, cast(MediaFile, video.media), choice, own_sound, False))
+        if opened.sound and sound and (opened.has_separate_sound or not parts):
+            parts.append(_Part(opened.sound.file, sound, None, sound, may_be_empty=bool(parts)))
+        return parts
+
+    def _encode(self, part: _Part, path: str, seconds: defaultdict[str, float]) -> dict[str, Any]:
+        decoding_before = seconds["decode"]
+        try:
+            with timing(seconds, "encode"):
+                return self._write(part, path, seconds)
+        except av.FFmpegError as error:
+            raise_if_out_of_memory(error)
+            if isinstance(error, OSError):  # such as a full disk
+                raise OSError(error.errno, error.strerror, path) from None
+            cause = f"it cannot be encoded for a pack: {error.strerror}"
+            raise DecodeError("unsupported", part.media.name, cause) from None
+        finally:
+            seconds["encode"] -= seconds["decode"] - decoding_before
 
     def _check_bit_depth(self, track: VideoTrack) -> None:
         if track.is_deep_grey and not self._pack.cut_to_8_bits:
@@ -95,65 +139,129 @@ class Packer:
             remedy = "read it with clip.bit_depth: 16, or set pack.cut_to_8_bits"
             raise DecodeError("unsupported", track.name, f"{cause}; {remedy}")
 
-    def _write(
-        self,
-        row: Row,
-        media: MediaFile,
-        choice: FrameChoice | None,
-        path: str,
-        seconds: defaultdict[str, float],
-    ) -> dict[str, Any]:
-        start, end = whole_span(self._spec, row, media)
-        end = math.inf if row.get("end") is None else end
+    def _write(self, part: _Part, path: str, seconds: defaultdict[str, float]) -> dict[str, Any]:
+        file, media, choice, sound, _ = part
+        start, end = whole_span(file, sound or media)
+        if file.row.get("end") is None:
+            end = math.inf
+        end = min(end, start + self._max_audio_seconds)
         track, origin = media.video, media.origin_seconds
-        frames = encoder = None
+        frames = encoder = audio = None
         with av.open(path, "w", "mp4", container_options=_MUXER_OPTIONS) as container:
-            streams, zero = [], origin + start
+            streams, zero = [], origin + max(0, start)
             if track and choice:
                 shape = packed_shape(track.native_shape, self._pack.short_side)
                 times = np.append(track.index.timeline.timestamps[choice.held], choice.end_seconds)
                 frames = SourceFrames(track, choice.held, shape, self._decoder)
                 encoder, zero = VideoEncoder(container, self._pack, shape, times), origin + times[0]
                 streams.append(encoder.packets(frames, seconds))
-            audio = add_audio(container, self._pack, media, zero, (origin + start, origin + end))
+            if sound:
+                audio = add_audio(
+                    container, self._pack, sound, zero, (origin + start, origin + end)
+                )
             streams += [audio.packets()] if audio else []
-            if not streams:
+            if not (streams or part.may_be_empty):
                 raise DecodeError("out-of-range", media.name, "it has no audio to pack")
             for _, packet in heapq.merge(*streams, key=itemgetter(0)):
                 container.mux(packet)
             audio_facts = audio.facts if audio else None
 
-        arrays, video = _list_packets(path)
+        arrays, video = _list_packets(path) if streams else ({}, None)
         if audio:
             arrays["audio_starts"] = np.array(audio.starts)
-        source = self._source_facts(row, media)
+        source = self._source_facts(part)
         settings = self._pack.model_dump(exclude={"channels", "cut_to_8_bits", "tone_map"})
         if track and choice and track.needs_tone_mapping:
-            settings["tone_map"] = self._spec.tone_map
+            settings["tone_map"] = self.spec.tone_map
+        settings |= self._limits_of(part)
         table = ClipTable(settings, source, None, audio_facts, arrays)
         if choice and video:
             table = _with_video(table, media, choice, *video)
         _check_counts(media.name, arrays)
-        with open(path, "ab") as file:
-            file.write(table.to_box())
-        return _describe(row, media, choice, zero - origin) | {
+        with open(path, "ab") as packed:
+            packed.write(table.to_box())
+        return _describe(file, media, choice, zero - origin) | {
             "psnr_db": _measure_loss(path, encoder.checked) if encoder else None,
             "decoder": frames.decoder_name if frames else "cpu",
             "fallback_reason": frames.fallback_reason if frames else "",
         }
 
-    def _source_facts(self, row: Row, media: MediaFile) -> SourceFacts:
+    @property
+    def _max_audio_seconds(self) -> float:
+        return math.inf if self.spec.audio is None else heard_seconds(self.spec)
+
+    def _limits_of(self, part: _Part) -> dict[str, Any]:
+        """Return what a table has to say of the frames and the sound that are left out."""
+        limits: dict[str, Any] = {}
+        if self.spec.takes_only_times:
+            limits["listed"] = True
+        if self._max_audio_seconds < math.inf:
+            limits["audio_seconds"] = self._max_audio_seconds
+        if self.spec.audio is None:
+            limits |= {"audio": None, "why_no_audio": "the pack was made with clip.audio: none"}
+        elif part.sound is None:
+            limits |= {"audio": None, "why_no_audio": "the pack took the sound from another file"}
+        return limits
+
+    def _source_facts(self, part: _Part) -> SourceFacts:
+        media = part.media
+        sound = part.sound or media
         return SourceFacts(
-            span=span_of(self._spec, row),
-            video_stream=self._spec.video_stream,
-            audio_stream=self._spec.audio_stream,
-            has_audio=media.has_audio,
+            span=span_of(part.file),
+            video_stream=part.file.spec.video_stream,
+            audio_stream=self.spec.audio_stream,
+            has_audio=sound.has_audio,
             truncated=media.truncated,
             origin_seconds=media.origin_seconds,
             video_seconds=media.video_seconds,
-            audio_seconds=media.audio_seconds(),
+            audio_seconds=sound.audio_seconds(),
             estimated_seconds=None if media.is_whole else _estimated_seconds(media),
         )
+
+
+def _check_can_be_packed(row: RowSources) -> None:
+    """An error closes the row's files."""
+    with ExitStack() as stack:
+        stack.callback(row.close)
+        for source in row.sources:
+            if ClipTable.read(source):
+                raise DecodeError("unsupported", source.name, "it is packed; pack its source")
+        columns = [column for file in row.files for column in file.columns]
+        for column in columns:
+            if columns.count(column) > 1:
+                cause = (
+                    f"a pack has one clip for the column {column!r}, and it is read at two offsets"
+                )
+                raise ConfigError(f"{cause}; give each of those views a path_column of its own")
+        stack.pop_all()
+
+
+def _joined(files: list[RowFile], written: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return a row's record. `path` names its main file, and the other files follow that."""
+    own = (at for at, file in enumerate(files) if "path" in file.columns)
+    # If nothing was read from `path`, it gets the file with the least to show by mistake.
+    sounds = (at for at, file in enumerate(files) if not file.spec.all_views)
+    main = next(itertools.chain(own, sounds), 0)
+    record = dict(written[main])
+    further_media = {}
+    members: dict[str, str] = {}
+    for at, file in enumerate(files):
+        suffix = MAIN_SUFFIX
+        if at != main:
+            views = list(file.spec.all_views)
+            suffix = f"{views[0]}.mp4" if views else "audio.m4a"
+            further_media[suffix] = written[at]["media"]
+        members |= {column: suffix for column in file.columns if column != "path"}
+    losses = [each["psnr_db"] for each in written if each["psnr_db"] is not None]
+    videos = [each for each in written if "first_frame" in each] or written
+    return record | {
+        "further_media": further_media,
+        "members": members,
+        "source_bytes": sum(each["source_bytes"] for each in written),
+        "psnr_db": min(losses, default=None),
+        "decoder": "nvdec" if all(each["decoder"] == "nvdec" for each in videos) else "cpu",
+        "fallback_reason": max(each["fallback_reason"] for each in written),
+    }
 
 
 def _list_packets(path: str) -> tuple[dict[str, Any], tuple[int, int, bytes] | None]:
@@ -235,7 +343,7 @@ def _measure_loss(path: str, exact: dict[int, Pixels]) -> float:
 
 
 def _describe(
-    row: Row, media: MediaFile, choice: FrameChoice | None, first_seconds: float
+    file: RowFile, media: MediaFile, choice: FrameChoice | None, first_seconds: float
 ) -> dict[str, Any]:
     """Return what the pack's index and the clip's JSON file say of its source."""
     facts: dict[str, Any] = {"source_has_audio": media.has_audio, "first_seconds": first_seconds}
@@ -246,7 +354,8 @@ def _describe(
     if not media.is_whole:  # Only a stretch was read, so the whole file's length is unknown.
         fps = _source_metadata(media)["source_fps"]
         facts |= {"source_fps": fps, "source_frames": None, "source_duration": None}
-    if has_span(row):  # The span's share of the source is what the pack's size compares with.
+    # The span's share of the source is what the pack's size compares with.
+    if span_of(file) or file.spec.takes_only_times:
         positions = track.index.positions[choice.held[0] : choice.held[-1] + 1]
         facts["source_bytes"] = int(np.array(track.packets.sizes)[positions].sum())
         if audio := media.audio:

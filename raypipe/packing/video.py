@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import av
 import numpy as np
@@ -14,18 +14,16 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from raypipe.arrays import as_numpy
-from raypipe.clips.sampling import Indices, span_seconds, timeline_for
+from raypipe.clips.sampling import Indices
 from raypipe.clips.timing import timing
-from raypipe.config import ClipSpec, PackSpec
+from raypipe.config import PackSpec
 from raypipe.decode.cpu import Pixels
 from raypipe.decode.decoder import Decoder
-from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.packets import Packet
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing, Shape
 from raypipe.decode.packed.tracks import BT709
 from raypipe.decode.plan import OutputArray, plan_decode
-from raypipe.sample import Row
 
 TICK = Fraction(1, 90_000)
 _LIMITED_RANGE = 1
@@ -51,37 +49,6 @@ _X264 = {
     # Without this, x264's AVX-512 code reads unset memory, and gives other bytes on every run.
     "cpu-independent": 1,
 }
-
-
-class FrameChoice(NamedTuple):
-    """Frames are counted as the source track's index counts them."""
-
-    listed: range
-    """The frames whose times the table lists."""
-    held: Indices
-    """Those that are encoded."""
-    has_every_frame: bool
-    end_seconds: float
-
-
-def choose_frames(spec: ClipSpec, pack: PackSpec, row: Row, media: MediaFile) -> FrameChoice:
-    whole = media.require_video().index.timeline
-    timeline = timeline_for(spec, row, whole, media.audio_seconds())
-    span = span_seconds(spec, row, timeline)
-    first, part = timeline.span(*span)
-    # One more frame is kept after the span, as optical flow looks at the next frame.
-    stop = min(first + len(part) + 1, len(whole))
-    held = np.arange(first, stop)
-    if pack.max_fps:
-        # A frame stays if it is on screen at one of the times i / max_fps.
-        edges = np.append(part.timestamps, part.duration) - part.slack_seconds
-        is_seen = np.diff(np.ceil(edges * pack.max_fps)) > 0
-        is_seen[0] = True
-        held = held if is_seen.all() else first + np.flatnonzero(is_seen)
-    # A span in frames counts from the source's first frame, so all their times are needed.
-    listed = range(len(whole)) if spec.span_unit == "frames" else range(first, stop)
-    end_seconds = max(span.end, whole.end_of(int(held[-1])))
-    return FrameChoice(listed, held, len(held) == stop - first, end_seconds)
 
 
 def packed_shape(native: Shape, short_side: int) -> Shape:

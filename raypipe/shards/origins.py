@@ -15,12 +15,11 @@ class Origin(NamedTuple):
     row_key: str
     """The key of the manifest's row. A long video's chunks all have that video's."""
     columns: str
-    """A digest of that row's cells, apart from its key and its path."""
+    """A digest of that row's cells, apart from its key and its paths."""
     file_name: str
-    """The last part of its path, which stays the same when the videos are moved."""
     stamp: str
     digest: str
-    """With `stamp`, the file's `SourceNote`."""
+    """With `file_name` and `stamp`, the `SourceNote` of the row's files."""
 
 
 class Origins(NamedTuple):

@@ -5,6 +5,8 @@ FORMAT_VERSION = 4
 FIRST_CHECKED_VERSION = 4
 JOB_FILE = "_job.json"
 RECEIPTS = "_receipts"
+MAIN_SUFFIX = "mp4"
+"""In a pack, how the name ends of the clip for a row's `path`."""
 PACK_INDEX_FOLDER = "_pack_index"
 
 

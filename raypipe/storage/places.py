@@ -9,6 +9,7 @@ import io
 from typing import IO, NamedTuple, Protocol, Self
 
 from raypipe.errors import DecodeError, FailureKind
+from raypipe.sample import FilePath
 
 
 class Place(Protocol):
@@ -26,7 +27,7 @@ class Place(Protocol):
         """Return the video as a seekable file, or raise a `DecodeError` that names `path`."""
 
 
-class VideoPath(str):
+class VideoPath(FilePath):
     """A path that knows its place. Copying it as plain text loses only that short cut."""
 
     __slots__ = ("name", "place")

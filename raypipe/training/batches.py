@@ -11,7 +11,14 @@ from raypipe.arrays import Array, as_tensor, is_array
 from raypipe.config import ClipSpec
 from raypipe.failures import BATCH_COLUMNS
 from raypipe.manifest import Manifest
-from raypipe.manifest.column_types import ColumnTypes, TypedSample, type_names, types_of
+from raypipe.manifest.column_types import (
+    ColumnTypes,
+    TypedSample,
+    array_type,
+    as_numbers,
+    type_names,
+    types_of,
+)
 from raypipe.sample import Sample, rename_reserved
 
 Batch = dict[str, Any]
@@ -21,7 +28,8 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def column_types_in_batches(manifest: Manifest, spec: ClipSpec) -> ColumnTypes:
-    return types_of(rename_reserved(manifest.columns, BATCH_COLUMNS), spec.value_types)
+    computed = {*spec.value_types, *spec.array_names}
+    return types_of(rename_reserved(manifest.columns, BATCH_COLUMNS), computed)
 
 
 def collate(samples: Sequence[Sample], *, pin_memory: bool = False) -> Batch:
@@ -32,11 +40,12 @@ def collate(samples: Sequence[Sample], *, pin_memory: bool = False) -> Batch:
 
     For a dataset's samples, a column has the same type in every batch. If some of the manifest's
     rows lack it, it is a list with None for those. A `label` of class numbers stays a tensor then,
-    with -100 for those rows and for clips that are not `ok`.
+    with -100 for those rows and for clips that are not `ok`. A column whose cells are all lists of
+    numbers with one shape is a tensor. For samples from no dataset, that holds for lists of floats.
 
     Arrays of unlike shapes are padded with zeros at the end of each axis. `frame_valid` then marks
     the real frames, `frame_size` gives their real height and width, and `audio_lengths` gives the
-    real length of each `audio`'s last axis.
+    real length of each `audio`'s last axis. `boxes_valid` marks the real `boxes`.
 
     Args:
         samples: The samples, such as those of a `ClipDataset` or a `ShardDataset`.
@@ -83,13 +92,19 @@ def _collate_column(
 ) -> Any:
     """Join a manifest's column by its types, or return None if its values have to decide."""
     real = [each if ok else None for each, ok in zip(values, is_ok, strict=True)]
+    if declared := array_type(kinds):
+        return _collate_lists(values, is_ok, *declared, pinned)
+    # Such are the lists of a column that has several shapes.
+    kinds = ["list" if "[" in kind else kind for kind in kinds]
+    if not kinds and type_names(real) in (["list"], ["list", "none"]):
+        return _collate_untyped_lists(values, is_ok, pinned)
     is_transformed = not set(type_names(real)) <= {*kinds, "none"}
     if is_transformed or kinds in ([], ["other"]):
         return None
     if name == "label" and kinds == ["int", "none"]:
         numbers = [IGNORED_LABEL if each is None else each for each in real]
         return torch.tensor(numbers, dtype=torch.int64, pin_memory=pinned)
-    if "none" in kinds or "other" in kinds:
+    if {"none", "list", "other"}.intersection(kinds):
         return values
     if any(ok and each is None for each, ok in zip(values, is_ok, strict=True)):
         return None  # A transform has removed it.
@@ -98,6 +113,31 @@ def _collate_column(
         each if isinstance(each, int | float | np.number | np.bool_) else 0 for each in values
     ]
     return torch.tensor(numbers, dtype=dtype, pin_memory=pinned)
+
+
+def _collate_lists(
+    values: list[Any], is_ok: list[bool], dtype: np.dtype[Any], shape: tuple[int, ...], pinned: bool
+) -> torch.Tensor | None:
+    """Join a column's lists of numbers, or return None if a transform has made others of them."""
+    arrays = []
+    for value, ok in zip(values, is_ok, strict=True):
+        numbers = as_numbers([value]) if isinstance(value, list | tuple) else None
+        has_shape = numbers is not None and numbers.shape[1:] == shape
+        if numbers is not None and has_shape and np.can_cast(numbers.dtype, dtype, "same_kind"):
+            arrays.append(numbers[0].astype(dtype))
+        elif ok:
+            return None
+        else:
+            arrays.append(np.zeros(shape, dtype))
+    return _stack(arrays, arrays, pinned)
+
+
+def _collate_untyped_lists(values: list[Any], is_ok: list[bool], pinned: bool) -> Any:
+    """Lists of whole numbers stay lists here, as tokens and classes vary in their count."""
+    numbers = as_numbers([each for each, ok in zip(values, is_ok, strict=True) if ok])
+    if numbers is None or numbers.dtype.kind != "f":
+        return None
+    return _collate_lists(values, is_ok, numbers.dtype, numbers.shape[1:], pinned)
 
 
 def _collate_field(name: str, values: list[Any], is_ok: list[bool], pinned: bool) -> Batch:

@@ -10,13 +10,14 @@ import torch
 import torch.distributed
 from torch.utils.data import Dataset
 
+from raypipe.clips.columns import check_has_columns, reader_for
 from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec, Job, ManifestOptions
 from raypipe.config.base import DecoderChoice
 from raypipe.errors import ConfigError, DecodeError, warn
 from raypipe.failures import BatchEntry, FailureCounter, RowSource, is_failure
 from raypipe.limits import DEFAULT_MAX_FAILED
-from raypipe.manifest import ManifestLike, ManifestReader
+from raypipe.manifest import ManifestLike
 from raypipe.manifest.column_types import TypedSample
 from raypipe.manifest.columns import FrozenManifest
 from raypipe.sample import PADDING, ClipRequest, Row, Sample
@@ -96,8 +97,9 @@ class ClipDataset(FollowsAccelerator, Dataset[Sample]):
         self._errors = errors
         self._loader = ClipLoader(spec, decoder, device)
         options = ManifestOptions(**dict(options or {}))
-        reader = ManifestReader(root, options, audio_files=self.spec.frames == 0)
+        reader = reader_for(self.spec, root, options)
         rows = reader.read(manifest, may_be_empty=True)
+        check_has_columns(self.spec, rows, "the manifest")
         self.local_videos: LocalVideos | None = None
         if errors == "flag" and rows:
             self.local_videos = find_videos(rows.columns["path"], max_failed, root_setting="root")

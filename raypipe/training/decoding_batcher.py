@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from raypipe.arrays import map_arrays
-from raypipe.clips.finishing import Clip, Finisher
+from raypipe.clips.finishing import Clip, ClipVideo, Finisher
 from raypipe.clips.loader import CpuRequest
 from raypipe.config import ClipSpec
 from raypipe.decode.decoder import Frames, warn_of_fallback
@@ -90,35 +90,43 @@ class DecodingBatcher(Batcher):
         """Put frames in place of the plans. The CPU decoder judges what NVDEC has refused."""
         tasks = {}
         for at, (_, request, clip) in enumerate(entries):
-            if request and isinstance(clip, Clip) and isinstance(clip.video, NvdecPlan):
-                name = printable(f"clip {request.row['key']} ({request.row['path']})")
-                tasks[at] = self._engines.submit(
-                    name, functools.partial(_execute, name, clip.video)
-                )
+            for number, video in enumerate(clip.videos if isinstance(clip, Clip) else ()):
+                if request and isinstance(video.frames, NvdecPlan):
+                    name = printable(f"clip {request.row['key']} ({video.frames.name})")
+                    work = functools.partial(_execute, name, video.frames)
+                    tasks[at, number] = self._engines.submit(name, work)
         self._engines.wait(tasks.values(), self._timeout_seconds)
 
         decoded = list(entries)
         executed_plans = []
-        for at, task in tasks.items():
-            entry = entries[at]
+        refusals: dict[int, str] = {}
+        for (at, number), task in tasks.items():
             result = task.result()
-            outcome: Clip | DecodeError
-            if isinstance(result, Frames):
-                outcome = entry.outcome._replace(video=result)
-                executed_plans.append(entry.outcome.video)
-            else:
-                assert entry.request is not None
-                outcome = self._decoded_on_cpu(entry.request, fallback_reason=result)
-            decoded[at] = entry._replace(outcome=outcome)
+            if not isinstance(result, Frames):
+                refusals[at] = result
+                continue
+            clip = decoded[at].outcome
+            videos = list(clip.videos)
+            executed_plans.append(videos[number].frames)
+            videos[number] = videos[number]._replace(frames=result)
+            decoded[at] = decoded[at]._replace(outcome=clip._replace(videos=videos))
+        for at, reason in refusals.items():
+            request = entries[at].request
+            assert request is not None
+            decoded[at] = entries[at]._replace(outcome=self._decoded_on_cpu(request, reason))
         if not self._is_warm:
             self._warm_up([plan for plan in executed_plans if plan.runs])
         return decoded
 
     def _decoded_on_cpu(self, request: ClipRequest, fallback_reason: str) -> Clip | DecodeError:
         outcome: Clip | DecodeError = self._source.load([CpuRequest(*request)])[0]
-        if isinstance(outcome, DecodeError) or not isinstance(outcome.video, Frames):
+        if isinstance(outcome, DecodeError):
             return outcome
-        return outcome._replace(video=outcome.video._replace(fallback_reason=fallback_reason))
+        videos = []
+        for views, frames in outcome.videos:
+            assert isinstance(frames, Frames)
+            videos.append(ClipVideo(views, frames._replace(fallback_reason=fallback_reason)))
+        return outcome._replace(videos=videos)
 
     def _warm_up(self, plans: list[NvdecPlan]) -> None:
         """Give every thread a decoder for the usual kind of file, before training has begun.
@@ -146,12 +154,18 @@ class DecodingBatcher(Batcher):
         return self._collate(finished, self._stream.device)
 
     def _finish(self, request: ClipRequest, clip: Clip) -> Sample | DecodeError:
-        assert isinstance(clip.video, Frames)
-        if clip.video.decoder == "cpu":
-            clip = clip._replace(video=self._upload(clip.video))
-        if self._uses_torch:  # Arrays from Ray's object store are read-only, as no tensor can be.
-            views = {name: map_arrays(np.copy, arrays) for name, arrays in clip.views.items()}
-            clip = clip._replace(views=views, audio=map_arrays(np.copy, clip.audio))
+        videos = []
+        for views, frames in clip.videos:
+            assert isinstance(frames, Frames)
+            if frames.decoder == "cpu":
+                frames = self._upload(frames)
+            # Arrays from Ray's object store are read-only, as no tensor can be.
+            if self._uses_torch:
+                views = {name: map_arrays(np.copy, arrays) for name, arrays in views.items()}
+            videos.append(ClipVideo(views, frames))
+        clip = clip._replace(videos=videos)
+        if self._uses_torch:
+            clip = clip._replace(audio=map_arrays(np.copy, clip.audio))
         try:
             return self._finisher(request, clip)
         except DecodeError as error:

@@ -74,18 +74,30 @@ def _resized_crop_size(
     return min(native.height, native.width / ratio), min(native.width, native.height * ratio)
 
 
-def crop_box(framing: Framing, track: VideoTrack) -> list[float]:
-    """Top, left, height and width of what is shown, in the upright frame's pixels, unflipped."""
-    native, stored = track.native_shape, track.stored_shape
+def shown_region(framing: Framing, track: VideoTrack) -> Region:
+    """Return the part of the upright picture that fills the output, as it is before any flip."""
+    stored = track.stored_shape
     if framing.region:
         rows, columns = framing.cut(stored)
         edges = [rows.start, columns.start, rows.stop, columns.stop]
-        cut = Region(*np.divide(edges, [*stored] * 2))
-        top, left, bottom, right = cut.to_upright(track.orientation)
-    else:
-        scaled = track.scaled_shape(framing, stored)
-        upright = scaled[::-1] if framing.orientation.transpose else scaled
-        tall, wide = np.divide(framing.output, upright)
-        top, left, bottom, right = (1 - tall) / 2, (1 - wide) / 2, (1 + tall) / 2, (1 + wide) / 2
-    shares = (top, left, bottom - top, right - left)
-    return [float(share * side) for share, side in zip(shares, [*native] * 2, strict=True)]
+        return Region(*np.divide(edges, [*stored] * 2)).to_upright(track.orientation)
+    scaled = track.scaled_shape(framing, stored)
+    height, width = scaled[::-1] if framing.orientation.transpose else scaled
+    top, left = framing.crop_corner(Shape(height, width))
+    if framing.orientation != track.orientation:  # It was cropped after it was flipped.
+        left = width - framing.output.width - left
+    bottom = top + framing.output.height
+    right = left + framing.output.width
+    return Region(top / height, left / width, bottom / height, right / width)
+
+
+def crop_box(framing: Framing, track: VideoTrack) -> list[float]:
+    """Top, left, height and width of what is shown, in the upright frame's pixels, unflipped."""
+    top, left, bottom, right = shown_region(framing, track)
+    tall, wide = bottom - top, right - left
+    if not framing.region:  # A centre crop is reported as exactly centred.
+        top = (1 - tall) / 2
+        left = (1 - wide) / 2
+    shares = (top, left, tall, wide)
+    sides = [*track.native_shape] * 2
+    return [float(share * side) for share, side in zip(shares, sides, strict=True)]

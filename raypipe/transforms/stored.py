@@ -15,10 +15,11 @@ from raypipe.config.base import Size, parse_size
 from raypipe.config.view import View
 from raypipe.decode.demux.orientation import Orientation
 from raypipe.decode.demux.video_track import VideoTrack
-from raypipe.decode.geometry import Shape, output_shape
+from raypipe.decode.geometry import Region, Shape, output_shape
 from raypipe.errors import ConfigError
 from raypipe.sample import Sample, view_key
 from raypipe.transforms import values
+from raypipe.transforms.boxes import move_boxes
 from raypipe.transforms.crops import draw_crop
 from raypipe.transforms.seeding import generator_for
 
@@ -95,12 +96,29 @@ class StoredAugment:
         arrays = {"video": torch.stack(clips)}
         if boxes:
             arrays |= {"crop_box": torch.tensor(boxes).float(), "flipped": torch.tensor(flips)}
+        if boxes and view_key("boxes_valid", view) in sample:
+            arrays |= self._moved_boxes(sample, view, boxes, flips)
         if self._size and view_key("frame_size", view) in sample:
             arrays["frame_size"] = torch.tensor(
                 [output_shape(self._size, Shape(0, 0))] * len(clips)
             )
         has_clips = video.ndim == 5
         return {view_key(name, view): e if has_clips else e[0] for name, e in arrays.items()}
+
+    def _moved_boxes(
+        self, sample: Sample, view: str, crops: list[list[int]], flips: list[bool]
+    ) -> Sample:
+        """Return a view's `boxes` and `boxes_valid` after each clip's crop, with a clips axis."""
+        stored = Shape(*sample[view_key("video", view)].shape[-2:])
+        size = output_shape(self._size, stored)
+        given = sample[view_key("boxes", view)].numpy()
+        shares = given.reshape(len(crops), *given.shape[-2:]) / np.tile(stored[::-1], 2)
+        moved = []
+        for boxes, (top, left, height, width), flipped in zip(shares, crops, flips, strict=True):
+            edges = np.divide([top, left, top + height, left + width], [*stored] * 2)
+            moved.append(move_boxes(boxes, Region(*edges), flipped, size))
+        pixels, valid = map(np.stack, zip(*moved, strict=True))
+        return {"boxes": torch.from_numpy(pixels), "boxes_valid": torch.from_numpy(valid)}
 
     def _crop_and_flip(
         self, clip: torch.Tensor, generator: np.random.Generator

@@ -1,18 +1,17 @@
 """The kinds of work that a child process can do. Each answers requests in order."""
 
-import os
-import tempfile
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from raypipe.clips.chunks import Length, measure_length
 from raypipe.clips.loader import ClipLoader
+from raypipe.clips.opening import RowSources
 from raypipe.clips.ordered_map import ordered_map
+from raypipe.clips.row_files import files_of
 from raypipe.clips.source_notes import SourceNotes
 from raypipe.clips.survey import Facts, survey_file
 from raypipe.config import ClipSpec, Job, PackSpec
@@ -111,7 +110,7 @@ class PlanClips:
 
 @dataclass
 class PackClips:
-    """Answers with a record that names each row's packed file, which the receiver has to remove."""
+    """Answers with a record that names a row's packed files, which the receiver has to remove."""
 
     spec: ClipSpec
     pack: PackSpec
@@ -136,10 +135,10 @@ class PackClips:
             seconds: defaultdict[str, float] = defaultdict(float)
             outcome: Record | DecodeError
             try:
-                source = Source(request.row["path"], store_health=self._store_health)
-                notes.add(request.row["key"], source)
+                sources = RowSources.open(self._packer.spec, request.row, self._store_health)
+                notes.add(request.row["key"], sources)
                 with cores:
-                    outcome = self._pack(request.row, source, seconds)
+                    outcome = self._pack(request.row, sources, seconds)
             except DecodeError as error:
                 outcome = error
             return Answer(outcome, dict(seconds), source_note=notes.take(request.row["key"]))
@@ -148,15 +147,10 @@ class PackClips:
         for _, answer in ordered_map(pack_row, requests, max_in_flight=self._threads + 1):
             yield answer.result()
 
-    def _pack(self, row: Row, source: Source, seconds: defaultdict[str, float]) -> Record:
-        descriptor, path = tempfile.mkstemp(".mp4", "raypipe-", self.scratch_folder)
-        os.close(descriptor)
-        with ExitStack() as stack:
-            stack.callback(os.unlink, path)
-            facts = self._packer(row, source, path, seconds)
-            stack.pop_all()
-        facts["fallback_reason"] = facts["fallback_reason"] or self._why_not_nvdec
-        return facts | {"row": plain_row(row), "media": path}
+    def _pack(self, row: Row, sources: RowSources, seconds: defaultdict[str, float]) -> Record:
+        record = self._packer(row, sources, self.scratch_folder, seconds)
+        record["fallback_reason"] = record["fallback_reason"] or self._why_not_nvdec
+        return record | {"row": plain_row(row)}
 
 
 class FileSurvey(NamedTuple):
@@ -188,7 +182,7 @@ class SurveyFiles:
         if not row["wants_contents"]:
             return None
         try:
-            return survey_file(self.spec, self._open(row))
+            return survey_file(self.spec, self._open(row["path"]))
         except DecodeError as error:
             return error
 
@@ -196,12 +190,13 @@ class SurveyFiles:
         if self.long_above_seconds is None:
             return None
         try:
-            return measure_length(self.spec, row, self._open(row), self.long_above_seconds)
+            first = files_of(self.spec, row)[0]
+            return measure_length(first, self._open(first.path), self.long_above_seconds)
         except DecodeError:
             return None  # Its rows stay whole, and fail when they are loaded.
 
-    def _open(self, row: Row) -> Source:
-        return Source(row["path"], store_health=self._store_health)
+    def _open(self, path: str) -> Source:
+        return Source(path, store_health=self._store_health)
 
 
 Work = LoadClips | PlanClips | PackClips | SurveyFiles

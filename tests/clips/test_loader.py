@@ -11,7 +11,9 @@ from torch.utils.data import default_collate
 from raypipe import ClipDataset, ClipLoader, ClipSpec, ConfigError, collate
 from raypipe.arrays import as_numpy
 from raypipe.clips.ordered_map import ordered_map
+from raypipe.clips.row_files import RowFile
 from raypipe.clips.sampling import select_frames
+from raypipe.clips.spans import IndexedFile
 from raypipe.clips.video import plan_video
 from raypipe.decode.decoder import Decoder, Frames
 from raypipe.decode.demux.media import MediaFile
@@ -70,7 +72,8 @@ def sent_to_a_trainer(path, spec):
     request = ClipRequest({"key": "a", "path": str(path)})
     forwarder = Forwarder(Decoder(0, table=capability_table(0)))
     with MediaFile(path, audio=False) as media:
-        selection = select_frames(spec, request, media.video.index)
+        video = IndexedFile(RowFile(spec, request.row), media.video.index)
+        selection = select_frames(spec, request, {"": video})
         plan = plan_video(spec, request, media.video, selection).decode
         return pickle.dumps(forwarder.decode(plan))
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from raypipe import ClipLoader, ClipSpec, DecodeError, Job, VideoReader
-from raypipe.clips import opening
+from raypipe.clips import file_cache
 from raypipe.clips.chunks import chunk_seconds, split_rows
 from raypipe.decode.demux import packets
 from raypipe.decode.demux.media import MediaFile
@@ -104,7 +104,7 @@ def test_a_fragmented_file_is_counted(make_clip, tmp_path):
 def test_a_file_that_cannot_seek_is_read_once_for_all_its_spans(make_clip, monkeypatch):
     rows = [{"path": make_clip(CLIPS["ts"]), "start": at, "end": at + 1} for at in (90, 3, 60)]
     loader = ClipLoader(ClipSpec(fps=2, size=None), "cpu")
-    with counting(monkeypatch, opening, "MediaFile") as opened:
+    with counting(monkeypatch, file_cache, "MediaFile") as opened:
         samples = [*loader.map(rows[:2]), *loader.map(rows[2:])]
     assert opened == [1]
     expected = [[25 * at % 256, (25 * at + 12) % 256] for at in (90, 3, 60)]

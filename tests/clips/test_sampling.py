@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from raypipe import ClipLoader, ClipSpec, DecodeError
-from raypipe.clips.sampling import listed_numbers, select_frames
+from raypipe.clips.row_files import RowFile
+from raypipe.clips.sampling import select_frames
+from raypipe.clips.spans import IndexedFile, listed_numbers
 from raypipe.decode.demux.timeline import Timeline
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.sample import ClipRequest
@@ -37,7 +39,8 @@ def draws(length, row=(), epochs=300, **settings):
         SimpleNamespace(timeline=timeline, held=None),
         (ClipRequest(row, at) for at in range(epochs)),
     )
-    return np.array([select_frames(spec, each, index)[""].indices[0] for each in requests])
+    videos = {"": IndexedFile(RowFile(spec, row), index)}
+    return np.array([select_frames(spec, each, videos)[""].indices[0] for each in requests])
 
 
 def test_default_sample(awkward):

@@ -42,7 +42,10 @@ def job_for_pack(output: Output, job: Job) -> Job:
     unset = {name: value for name, value in held.items() if name not in given}
     if settings["clip"]["frames"] == 0:
         unset["frames"] = 0
-    return job.model_copy(update={"clip": job.clip.model_copy(update=unset)})
+    own = {name: getattr(job.clip, name) for name in given}
+    if "sampler" in held and job.clip.sampler == "uniform":  # It holds only the listed frames.
+        unset |= {"sampler": held["sampler"], "frames": None}
+    return job.model_copy(update={"clip": ClipSpec(**own | unset)})
 
 
 def preview_manifest(inputs: JobInput, count: int, pack: Output | None = None) -> str:

@@ -10,7 +10,7 @@ from raypipe.decode.demux import clock, streams
 from raypipe.decode.demux.audio_track import AudioTrack
 from raypipe.decode.demux.joins import check_is_one_file
 from raypipe.decode.demux.packets import MPEG_STREAMS, PacketStore, demux
-from raypipe.decode.demux.seeking import is_worth_seeking, read_span, stated_seconds
+from raypipe.decode.demux.seeking import SpanReader, Tracks, is_worth_seeking, stated_seconds
 from raypipe.decode.demux.source import Source, SourceLike
 from raypipe.decode.demux.tags import without_inner_tags
 from raypipe.decode.demux.truncation import is_truncated
@@ -58,6 +58,7 @@ class MediaFile:
         self._wanted = _Wanted(audio, video_stream, audio_stream)
         self._mpeg_audio_end_seconds: float | None = None
         self._for_audio = ExitStack()
+        self._spans: SpanReader | None = None
         with ExitStack() as stack:
             self._source = source if isinstance(source, Source) else Source(source)
             stack.callback(self._source.close)
@@ -72,7 +73,7 @@ class MediaFile:
             check_is_one_file(self._source, self.container)
             self.truncated = is_truncated(self._source, self.container)
             if span and not self.truncated and is_worth_seeking(self.container, span):
-                if tracks := read_span(self._source, *self._choose_streams(), options, span):
+                if tracks := self._read_span(options, span):
                     (self.video, self.audio), self.is_whole = tracks, False
                 else:
                     self.container = stack.enter_context(self._source.open_container())
@@ -97,6 +98,30 @@ class MediaFile:
             if stream is not video and stream is not audio:
                 stream.discard = Discard.all
         return video, audio
+
+    def _read_span(self, options: DecoderOptions, span: tuple[float, float]) -> Tracks | None:
+        video_stream, audio_stream = self._choose_streams()
+        if video_stream is None:
+            return None
+        spans = SpanReader(self._source, video_stream, audio_stream, options)
+        tracks = spans.read_first(span)
+        if tracks:
+            self._spans = spans
+        return tracks
+
+    @property
+    def can_move(self) -> bool:
+        """Whether it holds a stretch, and `move_to` may read another without opening it again."""
+        return self._spans is not None and self._spans.can_read_again
+
+    def move_to(self, span: tuple[float, float]) -> bool:
+        """Hold another stretch instead. If this returns False, the file has to be opened anew."""
+        assert self._spans
+        self.require_video().packets.close()
+        tracks = self._spans.read_again(span) if is_worth_seeking(self.container, span) else None
+        if tracks:
+            self.video = tracks[0]
+        return tracks is not None
 
     def _read_whole(self, options: DecoderOptions) -> None:
         container, is_mpeg = self.container, self.container.format.name in MPEG_STREAMS
@@ -190,6 +215,8 @@ class MediaFile:
 
     def close(self) -> None:
         self._for_audio.close()
+        if self.video:
+            self.video.packets.close()  # `move_to` may have replaced the first.
         self._resources.close()
 
     def __enter__(self) -> Self:

@@ -58,7 +58,7 @@ class PacketStore:
         self.sizes = array("q")
         self._kept: list[Packet] = []
         self._total_bytes = 0
-        self._source, self.stream_index = source, stream.index
+        self.source, self.stream_index = source, stream.index
         self._container: InputContainer | None = None
 
     def __len__(self) -> int:
@@ -126,7 +126,7 @@ class PacketStore:
                     yield counted, packet
         except av.InvalidDataError:
             pass
-        raise DecodeError("unreadable", self._source.name, "the file changed while it was open")
+        raise DecodeError("unreadable", self.source.name, "the file changed while it was open")
 
     def _seek(self, position: int) -> Iterator[Packet]:
         pts, offset, size = self.pts[position], self.offsets[position], self.sizes[position]
@@ -148,7 +148,7 @@ class PacketStore:
 
     def _open(self) -> InputContainer:
         # Not the container that was indexed: a seek there would flush the other stream's decoder.
-        self._container = self._container or self._source.open_container()
+        self._container = self._container or self.source.open_container()
         return self._container
 
     def _demux(self) -> Iterator[Packet]:

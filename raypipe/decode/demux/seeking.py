@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
 
 import av
 import numpy as np
@@ -28,6 +27,11 @@ _MIN_SAVED_SECONDS = 30
 _MARGIN_SECONDS = 1.5
 _AUDIO_LEAD_SECONDS = 0.6  # what `AudioTrack.read` decodes before a span
 _REORDER_PACKETS = 32  # twice what any codec may hold back
+_CODECS_IN_ORDER = ("av1", "vp8", "vp9")  # Each of their packets shows the next frame.
+_FOLLOWING_FRAMES = 3  # A time's nearest frame may follow it, and flow looks one further.
+_MAX_KEPT_HEAD_PACKETS = 512
+
+Tracks = tuple[VideoTrack, AudioTrack | None]
 
 
 def _format_of(container: InputContainer) -> str:
@@ -58,66 +62,142 @@ def _none_if_ffmpeg_fails() -> Iterator[None]:
         raise_if_out_of_memory(error)
 
 
-@_none_if_ffmpeg_fails()
-def read_span(
-    source: Source,
-    video_stream: VideoStream | None,
-    audio_stream: av.AudioStream | None,
-    options: DecoderOptions,
-    span: tuple[float, float],
-) -> tuple[VideoTrack, AudioTrack | None] | None:
-    """Return tracks that cover (start, end) on the whole file's clock.
+class SpanReader:
+    """Reads stretches of one open file. Its first packets tell the clock of all of them."""
 
-    If the result is None, the file has to be opened again and read whole. That is so wherever the
-    clock breaks within sight, so spans and whole files never mend it differently.
-    """
-    if video_stream is None:
-        return None
-    container = video_stream.container
-    assert isinstance(container, InputContainer)
-    is_mp4 = _format_of(container) == "mov"
-    streams: list[Stream] = [stream for stream in (video_stream, audio_stream) if stream]
-    head = video = VideoTrack(source, video_stream, options)
-    audio = AudioTrack(source, audio_stream) if audio_stream else None
-    packets = demux(container, streams)
-    for packet in packets:
-        _add(packet, video, audio)
-        if head.unhidden_count >= _REORDER_PACKETS:
-            break
-    if head.unhidden_count < _REORDER_PACKETS or not head.timestamps_are_trusted:
-        return None
-    start, end = (head.index.origin_seconds + edge for edge in span)
+    def __init__(
+        self,
+        source: Source,
+        video_stream: VideoStream,
+        audio_stream: av.AudioStream | None,
+        options: DecoderOptions,
+    ) -> None:
+        self._source = source
+        self._video_stream = video_stream
+        self._audio_stream = audio_stream
+        self._streams: list[Stream] = [each for each in (video_stream, audio_stream) if each]
+        assert isinstance(video_stream.container, InputContainer)
+        self._container = video_stream.container
+        self._is_mp4 = _format_of(self._container) == "mov"
+        # Its table lists only the fragments seen so far.
+        self._is_fragmented = self._is_mp4 and is_fragmented_mp4(source)
+        self._head = self._latest = VideoTrack(source, video_stream, options)
+        self._checked_entries = 0
+        """So many of an MP4's table entries are the head's, or are known to show a frame each."""
 
-    if span[0] < _MIN_SAVED_SECONDS / 3:
+        self._lead_seconds = self._trail_seconds = _MARGIN_SECONDS
+        self._frames_past = _REORDER_PACKETS
+        if self._is_mp4 and audio_stream is None:
+            self._trail_seconds = 0
+            if self._head.codec in _CODECS_IN_ORDER:
+                self._lead_seconds = 0
+                self._frames_past = _FOLLOWING_FRAMES
+
+    @property
+    def can_read_again(self) -> bool:
+        """Audio is left out, as its decoder keeps some state through a flush."""
+        is_small = len(self._head.packets) <= _MAX_KEPT_HEAD_PACKETS
+        return self._is_mp4 and not self._is_fragmented and not self._audio_stream and is_small
+
+    @_none_if_ffmpeg_fails()
+    def read_first(self, span: tuple[float, float]) -> Tracks | None:
+        """Return tracks that cover (start, end) on the whole file's clock.
+
+        If the result is None, the file has to be opened again and read whole. That is so wherever
+        the clock breaks within sight, so spans and whole files never mend it differently.
+        """
+        head = self._head
+        audio = self._new_audio_track()
+        packets = demux(self._container, self._streams)
+        for packet in packets:
+            _add(packet, head, audio)
+            if head.unhidden_count >= _REORDER_PACKETS:
+                break
+        if head.unhidden_count < _REORDER_PACKETS or not head.timestamps_are_trusted:
+            return None
+        if span[0] >= _MIN_SAVED_SECONDS / 3:
+            return None if self._is_fragmented else self.read_again(span)
+
+        end = head.index.origin_seconds + span[1]
         del head.index, head.timestamps_are_trusted  # they are about to grow
-    elif is_mp4 and is_fragmented_mp4(source):  # its table lists only the fragments seen so far
-        return None
-    else:
-        container.seek(math.floor((start - _MARGIN_SECONDS) / head.tick), stream=video_stream)
-        packets = demux(container, streams)
-        video = VideoTrack(source, video_stream, options, head)
-        audio = AudioTrack(source, audio_stream) if audio_stream else None
-    reached_end = _read_past(end + _MARGIN_SECONDS, packets, video, audio)
+        self._read_past(end, packets, head, audio)
+        return (head, audio) if _are_regular(head, audio) else None
 
-    if not video.packets or not video.timestamps_are_trusted or video.format_changes:
-        return None
-    if audio is not None and (not audio.packets or len(find_parts(audio.packets)) > 1):
-        return None
-    if video is head:
+    @_none_if_ffmpeg_fails()
+    def read_again(self, span: tuple[float, float]) -> Tracks | None:
+        """Do as `read_first` does, by seeking. The tracks that it gave are of no further use."""
+        head, stream = self._head, self._video_stream
+        start, end = (head.index.origin_seconds + edge for edge in span)
+        # A tick earlier, rounding cannot lead to a key frame just after the start.
+        self._container.seek(
+            math.floor((start - self._lead_seconds) / head.tick) - 1, stream=stream
+        )
+        video = self._latest = self._latest.later_stretch(head)
+        audio = self._new_audio_track()
+        reached_end = self._read_past(end, demux(self._container, self._streams), video, audio)
+
+        if not _are_regular(video, audio) or video.index.timeline.timestamps[0] > span[0]:
+            return None
+        if audio and audio.first_packet_seconds > start - _AUDIO_LEAD_SECONDS:
+            return None
+        before = self._count(video) if self._is_mp4 else _infer(stream, head, video, reached_end)
+        if before is None:
+            return None
+        timeline = video.index.timeline
+        # So few frames may not show that their times are rounded.
+        if self._frames_past < _REORDER_PACKETS:
+            slack_seconds = max(timeline.slack_seconds, head.index.timeline.slack_seconds)
+            timeline = replace(timeline, slack_seconds=slack_seconds)
+        video.index = replace(
+            video.index, timeline=timeline, frames_before=before, is_counted=self._is_mp4
+        )
         return video, audio
-    if video.index.timeline.timestamps[0] > span[0]:
-        return None
-    if audio and audio.first_packet_seconds > start - _AUDIO_LEAD_SECONDS:
-        return None
-    before = (
-        _count(video_stream, head, video)
-        if is_mp4
-        else _infer(video_stream, head, video, reached_end)
-    )
-    if before is None:
-        return None
-    video.index = replace(video.index, frames_before=before, is_counted=is_mp4)
-    return video, audio
+
+    def _new_audio_track(self) -> AudioTrack | None:
+        return AudioTrack(self._source, self._audio_stream) if self._audio_stream else None
+
+    def _read_past(
+        self, end: float, packets: Iterator[Packet], video: VideoTrack, audio: AudioTrack | None
+    ) -> bool:
+        """Add packets until both tracks are safely past a time. True if the file ended first."""
+        seconds = end + self._trail_seconds
+        last_ticks = seconds / float(video.tick)
+        frames_past, audio_is_past = 0, audio is None
+        for packet in packets:
+            if _add(packet, video, audio):
+                frames_past = frames_past + 1 if (packet.pts or 0) > last_ticks else 0
+            elif frames_past and not audio_is_past:
+                audio_is_past = (packet.pts or 0) * packet.time_base > seconds
+            if audio_is_past and frames_past >= self._frames_past:
+                return False
+        return True
+
+    def _count(self, part: VideoTrack) -> int | None:
+        """Count the frames shown before a part of an MP4 file, from its table of samples."""
+        head, table, index = self._head, self._video_stream.index_entries, part.index
+        if table[len(head.packets) - 1].pos != head.packets.offsets[-1]:
+            return None
+        near = table.search_timestamp(part.packets.dts[0] or 0, any_frame=True)
+        nearby = range(max(0, near - _REORDER_PACKETS), min(len(table), near + _REORDER_PACKETS))
+        first = next((at for at in nearby if table[at].pos == part.packets.offsets[0]), None)
+        if first is None or index.entries[0]:
+            return None
+        if first <= head.index.entries[0]:
+            return 0
+        unchecked = range(max(self._checked_entries, len(head.packets)), first)
+        if any(each.is_discard or not each.size for each in map(table.__getitem__, unchecked)):
+            return None
+        self._checked_entries = max(self._checked_entries, first)
+        # The part's leading frames cannot be decoded from it, but the whole file shows them.
+        leading = part.unhidden_count - len(index.positions)
+        in_head = int(np.count_nonzero(head.index.positions < first))
+        return in_head + max(0, first - len(head.packets)) + leading
+
+
+def _are_regular(video: VideoTrack, audio: AudioTrack | None) -> bool:
+    if not video.packets or not video.timestamps_are_trusted or video.format_changes:
+        return False
+    return audio is None or (bool(audio.packets) and len(find_parts(audio.packets)) == 1)
 
 
 def _add(packet: Packet, video: VideoTrack, audio: AudioTrack | None) -> bool:
@@ -128,41 +208,6 @@ def _add(packet: Packet, video: VideoTrack, audio: AudioTrack | None) -> bool:
     elif audio:
         audio.packets.add(packet)
     return is_video
-
-
-def _read_past(
-    seconds: float, packets: Iterator[Packet], video: VideoTrack, audio: AudioTrack | None
-) -> bool:
-    """Add packets until both tracks are safely past a time. True if the file ended first."""
-    last_ticks = seconds / float(video.tick)
-    frames_past, audio_is_past = 0, audio is None
-    for packet in packets:
-        if _add(packet, video, audio):
-            frames_past = frames_past + 1 if (packet.pts or 0) > last_ticks else 0
-        elif frames_past and not audio_is_past:
-            audio_is_past = (packet.pts or 0) * packet.time_base > seconds
-        if audio_is_past and frames_past >= _REORDER_PACKETS:
-            return False
-    return True
-
-
-def _count(stream: VideoStream, head: VideoTrack, part: VideoTrack) -> int | None:
-    """Count the frames shown before a part of an MP4 file, from its table of samples."""
-    table, index = stream.index_entries, part.index
-    if table[len(head.packets) - 1].pos != head.packets.offsets[-1]:
-        return None
-    near = table.search_timestamp(part.packets.dts[0] or 0, any_frame=True)
-    nearby = range(max(0, near - _REORDER_PACKETS), min(len(table), near + _REORDER_PACKETS))
-    first = next((at for at in nearby if table[at].pos == part.packets.offsets[0]), None)
-    if first is None or index.entries[0]:
-        return None
-    if first < len(head.packets):  # the seek came back to a key frame among the first packets
-        return int(np.searchsorted(head.index.timeline.timestamps, index.timeline.timestamps[0]))
-    if any(each.is_discard or not each.size for each in islice(table, len(head.packets), first)):
-        return None
-    # The part's leading frames cannot be decoded from it, but the whole file shows them.
-    leading = part.unhidden_count - len(index.positions)
-    return len(head.index.positions) + first - len(head.packets) + leading
 
 
 def _infer(stream: VideoStream, head: VideoTrack, part: VideoTrack, is_last: bool) -> int | None:

@@ -64,6 +64,15 @@ class Timeline:
         found = np.searchsorted(self.timestamps, later, side="right") - 1
         return np.maximum(found, 0).astype(np.int64)
 
+    def indices_nearest(self, seconds: ArrayLike) -> NDArray[np.int64]:
+        """Return the frame whose own time is nearest to each time. A tie goes to the earlier."""
+        halfway = (self.timestamps[:-1] + self.timestamps[1:]) / 2
+        earlier = np.asarray(seconds, np.float64) - _FLOAT_SLACK_SECONDS
+        return np.searchsorted(halfway, earlier).astype(np.int64)
+
+    def with_more_slack(self, seconds: float) -> Self:
+        return replace(self, slack_seconds=self.slack_seconds + seconds)
+
     def allowing_for(self, times: Sequence[float]) -> Self:
         """Return this timeline, with slack for float32 rounding if a user's times show it.
 
@@ -77,7 +86,7 @@ class Timeline:
             return self
         if not all(time in (float(each), float(str(each))) for time, each in pairs):
             return self
-        return replace(self, slack_seconds=self.slack_seconds + float(np.spacing(max(rounded))))
+        return self.with_more_slack(float(np.spacing(max(rounded))))
 
     def end_of(self, index: int) -> float:
         """When a frame leaves the screen."""

@@ -1,5 +1,6 @@
 """A demuxed video stream: its packets, its format and its index."""
 
+import copy
 import math
 import re
 from bisect import bisect_right
@@ -63,14 +64,7 @@ class VideoTrack:
     is_lossy_copy = False
     """Whether its frames only resemble the source's, so that they may be scaled inexactly."""
 
-    def __init__(
-        self,
-        source: Source,
-        stream: VideoStream,
-        options: DecoderOptions,
-        head: "VideoTrack | None" = None,
-    ) -> None:
-        """`head` is the start of the stream, for a track that begins at a later key frame."""
+    def __init__(self, source: Source, stream: VideoStream, options: DecoderOptions) -> None:
         self.name = source.name
         self.options = options
         context = stream.codec_context
@@ -113,9 +107,6 @@ class VideoTrack:
         self.bitstream = open_bitstream(self.codec, extradata, context.codec.intra_only)
         self._headers = [(0, self.bitstream.headers)]
         self._origin_ticks: int | None = None
-        if head:
-            self.bitstream = head.bitstream
-            self._origin_ticks = head.packets.pts[head.index.positions[0]]
         self._traits: list[int] = []
         self._hidden: set[int] = set()
         self._marked_corrupt: list[int] = []
@@ -129,6 +120,25 @@ class VideoTrack:
             context.options["flags2"] = "+export_mvs"
         if min(self._declared) >= options.deblock_below_side:
             context.options["skip_loop_filter"] = "all"
+
+    def later_stretch(self, head: "VideoTrack") -> "VideoTrack":
+        """Return an empty track of this stream, with the same decoder, to begin at a key frame.
+
+        `head` holds the start of the stream, whose clock and headers it takes.
+        """
+        track = copy.copy(self)
+        for name in ("index", "timestamps_are_trusted", "known_damage", "_first_frame"):
+            vars(track).pop(name, None)
+        track.packets = PacketStore(self.packets.source, self._stream)
+        track.pts = track.packets.pts
+        track.dts = track.packets.dts
+        track.bitstream = copy.deepcopy(head.bitstream)
+        track._headers = head._headers[:1]
+        track._origin_ticks = head.packets.pts[head.index.positions[0]]
+        track._traits = []
+        track._hidden = set()
+        track._marked_corrupt = []
+        return track
 
     def add(self, packet: Packet) -> None:
         position = len(self.packets)

@@ -76,7 +76,7 @@ class SourceFacts(NamedTuple):
     """What loading the row from the source found. Times are on the source's clock."""
 
     span: list[Any] | None
-    """The row's start and end and their unit, or None for a whole file."""
+    """The row's start and end on this clock, and their unit, or None for a whole file."""
     video_stream: int | None
     audio_stream: int | None
     has_audio: bool
@@ -97,6 +97,11 @@ class ClipTable:
     audio: AudioFacts | None
     arrays: dict[str, NDArray[Any]]
     ready_audio: tuple[ReadyAudioFacts, ...] = ()
+
+    @property
+    def holds_listed_frames(self) -> bool:
+        """Whether it has only the frames at its row's `times`, and not all those of its span."""
+        return bool(self.settings.get("listed"))
 
     def to_box(self) -> bytes:
         """Return an MP4 `free` box, which every other reader skips."""

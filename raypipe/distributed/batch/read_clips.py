@@ -93,6 +93,11 @@ def read_clips(
         if isinstance(job.split_seconds, float):
             remedy = "give a Dataset's rows `start` and `end`"
             raise ConfigError(f"split_seconds needs a manifest; {remedy}")
+        if job.read.where:
+            raise ConfigError("read.where needs a manifest; use the Dataset's own filter")
+        if job.read.dataset:
+            remedy = "make the Dataset of the rows that read_manifest gives"
+            raise ConfigError(f"read.dataset needs a manifest; {remedy}")
         # The tasks that read the paths have a working folder of their own.
         job = job.model_copy(update={"root": locations.absolute(job.root or os.getcwd())})
         setup = WorkerSetup(job.timeout_seconds, StoreHealth())

@@ -5,14 +5,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from raypipe.clips.columns import reader_for
+from raypipe.clips.row_files import file_columns
 from raypipe.config import Job
 from raypipe.errors import ConfigError
 from raypipe.errors.redaction import cell_without_secrets
 from raypipe.failures import FLAG_COLUMNS, spread_rows
 from raypipe.job.preflight import check_settings
-from raypipe.manifest import Manifest, ManifestReader
+from raypipe.manifest import Manifest
 from raypipe.manifest.arrow import field_for, to_array
-from raypipe.sample import COMPUTED_COLUMNS, rename_reserved
+from raypipe.sample import COMPUTED_COLUMNS, FilePath, rename_reserved
 
 ROW_COLUMN = "_raypipe_row"
 """Holds each row, pickled, as its path may carry the place of its video."""
@@ -43,7 +45,7 @@ def add_requests(block: pa.Table, job: Job, shared: Any) -> pa.Table:
         name: column.fill_null(b"") if _is_binary(column.type) else column
         for name, column in given.items()
     }
-    rows = ManifestReader(job.root, job.read, job.clip.frames == 0).read(pa.table(filled))
+    rows = reader_for(job.clip, job.root, job.read).read(pa.table(filled))
     if len(rows) != len(block):
         raise ConfigError(
             "a Dataset's row is one clip; give each span a row, with `start` and `end`"
@@ -59,6 +61,11 @@ def add_requests(block: pa.Table, job: Job, shared: Any) -> pa.Table:
     columns = rename_reserved(columns, COMPUTED_COLUMNS)
     for name in ("key", "path"):
         columns.setdefault(name, pa.array(map(str, rows.columns[name]), pa.string()))
+    for name in rows.columns.keys() & file_columns(job.clip):
+        if name not in given or not pa.types.is_string(given[name].type):  # such as their bytes
+            columns[name] = pa.array(
+                [each and str(each) for each in rows.columns[name]], pa.string()
+            )
     if job.read.classes is not None or job.read.label_from_folder:
         for name in rows.columns.keys() & {"label", "label_name"}:
             columns[name] = pa.array(rows.columns[name])
@@ -77,7 +84,12 @@ def _is_video(name: str, kind: pa.DataType, rows: Manifest) -> bool:
 
 def _with_rows(block: pa.Table, rows: Manifest) -> pa.Table:
     pickled = pa.array([pickle.dumps(rows.row(at)) for at in range(len(rows))], pa.large_binary())
-    public = [_without_secrets(column, rows.columns["path"]) for column in block.columns]
+    public = []
+    for name, column in zip(block.schema.names, block.columns, strict=True):
+        # A further file's link is as private as the row's own.
+        links = zip(rows.columns.get(name, rows.columns["path"]), rows.columns["path"], strict=True)
+        fetched = [cell if isinstance(cell, FilePath) else path for cell, path in links]
+        public.append(_without_secrets(column, fetched))
     return pa.table(public, schema=block.schema).append_column(ROW_COLUMN, pickled)
 
 

@@ -1,4 +1,4 @@
-"""A pack's shards: WebDataset tars with `KEY.json` and `KEY.mp4` for each row."""
+"""A pack's shards: WebDataset tars with `KEY.json` and `KEY.mp4` for each row, or more."""
 
 import io
 import json
@@ -18,13 +18,17 @@ from raypipe.shards.formats.webdataset import as_text
 from raypipe.shards.records import Record
 from raypipe.storage import checksums
 from raypipe.storage.folder import Folder
-from raypipe.storage.output_names import PACK_INDEX_FOLDER, shard_stem
+from raypipe.storage.output_names import MAIN_SUFFIX, PACK_INDEX_FOLDER, shard_stem
 
 _PLACE = ("offset", "size_bytes", "header_crc32")
 
 
 class Writer:
-    """Takes records of a `row`, its facts, and `media`: an open file, or a path to move in."""
+    """Takes records of a `row`, its facts, and `media`: an open file, or a path to move in.
+
+    A row of several files also has `further_media` by the ends of their names, and `members`, which
+    gives that end for each column that names a file.
+    """
 
     def __init__(self, file: IO[bytes], schema: pa.Schema, is_checked: bool) -> None:
         self._is_checked = is_checked
@@ -38,14 +42,25 @@ class Writer:
         facts = {name: record.get(name) for name in pack_index.FACT_TYPES if name not in _PLACE}
         # The decoder is left out of the tar, whose bytes depend only on what it holds.
         stated = {name: facts[name] for name in facts.keys() - {"decoder", "fallback_reason"}}
+        members = record.get("members") or {}
+        if members:
+            stated["members"] = members
         text = json.dumps(row | {FACTS_COLUMN: stated}, default=as_text, sort_keys=True)
         self._add_member(f"{row['key']}.json", io.BytesIO(text.encode()))
+        places = {}
         with ExitStack() as stack:
-            if isinstance(media, str):
-                stack.callback(os.unlink, media)
-                media = stack.enter_context(open(media, "rb"))
-            place = self._add_member(f"{row['key']}.mp4", media)
-        self._rows.append(row | {FACTS_COLUMN: facts | place})
+            files = {MAIN_SUFFIX: media, **record.get("further_media", {})}
+            for suffix, file in files.items():
+                if isinstance(file, str):
+                    stack.callback(os.unlink, file)
+                    files[suffix] = stack.enter_context(open(file, "rb"))
+            for suffix, file in files.items():
+                places[suffix] = self._add_member(f"{row['key']}.{suffix}", file)
+        facts |= places[MAIN_SUFFIX]
+        if members:
+            listed = {column: places[each] | {"suffix": each} for column, each in members.items()}
+            facts["members"] = json.dumps(listed)
+        self._rows.append(row | {FACTS_COLUMN: facts})
 
     def _add_member(self, name: str, contents: IO[bytes]) -> dict[str, Any]:
         """Return the facts that only the index has: where the member lies, and its checksums."""
@@ -95,5 +110,13 @@ def read_back(folder: Folder, shard: int) -> Iterator[Record]:
     with folder.open(name) as file, tarfile.TarFile(fileobj=file) as tar:
         members = {member.name: member for member in tar}
         for row in rows:
-            media = tar.extractfile(members[f"{row['key']}.mp4"])
-            yield row.pop(FACTS_COLUMN) | {"key": row["key"], "row": row, "media": media}
+            facts = row.pop(FACTS_COLUMN)
+            listed = json.loads(facts.get("members") or "{}")
+            suffixes = {column: place["suffix"] for column, place in listed.items()}
+            files = {
+                suffix: tar.extractfile(members[f"{row['key']}.{suffix}"])
+                for suffix in [MAIN_SUFFIX, *suffixes.values()]
+            }
+            media = files.pop(MAIN_SUFFIX)
+            own = {"media": media, "further_media": files, "members": suffixes}
+            yield facts | own | {"key": row["key"], "row": row}

@@ -31,7 +31,8 @@ _EMPTY_SHAPES = b"raypipe.empty_shapes"
 def schema_for(manifest: Manifest, stored_as: RecordFormat) -> pa.Schema:
     """Derive the schema from the whole manifest, so that all shards read as one table."""
     own = stored_as.value_types
-    fields = [field_for(name, cells) for name, cells in manifest.columns.items() if name not in own]
+    computed = {*own, *stored_as.array_names}  # A column of boxes may give way to their array.
+    fields = [field_for(name, e) for name, e in manifest.columns.items() if name not in computed]
     fields += [(name, ARROW_TYPES[kind]) for name, kind in own.items()]
     for name in stored_as.array_names:
         fields.append((name, pa.list_(pa.binary()) if stored_as.is_jpeg(name) else pa.binary()))
@@ -59,7 +60,7 @@ def continued_schema(earlier: pa.Schema, manifest: Manifest, own: dict[str, type
     from_transform = json.loads(earlier.metadata.get(typed_columns.TRANSFORM_COLUMNS, "[]"))
     schema = earlier
     for name, cells in manifest.columns.items():
-        if name in own or name in from_transform:
+        if name in own or name in from_transform or name in _array_names(earlier):
             continue
         if name not in earlier.names:
             schema = schema.append(field_for(name, cells))
