@@ -20,10 +20,13 @@ from typing import Any
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside
 from raypipe.distributed import ray_private
+from raypipe.distributed.fork_server import fork_server
 from raypipe.errors import JobError
 
 _CONNECT_SECONDS = 20
 _OBJECT_STORE_BYTES = 256 << 20  # in a batch job, only rows and receipts pass through it
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
+_ACTOR_MODULES = ("raypipe.distributed.batch.pool",)
 _CLOSED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this binds Ray to loopback.
@@ -132,11 +135,9 @@ def ray_session(job: Job, machine: Machine | None, for_training: bool = False) -
     address, show_logs = cluster_address(job.address), job.ray_logs or for_training
     with ExitStack() as stack:
         if address is None:
-            stack.enter_context(_environment(_CLOSED))
-        ray = _import("ray")
-        if address is None:
             _start_embedded(stack, job, machine, for_training)
         elif address:
+            ray = _import("ray")
             stack.callback(ray.shutdown)
             try:
                 with _signals_deferred(signal.SIGTERM):  # Ctrl-C may still end a slow attempt.
@@ -191,16 +192,21 @@ def connect(address: str | None = None) -> None:
 def _start_embedded(
     stack: ExitStack, job: Job, machine: Machine | None, for_training: bool
 ) -> None:
-    import ray
-
     show_logs = job.ray_logs or for_training
+    stack.enter_context(_environment(_CLOSED))
+    worker_prefix = None
+    # A Ray for training goes on to run the user's own tasks, which may need all of it.
+    if not show_logs and ray_private.can_start_bare():
+        with _environment(_ONE_THREAD):  # It comes first, to do its imports while Ray starts.
+            worker_prefix = stack.enter_context(fork_server(_ACTOR_MODULES))
+    ray = _import("ray")
     ray_private.bind_to_loopback(stack)
     options: dict[str, Any] = {}
-    environment = {}
+    environment: dict[str, str] = {}
     if machine:
         if not for_training:
             options = {"num_gpus": machine.gpus, "object_store_memory": _OBJECT_STORE_BYTES}
-            environment = {"OPENBLAS_NUM_THREADS": "1"}
+            environment |= _ONE_THREAD
         elif machine.gpus:  # Otherwise Ray finds any GPUs that only a model will use.
             options = {"num_gpus": machine.gpus}
         if job.hybrid:
@@ -208,6 +214,8 @@ def _start_embedded(
             options["num_cpus"] = max(engines, ray_private.local_cores())
 
     with ExitStack() as starting:
+        if worker_prefix:
+            ray_private.start_bare(starting, worker_prefix)
         if ray_private.is_tested_ray() and not job.ray_logs:
             ray_private.skip_services(starting, keep_log_monitor=show_logs)
         else:

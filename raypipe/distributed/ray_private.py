@@ -9,6 +9,8 @@ import copy
 import functools
 import os
 import pkgutil
+import subprocess
+import sys
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,6 +22,13 @@ from raypipe.errors import JobError, warn
 
 TESTED_RAY = "2.61"
 _POOL_OPERATOR = "execution.operators.actor_pool_map_operator"
+_SERVICES = "ray._private.services"
+_AGENT_PORTS = (
+    "metrics-agent-port",
+    "metrics_export_port",
+    "dashboard_agent_listen_port",
+    "runtime_env_agent_port",
+)
 _warn_once = functools.cache(warn)
 
 
@@ -58,6 +67,55 @@ def skip_services(stack: ExitStack, keep_log_monitor: bool) -> None:
     for service in ("monitor", "api_server", "log_monitor"):
         if service != "log_monitor" or not keep_log_monitor:
             _replace(stack, f"ray._private.node.Node:start_{service}", _do_nothing)
+
+
+def can_start_bare() -> bool:
+    """Whether `start_bare` would do. Either variable gives the workers a runtime environment."""
+    has_runtime_env = {"RAY_RUNTIME_ENV_HOOK", "RAY_JOB_CONFIG_JSON_ENV_VAR"} & os.environ.keys()
+    return sys.platform == "linux" and is_tested_ray() and not has_runtime_env
+
+
+def start_bare(stack: ExitStack, worker_prefix: list[str]) -> None:
+    """Have `ray.init` start a node without its two agents, which it would wait seconds for.
+
+    One exports metrics, which nobody can read without an embedded Ray's token. The other installs
+    runtime environments, so no task or actor on this node may ask for one.
+
+    Args:
+        stack: Keep it open during `ray.init`.
+        worker_prefix: Goes between Python and the workers' script.
+    """
+    start_process = pkgutil.resolve_name(f"{_SERVICES}:start_ray_process")
+
+    def start(command: list[str], process_type: str, **options: Any) -> Any:
+        if process_type == "raylet":
+            command = _bare_raylet_command(command, worker_prefix)
+            lifeline = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
+            options["env_updates"] = (options.get("env_updates") or {}) | lifeline
+        return start_process(command, process_type, **options)
+
+    _replace(stack, f"{_SERVICES}:start_ray_process", start)
+    # This imports all that the agents need, only to see whether it is installed.
+    _replace(stack, "ray._private.utils:get_dashboard_dependency_error", _do_nothing)
+    # Under `uv run`, Ray would copy the working folder and build the environment again.
+    _replace(stack, "ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+
+
+def _bare_raylet_command(command: list[str], worker_prefix: list[str]) -> list[str]:
+    """Of a flag that is given twice, the raylet takes the last."""
+    (worker_flag,) = (each for each in command if each.startswith("--python_worker_command="))
+    ray_folder = pkgutil.resolve_name(f"{_SERVICES}:RAY_PATH")
+    script = os.path.join(ray_folder, "_private", "workers", "default_worker.py")
+    quoted = subprocess.list2cmdline
+    # The raylet insists on agents, and ends if one does. These just wait for its pipe to close.
+    idle = quoted([sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)"])
+    return [
+        *command,
+        worker_flag.replace(quoted([script]), quoted([*worker_prefix, script])),
+        f"--dashboard_agent_command={idle}",
+        f"--runtime_env_agent_command={idle}",
+        *(f"--{port}=-1" for port in _AGENT_PORTS),  # This is Ray's mark for an absent service.
+    ]
 
 
 def _do_nothing(*arguments: Any, **keywords: Any) -> None:
