@@ -19,7 +19,7 @@ from typing import Any
 
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside
-from raypipe.distributed import ray_private
+from raypipe.distributed import quiet, ray_private
 from raypipe.distributed.fork_server import fork_server
 from raypipe.errors import JobError
 
@@ -74,26 +74,9 @@ def _import(module: str) -> Any:
         return importlib.import_module(module)
 
 
-def _silence_loggers(stack: ExitStack) -> None:
-    _import("ray.data")  # which sets its loggers up, once
-    for name in ("ray", "ray.data", "ray.data.exceptions"):
-        for handler in logging.getLogger(name).handlers:
-            if isinstance(handler, logging.StreamHandler):
-                stack.callback(handler.setLevel, handler.level)
-                handler.setLevel(logging.CRITICAL + 1)
-
-
-@contextmanager
-def _stderr_closed() -> Iterator[None]:
-    sys.stderr.flush()
-    kept = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(kept, 2)
-        os.close(kept)
+def _show_only(stack: ExitStack, level: int) -> None:
+    _import("ray.data")  # It sets its loggers up, once.
+    quiet.raise_console_level(stack, level)
 
 
 @contextmanager
@@ -121,7 +104,7 @@ def _init(address: str, ray_logs: bool, **options: Any) -> None:
         return
     # Ray's C++ side prints a false alarm about every Ray Data actor's arguments. The only way to
     # stop that is this level, and it announces the level.
-    with _environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}), _stderr_closed():
+    with _environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}), quiet.stderr_closed():
         ray.init(address, log_to_driver=False, configure_logging=False, **options)
 
 
@@ -129,8 +112,8 @@ def _init(address: str, ray_logs: bool, **options: Any) -> None:
 def ray_session(job: Job, machine: Machine | None, for_training: bool = False) -> Iterator[None]:
     """Stay connected to Ray within the block. What this starts, it also stops.
 
-    `machine` describes this one, for an embedded Ray. For training, Ray's logs stay on,
-    as they carry what the trainer's workers print.
+    `machine` describes this one, for an embedded Ray. For training, Ray goes on showing its
+    warnings, its errors and what its workers print, as it also runs the user's own work.
     """
     address, show_logs = cluster_address(job.address), job.ray_logs or for_training
     with ExitStack() as stack:
@@ -146,7 +129,7 @@ def ray_session(job: Job, machine: Machine | None, for_training: bool = False) -
                 cause = " ".join(str(error).split())
                 raise JobError(f"cannot join the Ray cluster at {address}: {cause}") from None
         if not show_logs:
-            _silence_loggers(stack)
+            _show_only(stack, logging.CRITICAL + 1)
         yield
 
 
@@ -193,6 +176,7 @@ def _start_embedded(
     stack: ExitStack, job: Job, machine: Machine | None, for_training: bool
 ) -> None:
     show_logs = job.ray_logs or for_training
+    is_quiet = for_training and not job.ray_logs and not quiet.has_logging_settings()
     stack.enter_context(_environment(_CLOSED))
     worker_prefix = None
     # A Ray for training goes on to run the user's own tasks, which may need all of it.
@@ -228,7 +212,13 @@ def _start_embedded(
             user_base = os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local"))
             environment |= {"HOME": home, "PYTHONUSERBASE": user_base}
             options["runtime_env"] = {"env_vars": {"HOME": real_home}}  # for actors' credentials
+        if is_quiet:
+            _show_only(stack, logging.WARNING)
         stack.callback(ray.shutdown)
         # A start that is interrupted halfway would leave processes that nothing stops.
         with _signals_deferred(signal.SIGINT, signal.SIGTERM), _environment(environment):
             _init("local", show_logs, include_dashboard=False, **options)
+    if is_quiet:
+        quiet.use_up_false_alarm()
+    if for_training:
+        ray_private.skip_train_cleaner(stack)

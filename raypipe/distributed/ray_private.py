@@ -13,7 +13,7 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib import metadata
 from types import SimpleNamespace
 from typing import Any, Self
@@ -158,6 +158,21 @@ def skip_helper_actors(stack: ExitStack) -> None:
         _replace(stack, f"ray.data._internal.{name}", value)
 
 
+def skip_train_cleaner(stack: ExitStack) -> None:
+    """Have Ray Train, on an embedded Ray, start no actor to clean up after a killed controller.
+
+    That actor asks the dashboard about the controller, and there is none. It dies with a traceback
+    after 40 s of trying, or at once if it finds a second Ray on the machine.
+    """
+    if not is_tested_ray():
+        return
+    with suppress(ImportError):  # Ray Train's own requirements may not be installed.
+        idle = pkgutil.resolve_name("ray.train.v2._internal.execution.callback:ControllerCallback")
+        _replace(
+            stack, "ray.train.v2.api.data_parallel_trainer:PlacementGroupCleanerCallback", idle
+        )
+
+
 def disable_backpressure(context: Any) -> None:
     """Stop Ray Data from running one task at a time until it has learnt the cluster's size.
 
@@ -177,7 +192,7 @@ def repartition_without_cores(dataset: Any, rows_per_block: int, compute: Any) -
     return cut
 
 
-_step_hooks: dict[str, Callable[[], None]] = {}
+_step_hooks: dict[str, Callable[[bool], None]] = {}
 
 
 class _StepCallback:
@@ -189,13 +204,21 @@ class _StepCallback:
         self._name = name
 
     def on_execution_step(self, executor: Any) -> None:
-        _step_hooks.get(self._name, _do_nothing)()
+        _step_hooks.get(self._name, _do_nothing)(_has_running_actor(executor))
 
 
-def call_at_each_step(stack: ExitStack, context: Any, hook: Callable[[], None]) -> None:
+def _has_running_actor(executor: Any) -> bool:
+    try:
+        return any(operator.get_actor_info().running for operator in executor._topology)
+    except AttributeError:  # On another Ray, the progress bar only names one stage fewer.
+        return True
+
+
+def call_at_each_step(stack: ExitStack, context: Any, hook: Callable[[bool], None]) -> None:
     """Have Ray Data's scheduling thread call `hook`, whose error then ends the execution.
 
-    Nothing else can end an execution that has not yet given its first block.
+    Nothing else can end an execution that has not yet given its first block. The hook is told
+    whether any of the execution's actors has started.
     """
     if not hasattr(context, "custom_execution_callback_classes"):
         warn(f"the wait for nodes has no limit, as {_changed('its execution callbacks')}")

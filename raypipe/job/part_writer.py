@@ -151,7 +151,7 @@ class PartWriter:
         listed_at = time.monotonic()
 
         with ExitStack() as stack:
-            progress = stack.enter_context(Progress(clips, job.progress, pool.unfinished_counts))
+            progress = stack.enter_context(Progress(clips, job.progress, pool))
             receipts = pool.map(assignment, tasks, reports_progress=has_long_shards)
             for receipt in stack.enter_context(closing(receipts)):
                 self.check_lock()

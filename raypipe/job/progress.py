@@ -1,21 +1,25 @@
-"""What a job tells its user while it runs: a progress bar or log lines, and a slow decoder."""
+"""What a job tells its user while it runs: its stage, its progress, and a slow decoder."""
 
 import sys
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, Self
 
 from tqdm import tqdm
 
 from raypipe.errors import WarnOnce
 from raypipe.shards.receipts import Receipt
-from raypipe.worker.executor import Counts
+from raypipe.worker.executor import Counts, Pool
 from raypipe.worker.worker import fallback_topic
 
 _CLIPS_TO_JUDGE_BY = 100
 _REFRESH_SECONDS = 0.5
 _LOG_LINE_SECONDS = 30
+_QUIET_TERMINAL_SECONDS = 1
+_QUIET_LOG_SECONDS = 10
 _FIGURES = " {n:,}/{total:,} clips, {rate_noinv_fmt}{postfix}, {remaining} left"
 
 
@@ -30,55 +34,154 @@ class _Lines:
         pass
 
 
-class Progress:
-    """Shows the finished tasks' clips, plus those that `unfinished` reports from the others."""
+class _StageLine:
+    """Names what a job waits for, and says for how long it has.
 
-    def __init__(self, total: int, enabled: bool, unfinished: Callable[[], Counts]) -> None:
-        on_terminal = sys.stderr.isatty()
-        self._bar = tqdm(
-            total=total,
-            disable=not enabled,
-            file=sys.stderr if on_terminal else _Lines(),
-            unit=" clips",
-            bar_format="{percentage:3.0f}%" + ("|{bar}|" if on_terminal else "") + _FIGURES,
-            postfix="0 failed",
-            mininterval=_REFRESH_SECONDS / 2 if on_terminal else _LOG_LINE_SECONDS,
-            maxinterval=float("inf"),
-            miniters=0,
-            smoothing=0,
-            dynamic_ncols=on_terminal,
-        )
-        self._unfinished = unfinished
+    In a terminal this is one line, which is redrawn and at last erased. A log gets a line for each
+    stage, and another every half minute.
+    """
+
+    def __init__(self) -> None:
+        self._on_terminal = sys.stderr.isatty()
+        self._name = ""
+        self._written_at = 0.0
+        self._line: Any = None
+
+    def show(self, name: str, seconds: float) -> None:
+        text = f"{name} ({seconds:.0f} s)" if seconds >= 1 else name
+        if not self._on_terminal:
+            if name != self._name or time.monotonic() > self._written_at + _LOG_LINE_SECONDS:
+                self._name = name
+                self._written_at = time.monotonic()
+                print(text, file=sys.stderr, flush=True)
+        elif self._line is None:
+            self._line = tqdm(desc=text, bar_format="{desc}", leave=False, dynamic_ncols=True)
+        else:
+            self._line.set_description_str(text)
+
+    def close(self) -> None:
+        if self._line is not None:
+            self._line.close()
+            self._line = None
+
+
+@contextmanager
+def _repeating(action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` on another thread, twice a second, within the block."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(_REFRESH_SECONDS):
+            action()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+@contextmanager
+def stage(name: str, enabled: bool, at_once: bool = False) -> Iterator[None]:
+    """Show the name of the block's work, if that takes a while or else `at_once`."""
+    if not enabled:
+        yield
+        return
+    line = _StageLine()
+    began = time.monotonic()
+    quiet_seconds = _QUIET_TERMINAL_SECONDS if sys.stderr.isatty() else _QUIET_LOG_SECONDS
+
+    def refresh() -> None:
+        seconds = time.monotonic() - began
+        if at_once or seconds >= quiet_seconds:
+            line.show(name, seconds)
+
+    refresh()
+    with closing(line), _repeating(refresh):
+        yield
+
+
+class Progress:
+    """Shows the pool's stage until its first clip is done, and from then on its clips.
+
+    Those are the finished tasks' clips, plus what the pool reports of the others.
+    """
+
+    def __init__(self, total: int, enabled: bool, pool: Pool) -> None:
+        self._total = total
+        self._enabled = enabled
+        self._pool = pool
         self._finished: dict[int, tuple[int, int]] = {}
-        self._stop = threading.Event()
-        self._refresher = threading.Thread(target=self._keep_refreshing, daemon=True)
+        self._stage_line = _StageLine()
+        self._stage = ""
+        self._stage_began = time.monotonic()
+        self._bar: Any = None
+        self._stack = ExitStack()
 
     def finish_task(self, number: int, done: int, failed: int) -> None:
         self._finished[number] = (done, failed)
 
     def say(self, message: str) -> None:
-        if not self._bar.disable:
-            self._bar.write(message, file=sys.stderr)
+        if self._enabled:
+            tqdm.write(message, file=sys.stderr)
+
+    def _refresh(self) -> None:
+        counts = {**self._pool.unfinished_counts(), **self._finished}
+        if counts or self._bar is not None:
+            self._show(counts)
+            return
+        name = self._pool.stage()
+        if name != self._stage:
+            self._stage = name
+            self._stage_began = time.monotonic()
+        self._stage_line.show(name, time.monotonic() - self._stage_began)
 
     def _show(self, counts: Counts) -> None:
         all_done = sum(done for done, _ in counts.values())
-        all_failed = sum(failed for _, failed in counts.values())
-        self._bar.set_postfix_str(f"{all_failed:,} failed", refresh=False)
+        failed = f"{sum(failed for _, failed in counts.values()):,} failed"
+        if self._bar is None:
+            self._stage_line.close()
+            self._bar = _start_bar(self._total, all_done, failed, self._stage_began)
+        self._bar.set_postfix_str(failed, refresh=False)
         self._bar.update(all_done - self._bar.n)
 
-    def _keep_refreshing(self) -> None:
-        while not self._stop.wait(_REFRESH_SECONDS):
-            self._show({**self._unfinished(), **self._finished})
+    def _close(self) -> None:
+        self._stage_line.close()
+        if self._finished or self._bar is not None:
+            self._show(self._finished)
+            self._bar.close()
 
     def __enter__(self) -> Self:
-        self._refresher.start()
+        if self._enabled:
+            self._stack.callback(self._close)
+            self._stack.enter_context(_repeating(self._refresh))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stop.set()
-        self._refresher.join()
-        self._show(self._finished)
-        self._bar.close()
+        self._stack.close()
+
+
+def _start_bar(total: int, done: int, postfix: str, began: float) -> Any:
+    """Its rate counts from when the work on the clips `began`, and so leaves out the start-up."""
+    on_terminal = sys.stderr.isatty()
+    bar = tqdm(
+        total=total,
+        initial=done,
+        file=sys.stderr if on_terminal else _Lines(),
+        unit=" clips",
+        bar_format="{percentage:3.0f}%" + ("|{bar}|" if on_terminal else "") + _FIGURES,
+        postfix=postfix,
+        mininterval=_REFRESH_SECONDS / 2 if on_terminal else _LOG_LINE_SECONDS,
+        maxinterval=float("inf"),
+        miniters=0,
+        smoothing=0,
+        dynamic_ncols=on_terminal,
+    )
+    bar.initial = 0
+    bar.start_t -= time.monotonic() - began
+    return bar
 
 
 class FallbackWatch:

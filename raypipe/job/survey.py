@@ -123,7 +123,7 @@ def _survey_each(
     found = [_NOT_SURVEYED] * len(files)
     with ExitStack() as stack:
         pool = stack.enter_context(executor.start(len(tasks), say=lambda message: None))
-        progress = stack.enter_context(Progress(len(files), shows_progress, pool.unfinished_counts))
+        progress = stack.enter_context(Progress(len(files), shows_progress, pool))
         for first, outcomes in stack.enter_context(closing(pool.map(assignment, tasks))):
             surveys = list(map(_as_survey, outcomes))
             found[first : first + len(surveys)] = surveys

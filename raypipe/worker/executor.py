@@ -30,6 +30,9 @@ _MAX_LOCAL_WORKERS = 16
 _MAX_TASK_ROWS = 256
 _MIN_TASKS = 64
 
+FIRST_CLIPS = "Loading the first clips"
+"""The last stage of a pool's start."""
+
 Counts = Mapping[int, tuple[int, int]]
 """The clips that are done and that have failed, by their task's number."""
 
@@ -147,6 +150,9 @@ class Pool(Protocol):
             reports_progress: Whether the function calls `Worker.report_progress`.
         """
 
+    def stage(self) -> str:
+        """Say what `map` waits for until its first clip is done. Any thread may call this."""
+
     def unfinished_counts(self) -> Counts:
         """Return the progress that the workers have reported. Any thread may call this."""
 
@@ -242,6 +248,9 @@ class _LocalPool:
             for _ in tasks:
                 reply = finished.get().result()
                 yield reply.unwrap(self.warn_once)
+
+    def stage(self) -> str:
+        return FIRST_CLIPS
 
     def unfinished_counts(self) -> Counts:
         return self._tally.counts()

@@ -9,6 +9,7 @@ from raypipe.distributed import ray_private
 from raypipe.distributed.cluster import check_address, cluster_address, ray_session
 from raypipe.distributed.indexing import index_builder_for
 from raypipe.job.preflight import local_machine
+from raypipe.job.progress import stage
 from raypipe.storage.archives.indexer import BuildElsewhere
 from raypipe.worker.executor import Pool
 
@@ -45,7 +46,11 @@ class RayExecutor:
     @contextmanager
     def start(self, task_count: int, say: Callable[[str], None]) -> Iterator[Pool]:
         self.check()
-        with ray_session(self._job, self._machine), ExitStack() as stack:
+        with ExitStack() as stack:
+            name = "Starting Ray" if self._machine else "Joining the Ray cluster"
+            is_connected = cluster_address(self._job.address) == ""
+            with stage(name, self._job.progress and not is_connected, at_once=True):
+                stack.enter_context(ray_session(self._job, self._machine))
             # These import Ray, which reads its settings then, so they come after `ray_session`.
             from raypipe.distributed.batch.pool import RayPool
             from raypipe.distributed.batch.sizing import size_pool

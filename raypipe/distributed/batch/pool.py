@@ -50,6 +50,7 @@ class RayPool:
         self._job = job
         self._size = size
         self._tally: Any = None
+        self._watch: PoolWatch | None = None
 
     def map(
         self,
@@ -59,6 +60,7 @@ class RayPool:
         one_worker: bool = False,
         reports_progress: bool = False,
     ) -> Generator[_Result, None, None]:
+        self._watch = None
         size = self._size
         if one_worker:
             size = size._replace(actors=1, max_actors=1)
@@ -68,6 +70,7 @@ class RayPool:
         config = ActorConfig.of(self._job, assignment.work, assignment.setup, size.placement)
         dataset = _map_actors(tasks, size, (config, assignment.function, self._tally))
         watch = PoolWatch(size, self.warn_once, self._tally)
+        self._watch = watch
         with ExitStack() as stack:
             ray_private.call_at_each_step(stack, dataset.context, watch.poll)
             options = {"batch_size": None, "batch_format": "pyarrow", "prefetch_batches": 0}
@@ -79,6 +82,11 @@ class RayPool:
             except ray.exceptions.RayError as error:
                 cause = str(error).strip()
                 raise JobError(f"Ray failed (--ray-logs shows more): {cause}") from error
+
+    def stage(self) -> str:
+        if self._watch is None:
+            return "Handing the work to Ray"
+        return self._watch.stage()
 
     def unfinished_counts(self) -> Counts:
         """Without these counts, the progress bar moves a shard at a time."""

@@ -36,6 +36,7 @@ Errors = Literal["flag", "drop", "raise"]
 _SETTINGS = (
     *("root", "read", "split_seconds", "max_failed", "timeout_seconds", "decoder", "device"),
     *("engines_per_gpu", "decoders_per_actor", "hybrid", "max_actors", "address", "progress"),
+    "ray_logs",
 )
 _BLOCK_BYTES = 24 << 20
 _MAX_BLOCK_ROWS = 32
@@ -64,7 +65,7 @@ def read_clips(
         epoch: Selects the random frames and crops.
         **settings: The settings of a `Job` that concern reading: `root`, `read`, `split_seconds`,
             `max_failed`, `timeout_seconds`, `decoder`, `device`, `engines_per_gpu`,
-            `decoders_per_actor`, `hybrid`, `max_actors`, `address` and `progress`.
+            `decoders_per_actor`, `hybrid`, `max_actors`, `address`, `progress` and `ray_logs`.
 
     Returns:
         A lazy Dataset with a row for each clip, which holds the sample, `ok` and `error`. Arrays

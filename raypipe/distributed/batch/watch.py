@@ -11,6 +11,7 @@ from raypipe.distributed.batch.sizing import PoolSize
 from raypipe.distributed.capacity import Capacity, own_node_id
 from raypipe.distributed.waiting import NodeWait
 from raypipe.errors import WarnOnce
+from raypipe.worker.executor import FIRST_CLIPS
 
 _POLL_SECONDS = 2
 
@@ -32,14 +33,26 @@ class PoolWatch:
         self._polled_at = -float("inf")
         self._asked_tally: Any = None
         self._seen_nodes: set[str] = set()
+        self._has_node = True
+        self._has_actor = False
 
-    def poll(self) -> None:
+    def stage(self) -> str:
+        """Say what the pool's first clip is waiting for. Any thread may call this."""
+        if self._has_actor:
+            return FIRST_CLIPS
+        if self._has_node:
+            return "Waiting for the actors to start"
+        return f"Waiting for a node with {self._pool.request}"
+
+    def poll(self, has_actor: bool) -> None:
         """Raise `JobError` if the pool has had no node for too long. Most calls do nothing."""
+        self._has_actor = has_actor
         if time.monotonic() < self._polled_at + _POLL_SECONDS:
             return
         self._polled_at = time.monotonic()
         capacity = Capacity.read()
-        self._wait.check(has_node=capacity.room(self._pool.request) > 0)
+        self._has_node = capacity.room(self._pool.request) > 0
+        self._wait.check(self._has_node)
         for node in capacity.nodes:
             if node["NodeID"] not in self._seen_nodes:
                 self._seen_nodes.add(node["NodeID"])

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from raypipe import ClipLoader, ClipSpec, JobError, read_shards
+from raypipe.worker.executor import FIRST_CLIPS
 from tests.support.jobs import (
     PROGRAMS,
     REPOSITORY,
@@ -88,7 +89,15 @@ def test_100_rows_keep_every_core_busy(finished):
 def test_what_the_command_prints(finished):
     command = finished[3]
     assert command.stdout.startswith("100 rows: 85 ok, 15 failed\n")
-    first, second, *progress = command.stderr.splitlines()
+    lines = [re.sub(r" \(\d+ s\)$", "", each) for each in command.stderr.splitlines()]
+    first, starting, second, *others = dict.fromkeys(lines)
+    assert starting == "Starting Ray"
+    # A stage that passes between two looks at the pool is not shown.
+    known = ["Handing the work to Ray", "Waiting for the actors to start", FIRST_CLIPS]
+    stages = [each for each in known if each in others]
+    assert stages
+    assert others[: len(stages)] == stages
+    progress = others[len(stages) :]
     assert first.startswith("100 clips into 100 shards, about 56.1 MB")
     assert second.startswith("Decoding on the CPU")
     line = r"\d+% \d+/100 clips, +[\d.?]+ clips/s, \d+ failed, [\d:?]+ left"
@@ -206,6 +215,9 @@ def test_embedded_ray_stays_on_this_machine_by_itself(awkward, tmp_path, monkeyp
         ours = {process.pid for process in command.family()}
         helpers = ("_StatsActor", "_AutoscalingCoordinatorActor", "ActorLocationTracker")
         assert not [name for name in helpers if command.family(f"ray::{name}")]
+        assert not command.family("Agent")
+        server = min(command.family("# raypipe fork server"), key=psutil.Process.create_time)
+        assert {each.ppid() for each in command.actors()} == {server.pid}
         listening = {
             each.laddr.ip
             for each in psutil.net_connections()

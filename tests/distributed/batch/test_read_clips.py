@@ -1,6 +1,7 @@
 """`read_clips` in pipelines of Ray Data's own operators."""
 
 import pickle
+import re
 from collections import Counter
 
 import numpy as np
@@ -150,3 +151,14 @@ def test_a_row_that_fails_in_every_pass_counts_once():
 def test_bad_settings_are_refused_before_ray_starts(settings, message):
     with pytest.raises(ConfigError, match=message):
         read_clips(["a.mp4"], **settings)
+
+
+@pytest.mark.ray
+def test_a_success_prints_nothing_of_rays_but_its_warnings(awkward, tmp_path):
+    log = tmp_path / "own.log"
+    command = raypipe(awkward / "plain.mp4", log, program=helper("quiet_success"))
+    assert command.answers == ["1"]
+    assert "A real warning" in command.stderr
+    # A full disk or a small /dev/shm may bring further warnings.
+    assert not re.search(r"INFO|ERROR| E \d+ \d+\] core_worker", command.stdout + command.stderr)
+    assert "Starting execution" in log.read_text()
