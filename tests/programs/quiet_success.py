@@ -3,6 +3,8 @@
 import logging
 import sys
 
+import ray.data  # noqa: F401 - it replaces the handlers of its logger
+
 import raypipe
 
 log = logging.FileHandler(sys.argv[2])
