@@ -60,7 +60,9 @@ _KNEE = 0.85
 
 # A table is indexed by a float32's sign, exponent and 9 leading bits, which is within 0.1 levels.
 _DROPPED_FLOAT_BITS = 14
-_BAND_PIXELS = 1 << 16  # This many stay in the processor's cache through all the steps.
+# This many stay in the processor's cache through all the steps. Larger arrays also take fresh
+# pages from the kernel each time, which triples the cost.
+_BAND_PIXELS = 1 << 14
 
 
 class ToneMapping(NamedTuple):
