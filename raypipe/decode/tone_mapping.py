@@ -1,6 +1,6 @@
 """Turns HDR and BT.2020 colours into those of ordinary video.
 
-    signal -> light -> BT.709's primaries -> signal of a BT.1886 display -> shoulder
+    signal -> light -> BT.709's primaries -> shoulder -> signal of a BT.1886 display
 
 Light is in units of reference white, which is 203 nits (ITU-R BT.2408). The formulas use only what
 numpy and torch share, so both decoders run the same ones, on whichever device has the frames.
@@ -18,6 +18,8 @@ from raypipe.decode.matrices import BT2020_MATRIX, LUMA_WEIGHTS
 
 Floats = Any
 """A float32 numpy array or tensor, of any shape."""
+_Curve = Callable[[Floats], Floats]
+_Evaluator = Callable[[_Curve, Floats], Floats]
 
 # The codes are those of ITU-T H.273.
 TRANSFER_NAMES = {
@@ -75,7 +77,7 @@ class ToneMapping(NamedTuple):
     def apply(self, signals: Sequence[Floats]) -> list[Floats]:
         """Convert red, green and blue, which run from 0 to 1 both before and after."""
         lights = [self._to_light(signal) for signal in signals]
-        return [self._to_signal(light) for light in self._mix(lights, _hlg_gain)]
+        return [_to_signal(light) for light in self._mix(lights, _compute)]
 
     def apply_to_codes(
         self, codes: Sequence[NDArray[np.uint16]], peak_code: int, out: NDArray[np.uint8]
@@ -88,14 +90,13 @@ class ToneMapping(NamedTuple):
             out: Takes the result, (3, H, W).
         """
         light_of_code = _light_table(self, peak_code)
-        level_of_light = _level_table(self)
         height, width = out.shape[1:]
         band_rows = max(1, _BAND_PIXELS // width)
         for top in range(0, height, band_rows):
             rows = slice(top, top + band_rows)
             lights = [light_of_code.take(channel[rows], mode="clip") for channel in codes]
-            for at, light in enumerate(self._mix(lights, _hlg_gain_from_table)):
-                out[at, rows] = _look_up(level_of_light, light)
+            for at, light in enumerate(self._mix(lights, _look_up)):
+                out[at, rows] = _look_up(_to_level, light)
 
     def _to_light(self, signal: Floats) -> Floats:
         signal = signal.clip(0, 1)
@@ -105,22 +106,24 @@ class ToneMapping(NamedTuple):
             return _hlg_to_scene_light(signal)
         return signal**_DISPLAY_GAMMA
 
-    def _mix(self, lights: list[Floats], hlg_gain: Callable[[Floats], Floats]) -> list[Floats]:
-        """Take the steps in which the channels depend on each other."""
+    def _mix(self, lights: list[Floats], evaluate: _Evaluator) -> list[Floats]:
+        """Take the steps in which the channels depend on each other. `lights` may be changed."""
         mixed = lights
         if self.primaries in _TO_BT709:
             mixed = [_weighted_sum(lights, row) for row in _TO_BT709[self.primaries]]
-        if self.transfer != "hlg":
+        if self.transfer == "sdr":
             return mixed
-        red, blue = LUMA_WEIGHTS[BT2020_MATRIX]
-        gain = hlg_gain(_weighted_sum(lights, (red, 1 - red - blue, blue)))
-        return [light * gain for light in mixed]
-
-    def _to_signal(self, light: Floats) -> Floats:
-        signal = light.clip(min=0) ** (1 / _DISPLAY_GAMMA)
-        if self.transfer != "sdr":
-            signal = _with_shoulder(signal)
-        return signal.clip(max=1)
+        # All three channels share one gain, as a sunset or a blue sky would otherwise turn white.
+        brightest = mixed[0].clip(min=mixed[1]).clip(min=mixed[2])
+        if self.transfer == "hlg":
+            red, blue = LUMA_WEIGHTS[BT2020_MATRIX]
+            gain = evaluate(_hlg_gain, _weighted_sum(lights, (red, 1 - red - blue, blue)))
+            gain *= evaluate(_shoulder_gain, brightest * gain)
+        else:
+            gain = evaluate(_shoulder_gain, brightest)
+        for light in mixed:
+            light *= gain
+        return mixed
 
 
 def tone_mapping_for(transfer: int, primaries: int) -> ToneMapping | None:
@@ -161,41 +164,43 @@ def _weighted_sum(channels: list[Floats], weights: Sequence[float]) -> Floats:
     return total
 
 
-def _with_shoulder(signal: Floats) -> Floats:
-    """Bend what is above the knee, with no kink, so that it reaches 1 only at PQ's peak."""
+def _shoulder_gain(light: Floats) -> Floats:
+    """Return what bends light above the knee, with no kink, to reach 1 only at PQ's peak."""
     peak = (_PQ_PEAK_NITS / _WHITE_NITS) ** (1 / _DISPLAY_GAMMA)
     bend = 1 / (1 - _KNEE) - 1 / (peak - _KNEE)
-    excess = (signal - _KNEE).clip(min=0)
-    return signal.clip(max=_KNEE) + excess / (1 + bend * excess)
+    signal = light.clip(min=_KNEE**_DISPLAY_GAMMA) ** (1 / _DISPLAY_GAMMA)
+    excess = signal - _KNEE
+    bent = _KNEE + excess / (1 + bend * excess)
+    return (bent / signal) ** _DISPLAY_GAMMA
+
+
+def _to_signal(light: Floats) -> Floats:
+    return light.clip(0, 1) ** (1 / _DISPLAY_GAMMA)
+
+
+def _to_level(light: Floats) -> NDArray[np.uint8]:
+    return np.asarray(np.rint(255 * _to_signal(light)), np.uint8)
+
+
+def _compute(curve: _Curve, light: Floats) -> Floats:
+    return curve(light)
+
+
+def _look_up(curve: _Curve, light: Floats) -> Floats:
+    # Negative light, which lies outside BT.709's gamut, has a negative index and counts as none.
+    return _table_of(curve).take(light.view(np.int32) >> _DROPPED_FLOAT_BITS, mode="clip")
+
+
+@functools.cache
+def _table_of(curve: _Curve) -> NDArray[Any]:
+    """List a curve's values for `_look_up`, up to PQ's brightest red in BT.709's primaries."""
+    step = 1 << _DROPPED_FLOAT_BITS
+    last = int(np.float32(2 * _PQ_PEAK_NITS / _WHITE_NITS).view(np.int32))
+    lights = np.arange(step // 2, last + step, step, dtype=np.int32).view(np.float32)
+    return np.asarray(curve(lights))
 
 
 @functools.cache
 def _light_table(mapping: ToneMapping, peak_code: int) -> NDArray[np.float32]:
     signals = np.arange(peak_code + 1) / peak_code
     return np.asarray(mapping._to_light(signals), np.float32)
-
-
-@functools.cache
-def _level_table(mapping: ToneMapping) -> NDArray[np.uint8]:
-    return np.asarray(np.rint(255 * mapping._to_signal(_tabled_lights())), np.uint8)
-
-
-@functools.cache
-def _hlg_gain_table() -> NDArray[np.float32]:
-    return np.asarray(_hlg_gain(_tabled_lights()))
-
-
-def _hlg_gain_from_table(luminance: Floats) -> Floats:
-    return _look_up(_hlg_gain_table(), luminance)
-
-
-def _tabled_lights() -> NDArray[np.float32]:
-    """List the lights that a table for `_look_up` has entries for, from 0 to PQ's peak."""
-    step = 1 << _DROPPED_FLOAT_BITS
-    last = int(np.float32(_PQ_PEAK_NITS / _WHITE_NITS).view(np.int32))
-    return np.arange(step // 2, last + step, step, dtype=np.int32).view(np.float32)
-
-
-def _look_up(table: NDArray[Any], light: NDArray[np.float32]) -> NDArray[Any]:
-    # Negative light, which lies outside BT.709's gamut, has a negative index and counts as none.
-    return table.take(light.view(np.int32) >> _DROPPED_FLOAT_BITS, mode="clip")

@@ -57,6 +57,15 @@ def test_highlights_still_rise(transfer, decoder, tmp_path):
     assert levels[-1] < 255
 
 
+@pytest.mark.parametrize("transfer", ["hlg", "pq"])
+def test_a_bright_sky_keeps_its_colour(transfer, decoder, tmp_path):
+    blue = np.array([150, 200, 255])
+    picture = np.broadcast_to(3 * nits_of(blue), (160, 192, 3))
+    path = write_hdr(tmp_path / "sky.mp4", [picture] * 3, transfer)
+    levels = video_of(path, decoder, size=32)[0, 16, 16].cpu().numpy()
+    assert levels / levels.max() == pytest.approx(blue / 255, abs=0.02)
+
+
 def test_ordinary_video_and_the_old_look_are_a_plain_decodes(hdr_clips):
     assert np.array_equal(
         VideoReader(hdr_clips["bt709"], "cpu")[:], decode_in_order(hdr_clips["bt709"])
