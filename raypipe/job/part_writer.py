@@ -14,12 +14,11 @@ from raypipe.failures import is_over_budget
 from raypipe.job import preflight, resume
 from raypipe.job.changes import Changes, digests_of_code
 from raypipe.job.inputs import JobInput
-from raypipe.job.progress import FallbackWatch, Progress
+from raypipe.job.progress import FallbackWatch, Progress, stage
 from raypipe.job.report import describe_bytes
 from raypipe.job.schema import choose_schema
 from raypipe.job.shard_task import ShardDetails, WriteShard
 from raypipe.manifest import Manifest
-from raypipe.manifest.identity import digest_of_columns
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.output import CARD_FILE, Output
 from raypipe.shards.receipts import Receipt
@@ -77,7 +76,8 @@ class PartWriter:
         if not shards:
             return
         rows = self.inputs.split(self.part.chunks)
-        tasks, rows_to_load = self._tasks_for(shards, rows)
+        with stage("Dividing the rows into shards", job.progress):
+            tasks, rows_to_load = self._tasks_for(shards, rows)
         # These come first, as the videos of the finished rows may have been deleted.
         paths = self.inputs.manifest.columns["path"]
         videos = find_videos([paths[at] for at in rows_to_load] + paths, job.max_failed)
@@ -101,9 +101,12 @@ class PartWriter:
 
         with executor.start(len(tasks), self._say) as pool:
             self._say(pool.description)
-            schema = choose_schema(self.output, self.part, rows, stored_as, pool, work, setup)
+            with stage("Finding the columns' types", job.progress):
+                schema = choose_schema(self.output, self.part, rows, stored_as, pool, work, setup)
             marker = folder.create_marker()
-            write_shard = WriteShard(folder, self.output.layout, schema, marker, refused, code)
+            write_shard = WriteShard(
+                folder, self.output.layout, schema, marker, refused, code, file_columns(job.clip)
+            )
             self._collect_receipts(pool, Assignment(write_shard, work, setup), tasks)
 
     def _tasks_for(self, shards: list[int], rows: Manifest) -> tuple[list[Task], list[int]]:
@@ -111,7 +114,6 @@ class PartWriter:
         manifest = self.inputs.manifest
         row_numbers = row_numbers_of_samples(len(manifest), self.part.chunks)
         reusable = resume.reusable_receipts(self.output, manifest)
-        file_names = file_columns(self.inputs.job.clip)
         tasks = []
         rows_to_load: dict[int, None] = {}
         for shard in shards:
@@ -124,10 +126,10 @@ class PartWriter:
             to_load = frozenset(keys)
             if earlier:
                 to_load = frozenset(failed.union(self.changes.samples.get(shard, ())))
-            manifest_rows = []
+            manifest_rows = own_rows
+            if self.part.chunks:
+                manifest_rows = manifest.take([row_numbers[sample] for sample in samples])
             for key, sample in zip(keys, samples, strict=True):
-                row = manifest.row(row_numbers[sample])
-                manifest_rows.append((row["key"], digest_of_columns(row, file_names)))
                 if key in to_load:
                     rows_to_load[row_numbers[sample]] = None
             has_file = self.output.has_file_of(shard)

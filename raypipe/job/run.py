@@ -14,6 +14,7 @@ from raypipe.job.changes import Changes, find_changes
 from raypipe.job.inputs import JobInput
 from raypipe.job.layout import in_format_of, layout_of_pack, layout_of_run, with_chunks
 from raypipe.job.part_writer import PartWriter, has_used_nvdec, shards_to_write
+from raypipe.job.progress import stage
 from raypipe.job.released_settings import (
     check_no_audio_file,
     has_released_defaults,
@@ -61,7 +62,8 @@ def _run(job: Job, executor: Executor, is_pack: bool) -> Report:
         raise ConfigError("output: is required to run a job")
     folder = open_folder(job.output)
     index_dir = locations.join(folder.location, INDEX_FOLDER)
-    inputs = JobInput.load(job, executor.index_builder(), index_dir)
+    with stage("Reading the manifest", job.progress):
+        inputs = JobInput.load(job, executor.index_builder(), index_dir)
     resume.check_not_input(folder, inputs)
     earlier = resume.earlier_layout(job, folder)
     if earlier and (job.append or earlier.appended):
@@ -97,7 +99,7 @@ def _run(job: Job, executor: Executor, is_pack: bool) -> Report:
         output = resume.existing_output(job, folder, layout)
         is_new = output is None
         if output is None:
-            layout = with_chunks(layout, inputs.survey().chunks, job.shard_size)
+            layout = _with_measured_chunks(layout, inputs)
             output = resume.start_afresh(folder, layout, inputs.manifest)
         output = _write_parts(inputs, output, executor, check_lock, is_new)
     return _final_report(job, output)
@@ -109,6 +111,11 @@ def _layout_of(inputs: JobInput, is_pack: bool) -> ShardLayout:
     return layout_of_run(inputs.job, inputs.manifest, inputs.chunking)
 
 
+def _with_measured_chunks(layout: ShardLayout, inputs: JobInput) -> ShardLayout:
+    with stage("Measuring the videos, to split the long ones", inputs.job.progress):
+        return with_chunks(layout, inputs.survey().chunks, inputs.job.shard_size)
+
+
 def _has_nothing_to_do(job: Job, output: Output) -> bool:
     if job.append or job.redo_changed or output.layout.appended:
         return False  # Only comparing the rows tells, and that needs the folder's lock.
@@ -117,7 +124,8 @@ def _has_nothing_to_do(job: Job, output: Output) -> bool:
 
 def _changes_to_redo(inputs: JobInput, output: Output, rows: Manifest) -> Changes:
     """Return what has changed under the finished shards, or refuse it if it is not to be redone."""
-    changes = find_changes(output, rows, inputs.job.clip, inputs.store_health)
+    with stage("Checking the finished shards for changes", inputs.job.progress):
+        changes = find_changes(output, rows, inputs.job.clip, inputs.store_health)
     if not inputs.job.redo_changed:
         changes.refuse(output)
     return changes
@@ -184,5 +192,5 @@ def _add_part(inputs: JobInput, output: Output) -> Output:
     inputs.find_videos()
     schema_after(output, output.layout.shard_count, inputs.manifest, RecordFormat.of(inputs.job))
     part = in_format_of(output.layout, _layout_of(inputs, output.layout.is_pack), inputs.manifest)
-    part = with_chunks(part, inputs.survey().chunks, inputs.job.shard_size)
+    part = _with_measured_chunks(part, inputs)
     return append.add_part(output, part, inputs.manifest)

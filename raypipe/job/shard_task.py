@@ -1,12 +1,15 @@
 """What a worker does with one task of a job: it loads a shard's rows, and writes the shard."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raypipe.errors import DecodeError, DroppedError, JobError
 from raypipe.failures import is_failure
+from raypipe.manifest import Manifest
+from raypipe.manifest.identity import digest_of_columns
+from raypipe.sample import Row
 from raypipe.shards.formats import pack
 from raypipe.shards.layout import ShardLayout
 from raypipe.shards.origins import Origin, Origins
@@ -25,8 +28,8 @@ from raypipe.worker.worker import Worker
 class ShardDetails(NamedTuple):
     """What a task holds besides its rows."""
 
-    manifest_rows: list[tuple[str, str]]
-    """For each row, an `Origin`'s `row_key` and `columns`."""
+    manifest_rows: Manifest
+    """For each row, the manifest's row from which it comes. They differ for a video's chunks."""
     replaces_a_file: bool
     keys_with_samples: frozenset[str]
     """The rows of which a finished shard holds samples."""
@@ -48,6 +51,8 @@ class WriteShard:
     """By key: rows that fail without being loaded."""
     code: dict[str, str]
     """The digests of the user's functions."""
+    file_columns: Sequence[str]
+    """The columns that name a row's further files."""
 
     def __call__(self, worker: Worker, task: Task) -> Receipt:
         """Feed each of the shard's rows to a `ShardWriter`, in order, and commit."""
@@ -73,7 +78,7 @@ class WriteShard:
 
         done = 0
         with ShardWriter(self.folder, self.layout, self.schema, shard, worker.name) as writer:
-            for request, manifest_row in zip(requests, details.manifest_rows, strict=True):
+            for request, manifest_row in zip(requests, details.manifest_rows.rows(), strict=True):
                 key = request.row["key"]
                 if key not in keys_to_try:
                     writer.add(key, next(kept), stored.get(key))
@@ -85,7 +90,7 @@ class WriteShard:
                     answer = next(answers)
                 if key in stored or key in details.keys_with_samples:
                     self._check_not_only_copy(shard, key, answer)
-                writer.add(key, answer.outcome, _origin_of(manifest_row, answer))
+                writer.add(key, answer.outcome, self._origin_of(manifest_row, answer))
                 seconds.update(answer.seconds)
                 del answer  # It may be hundreds of megabytes, and the next is on its way.
                 done += 1
@@ -121,8 +126,8 @@ class WriteShard:
             else:
                 yield next(record for record in records if record["key"] == key)
 
-
-def _origin_of(manifest_row: tuple[str, str], answer: Answer) -> Origin | None:
-    if answer.source_note is None:
-        return None
-    return Origin(*manifest_row, *answer.source_note)
+    def _origin_of(self, manifest_row: Row, answer: Answer) -> Origin | None:
+        if answer.source_note is None:
+            return None
+        digest = digest_of_columns(manifest_row, self.file_columns)
+        return Origin(manifest_row["key"], digest, *answer.source_note)
