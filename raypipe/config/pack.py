@@ -43,14 +43,25 @@ class PackSpec(Settings):
     """
     crf: Annotated[Positive, Field(ge=1, le=51)] = 22.0
     """x264's quality, from 1 to 51. One less gives about 0.7 dB more, and 10% more bytes."""
-    key_frame_interval: Annotated[PositiveCount, Field(le=1000)] = 24
+    key_frame_interval: Annotated[PositiveCount, Field(le=1000)] = 32
     """The number of frames from one key frame to the next."""
+    reference_interval: Annotated[PositiveCount, Field(le=17)] = 16
+    """The number of frames from one reference frame to the next. Those between are decoded only
+    when they are wanted.
+    """
     max_fps: Annotated[Annotated[Positive, Field(le=1e6)] | None, BeforeValidator(_optional)] = None
     """Faster videos keep only the frames that are on screen at this rate. By default all are kept.
     """
     audio: Annotated[Literal["copy"] | int | None, BeforeValidator(_audio)] = "copy"
     """`copy` keeps the audio as it is, a sample rate such as `16000` stores it as mono FLAC, and
     `none` leaves it out.
+    """
+    ready_audio: Annotated[Literal["mono", "first", "both"] | None, BeforeValidator(_optional)] = (
+        "mono"
+    )
+    """Beside copied audio, hold the sound at 16 kHz too, so that the presets need no decoding.
+    `mono` serves `channels: auto`, and `first` serves `channels: first`, as in `cavmae` and
+    `imagebind`. Each takes 32 kB a second. It may also be `both` or `none`.
     """
     channels: Literal["auto", "mix"] = "auto"
     """How stereo becomes mono at such a sample rate. `auto` takes the first channel where left and

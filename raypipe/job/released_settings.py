@@ -1,6 +1,7 @@
 """Keeps an output that raypipe 0.1 or 0.2 began on the pixels and the sound of those releases.
 
 They did not tone-map, mixed stereo even where it cancels, and packed deep grey video as 8 bits.
+Their packs had more reference frames, and no ready audio.
 """
 
 from typing import Any, TypeVar
@@ -16,7 +17,13 @@ from raypipe.shards.layout import ShardLayout
 
 _Settings = TypeVar("_Settings", bound=Settings)
 _CLIP = {"tone_map": False}
-_PACK = {"cut_to_8_bits": True, "channels": "mix"}
+_PACK = {
+    "cut_to_8_bits": True,
+    "channels": "mix",
+    "key_frame_interval": 24,
+    "reference_interval": 8,
+    "ready_audio": None,
+}
 
 
 def has_released_defaults(layout: ShardLayout) -> bool:
@@ -46,7 +53,7 @@ def settings_spelt_out(layout: ShardLayout) -> dict[str, Any]:
         return layout.settings
     clip = layout.settings["clip"] | _CLIP
     if layout.is_pack:
-        return layout.settings | {"clip": clip, "pack": layout.settings["pack"] | _PACK}
+        return layout.settings | {"clip": clip, "pack": _PACK | layout.settings["pack"]}
     audio = clip["audio"]
     if isinstance(audio, dict) and audio["channels"] is None:
         audio = Preset(**audio)

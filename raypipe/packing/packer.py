@@ -43,6 +43,7 @@ from raypipe.decode.plan import OutputArray, plan_decode
 from raypipe.errors import ConfigError, DecodeError, raise_if_out_of_memory
 from raypipe.packing.audio import add_audio
 from raypipe.packing.choice import FrameChoice, frames_of_span, selected_frames
+from raypipe.packing.ready_audio import append_ready_audio
 from raypipe.packing.video import (
     SourceFrames,
     VideoEncoder,
@@ -54,6 +55,7 @@ from raypipe.storage.output_names import MAIN_SUFFIX
 
 # The same input then gives the same bytes, and MP3 at a low rate is let in.
 _MUXER_OPTIONS = {"fflags": "+bitexact", "strict": "experimental"}
+_SETTINGS_IN_TABLE = {"short_side", "crf", "key_frame_interval", "max_fps", "audio"}
 
 
 class _Part(NamedTuple):
@@ -146,6 +148,7 @@ class Packer:
             end = math.inf
         end = min(end, start + self._max_audio_seconds)
         track, origin = media.video, media.origin_seconds
+        heard = origin + start, origin + end
         frames = encoder = audio = None
         with av.open(path, "w", "mp4", container_options=_MUXER_OPTIONS) as container:
             streams, zero = [], origin + max(0, start)
@@ -156,9 +159,7 @@ class Packer:
                 encoder, zero = VideoEncoder(container, self._pack, shape, times), origin + times[0]
                 streams.append(encoder.packets(frames, seconds))
             if sound:
-                audio = add_audio(
-                    container, self._pack, sound, zero, (origin + start, origin + end)
-                )
+                audio = add_audio(container, self._pack, sound, zero, heard)
             streams += [audio.packets()] if audio else []
             if not (streams or part.may_be_empty):
                 raise DecodeError("out-of-range", media.name, "it has no audio to pack")
@@ -170,7 +171,7 @@ class Packer:
         if audio:
             arrays["audio_starts"] = np.array(audio.starts)
         source = self._source_facts(part)
-        settings = self._pack.model_dump(exclude={"channels", "cut_to_8_bits", "tone_map"})
+        settings = self._pack.model_dump(include=_SETTINGS_IN_TABLE)
         if track and choice and track.needs_tone_mapping:
             settings["tone_map"] = self.spec.tone_map
         settings |= self._limits_of(part)
@@ -179,6 +180,9 @@ class Packer:
             table = _with_video(table, media, choice, *video)
         _check_counts(media.name, arrays)
         with open(path, "ab") as packed:
+            if sound and audio_facts:
+                ready = append_ready_audio(packed, self._pack, sound, heard, audio_facts)
+                table = replace(table, ready_audio=ready)
             packed.write(table.to_box())
         return _describe(file, media, choice, zero - origin) | {
             "psnr_db": _measure_loss(path, encoder.checked) if encoder else None,

@@ -21,7 +21,7 @@ _TAIL_SECONDS = 0.1  # The last packet may decode to more than its stated length
 
 def append_ready_audio(
     file: IO[bytes], pack: PackSpec, media: MediaFile, span: tuple[float, float], held: AudioFacts
-) -> list[ReadyAudioFacts]:
+) -> tuple[ReadyAudioFacts, ...]:
     """Write a `free` box for each copy of a span's sound, and return the facts about them.
 
     `held` describes the audio stream that the file already has.
@@ -43,7 +43,7 @@ def append_ready_audio(
             file.truncate(box_offset)
             break
         copies.append(facts)
-    return copies
+    return tuple(copies)
 
 
 def _copies_to_make(pack: PackSpec, track: AudioTrack, held: AudioFacts) -> list[list[Channels]]:

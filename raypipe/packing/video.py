@@ -30,8 +30,7 @@ _LIMITED_RANGE = 1
 _PLANNED_FRAMES, _BATCH_FRAMES = 2048, 32
 _CHECKED_FRAMES = 8
 _X264 = {
-    # Only every eighth frame is a reference, so reaching any frame takes few decodes.
-    "bframes": 7,
+    # The frames between two references serve no others, so reaching any frame takes few decodes.
     "b-adapt": 0,
     "b-pyramid": "none",
     "ref": 1,
@@ -113,7 +112,7 @@ class VideoEncoder:
         self._ticks = (np.maximum.accumulate(ticks - order) + order).astype(np.int64)
         count = len(seconds) - 1
         rate = Fraction(count / float(self._ticks[-1] * TICK)).limit_denominator(1001)
-        x264 = _X264 | {"keyint": pack.key_frame_interval}
+        x264 = _X264 | {"keyint": pack.key_frame_interval, "bframes": pack.reference_interval - 1}
         options = {"preset": "veryfast", "tune": "fastdecode", "crf": f"{pack.crf:g}"}
         options["x264-params"] = ":".join(f"{name}={value}" for name, value in x264.items())
         self.stream = container.add_stream("libx264", rate or 1, options, time_base=TICK)
