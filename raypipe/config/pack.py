@@ -41,8 +41,10 @@ class PackSpec(Settings):
     short_side: Annotated[PositiveCount, Field(ge=16, le=MAX_SIDE_PIXELS)] = 256
     """Larger videos are scaled down until their short side has this many pixels. None is scaled up.
     """
-    crf: Annotated[Positive, Field(ge=1, le=51)] = 22.0
+    crf: Annotated[Positive, Field(ge=1, le=51)] = 23.0
     """x264's quality, from 1 to 51. One less gives about 0.7 dB more, and 10% more bytes."""
+    x264_preset: Literal["veryfast", "faster", "fast", "medium"] = "fast"
+    """`veryfast`, `faster`, `fast` or `medium`. The slower ones lose less for their bytes."""
     key_frame_interval: Annotated[PositiveCount, Field(le=1000)] = 32
     """The number of frames from one key frame to the next."""
     reference_interval: Annotated[PositiveCount, Field(le=17)] = 16

@@ -20,6 +20,8 @@ _CLIP = {"tone_map": False}
 _PACK = {
     "cut_to_8_bits": True,
     "channels": "mix",
+    "crf": 22.0,
+    "x264_preset": "veryfast",
     "key_frame_interval": 24,
     "reference_interval": 8,
     "ready_audio": None,

@@ -113,7 +113,7 @@ class VideoEncoder:
         count = len(seconds) - 1
         rate = Fraction(count / float(self._ticks[-1] * TICK)).limit_denominator(1001)
         x264 = _X264 | {"keyint": pack.key_frame_interval, "bframes": pack.reference_interval - 1}
-        options = {"preset": "veryfast", "tune": "fastdecode", "crf": f"{pack.crf:g}"}
+        options = {"preset": pack.x264_preset, "tune": "fastdecode", "crf": f"{pack.crf:g}"}
         options["x264-params"] = ":".join(f"{name}={value}" for name, value in x264.items())
         self.stream = container.add_stream("libx264", rate or 1, options, time_base=TICK)
         context = self.stream.codec_context
