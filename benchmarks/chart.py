@@ -12,7 +12,6 @@ def draw(headlines: Sequence[Headline], file: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    headlines = sorted(headlines, key=lambda each: each.times_as_fast)
     figure = Figure(figsize=(9, 1.1 + 0.55 * len(headlines)), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(
@@ -22,6 +21,7 @@ def draw(headlines: Sequence[Headline], file: str) -> None:
         height=0.6,
     )
     axes.bar_label(bars, fmt=lambda ratio: f"{ratio:.3g}\u00d7", padding=4, fontweight="bold")
+    axes.invert_yaxis()  # The first headline is at the top.
     axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
     axes.margins(x=0.13)
     axes.spines[["top", "right"]].set_visible(False)

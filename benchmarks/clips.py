@@ -36,7 +36,9 @@ def floor(media: MediaFile, numbers: list[int]) -> None:
             decode(packet)
 
 
-def race(path: str, samples: list[dict], own: Ways, only: str = "") -> tuple[dict, dict[str, str]]:
+def race(
+    path: str, samples: list[dict], own: Ways, only: str = "", rounds: int = 3
+) -> tuple[dict, dict[str, str]]:
     """Milliseconds for `own` and for the peers on the same frames, and the peers' table cells."""
     with VideoReader(path, "cpu") as reader:
         scaled = peers.scaled_size(reader.height, reader.width)
@@ -60,7 +62,8 @@ def race(path: str, samples: list[dict], own: Ways, only: str = "") -> tuple[dic
                 and (not has_audio or (sample["audio"] - audio).abs().mean() < 0.1)
                 for sample, (video, audio) in zip(samples, results, strict=True)
             )
-    times = {name: each / len(samples) for name, each in paired_milliseconds(ways, differs).items()}
+    times = paired_milliseconds(ways, differs, rounds=rounds)
+    times = {name: each / len(samples) for name, each in times.items()}
     cells = {name: "fails" for name in peers.installed_peers() if name.startswith(only)}
     for key in sorted(differs, key=times.get, reverse=True):
         cells[key[0]] = f"{times[key]:.1f}{' *' if differs[key] else ''}"
@@ -91,6 +94,8 @@ def table(
         return {}
     means = {name: geometric_mean(each[name] for each in ratios) for name in ratios[0]}
     row("Geometric mean", *[""] * len(cells), *(f"**{each:.2f}**" for each in means.values()))
+    lowest = (min(each[name] for each in ratios) for name in means)
+    row("Lowest", *[""] * len(cells), *(f"{each:.2f}" for each in lowest))
     return means
 
 
@@ -99,7 +104,7 @@ def standard(path: str) -> tuple[dict[str, str], dict[str, float]]:
     (sample,), (fast,) = own["exact"](), own["fast"]()
     with MediaFile(path, audio=True) as media:
         own["floor"] = functools.partial(floor, media, sample["frame_indices"].tolist())
-        times, cells = race(path, [sample], own)
+        times, cells = race(path, [sample], own, rounds=5)
     error = (sample["video"].float() - fast["video"]).square().mean()
     cells = {"raypipe": f"{times['exact']:.1f}", **cells, "Floor": f"{times['floor']:.1f}"}
     cells["`fast`"] = f"{times['fast']:.1f}"
@@ -137,8 +142,9 @@ def extras(path: str) -> tuple[dict[str, str], dict[str, float]]:
         for each in sample["frame_indices"].tolist()
     ]
     ways = {"together": together, "apart": lambda: list(map(apart, rows))}
-    times = paired_milliseconds(ways)
-    times |= paired_milliseconds({"plain": ours(path), "vectors": ours(path, motion_vectors=True)})
+    times = paired_milliseconds(ways, rounds=2)
+    ways = {"plain": ours(path), "vectors": ours(path, motion_vectors=True)}
+    times |= paired_milliseconds(ways, rounds=2)
     return {}, {
         "Four windows / four reads": times["together"] / times["apart"],
         "With motion vectors / without": times["vectors"] / times["plain"],

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import psutil
 
 CORES = len(os.sched_getaffinity(0))
-_MIN_ROUNDS, _MIN_SECONDS = 5, 5
+_SECONDS_FOR_EACH_ROUND = 1
 _PACKAGES = ("av", "ray", "torch", "torchcodec", "decord2", "opencv-python-headless", "spdl")
 
 
@@ -53,11 +53,13 @@ def paired_milliseconds(
     ways: Mapping[Hashable, Callable[[], object]],
     rivals: Collection[Hashable] = (),
     clock: Callable[[], float] = time.process_time,
+    rounds: int = 5,
 ) -> dict[Hashable, float]:
     """The first way's median time, and for each other that times its median ratio to the first.
 
     A shared machine changes speed from second to second, so each run is compared with runs of the
     first just before and after it. Of the `rivals`, those far behind the best drop out early.
+    Quick work gets more than `rounds` runs.
     """
 
     def measure(name: Hashable) -> float:
@@ -67,19 +69,18 @@ def paired_milliseconds(
 
     first, *running = ways
     own, ratios = [measure(first)], {name: [] for name in running}
-    enough_at = time.monotonic() + _MIN_SECONDS
+    enough_at = time.monotonic() + rounds * _SECONDS_FOR_EACH_ROUND
     for done in itertools.count():
-        if done >= _MIN_ROUNDS and time.monotonic() > enough_at:
+        if done >= rounds and time.monotonic() > enough_at:
             break
         for name in running:
             taken = measure(name)
             own.append(measure(first))
             ratios[name].append(taken / statistics.fmean(own[-2:]))
-        if done >= 1 and rivals:
+        if rivals:
             best = min(statistics.median(ratios[name]) for name in rivals)
-            running = [
-                name for name in running if name not in rivals or min(ratios[name]) < 1.15 * best
-            ]
+            limit = best * (1.15 if done else 1.5)
+            running = [name for name in running if name not in rivals or min(ratios[name]) < limit]
     typical = statistics.median(own)
     return {first: typical} | {name: typical * statistics.median(ratios[name]) for name in ratios}
 
