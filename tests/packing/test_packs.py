@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 import torch
 import webdataset
+from av.video.frame import PictureType
 from torchvision.transforms.v2.functional import center_crop
 
 from raypipe import (
@@ -182,6 +183,13 @@ def test_crops_are_drawn_as_on_the_source(awkward, awkward_pack):
 def test_the_same_clip_always_gives_the_same_bytes(awkward, tmp_path):
     make_pack([awkward / "plain.mp4"] * 4, tmp_path, short_side=128)
     assert len(set(contents(read_manifest(tmp_path)))) == 1
+
+
+def test_any_frame_takes_at_most_four_decodes(make_clip, tmp_path):
+    make_pack([make_clip(Clip("a.mp4", video=VFR, audio=None))], tmp_path)
+    with av.open(io.BytesIO(contents(read_manifest(tmp_path))[0])) as container:
+        kinds = "".join(PictureType(frame.pict_type).name for frame in container.decode(video=0))
+    assert max(len(group.replace("B", "")) for group in kinds.split("I")) == 2
 
 
 def test_packing_on_nvdec(nvdec, awkward, truth, tmp_path):

@@ -16,8 +16,10 @@ from raypipe import (
     ConfigError,
     Job,
     JobError,
+    PackSpec,
     ShardDataset,
     collate,
+    read_manifest,
     read_shards,
 )
 from raypipe.cli import main
@@ -30,6 +32,7 @@ from tests.programs.released_outputs import (
     rows_in,
     samples_in,
 )
+from tests.support.archives import contents
 from tests.support.executors import InProcessExecutor
 from tests.support.jobs import helper, raypipe, results_in, snapshot
 from tests.support.reference import assert_close
@@ -110,6 +113,21 @@ def test_an_output_of_0_2_never_mixes_two_looks(name, written, awkward, hdr_clip
     flat = ClipLoader(CLIP.model_copy(update={"tone_map": False}), "cpu")(row)
     assert_close(samples_in(out)[-1]["video"], flat["video"], levels=5)
     assert (flat["video"].float() - ClipLoader(CLIP, "cpu")(row)["video"]).abs().mean() > 20
+
+
+@pytest.mark.ray
+def test_a_pack_of_0_2_grows_with_the_encoding_that_it_began_with(written, awkward, tmp_path):
+    out = shutil.copytree(written[0] / "pack", tmp_path / "pack")
+    rows = rows_in(awkward)
+    job = job_for("pack", [*rows, rows[0] | {"key": "again"}], tmp_path)
+    job = job.model_copy(update={"append": True})
+    for name in ("crf", "x264_preset", "key_frame_interval", "reference_interval", "ready_audio"):
+        insisting = PackSpec(short_side=64, **{name: getattr(PackSpec(), name)})
+        with pytest.raises(ConfigError, match=f"pack.{name} was"):
+            pack_job(job.model_copy(update={"pack": insisting}), InProcessExecutor())
+    pack_job(job, InProcessExecutor())
+    released_clip, *_, added_clip = contents(read_manifest(out))
+    assert added_clip == released_clip
 
 
 @pytest.mark.ray
