@@ -36,6 +36,7 @@ def append_ready_audio(
     for channels in _copies_to_make(pack, media.audio, held):
         box_offset = file.tell()
         facts = ReadyAudioFacts(channels, start, samples, box_offset + _BOX_HEADER.size)
+        media.reset()  # AAC's noise generator then gives what it would in a read of the source.
         try:
             _write_box(file, media.audio, facts)
         except DecodeError:

@@ -93,9 +93,10 @@ def test_quiet_sound_keeps_its_detail_and_loud_sound_does_not_clip(gain, noise, 
     np.testing.assert_allclose(hear(packed(path, tmp_path / "pack")), expected, atol=peak / 60_000)
 
 
-def test_channels_that_cancel_are_heard(noise, tmp_path):
-    path = write_sound(tmp_path / "a.m4a", [noise[0], -noise[0]])
-    assert hear(packed(path, tmp_path / "pack")).std() > 0.04
+def test_channels_that_cancel_are_heard(tmp_path):
+    tone = 0.1 * np.sin(np.arange(RATE_HZ) / 10)
+    path = write_sound(tmp_path / "a.m4a", [tone, -tone])
+    assert hear(packed(path, tmp_path / "pack")).std() > 0.06
 
 
 def test_any_span_has_the_source_s_samples(tmp_path, monkeypatch, decodes):
