@@ -46,10 +46,11 @@ RUN_FLAGS: list[Flag] = [
 PACK_FLAGS: list[Flag] = [
     *_MANIFEST_FLAGS,
     ("--short-side", "pack.short_side", "N", "scale larger videos down to this (default: 256)"),
-    ("--crf", "pack.crf", "Q", "x264's quality; lower is better and larger (default: 22)"),
-    ("--key-frame-interval", "pack.key_frame_interval", "N", "in frames (default: 24)"),
+    ("--crf", "pack.crf", "Q", "x264's quality; lower is better and larger (default: 23)"),
+    ("--key-frame-interval", "pack.key_frame_interval", "N", "in frames (default: 32)"),
     ("--max-fps", "pack.max_fps", "F", "leave frames out of faster videos (default: keep all)"),
     ("--audio", "pack.audio", "copy|HZ|none", "as it is (default), or mono at this sample rate"),
+    ("--ready-audio", "pack.ready_audio", "mono|first|both|none", "for presets (default: mono)"),
     *_JOB_FLAGS,
 ]
 

@@ -34,7 +34,7 @@ class PackSpec(Settings):
         ```python
         from raypipe import Job, PackSpec
 
-        job = Job(manifest="videos", output="pack", pack=PackSpec(short_side=320, audio=16000))
+        job = Job(manifest="videos", output="pack", pack=PackSpec(short_side=320, crf=20))
         ```
     """
 
