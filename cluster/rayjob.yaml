@@ -1,6 +1,14 @@
 # A KubeRay RayJob that brings up a cluster, runs one job and removes the cluster. Replace the
 # values in CAPITALS; docs/clusters.md has the steps. No cloud launch has been run with this file.
 # It needs KubeRay 1.5.1 or newer, for `authOptions`.
+
+# Workload identity is granted to this account. Without it, KubeRay would give the head an account
+# that is named after the cluster, and so differs in every try.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: raypipe
+---
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -29,6 +37,7 @@ spec:
       template:
         spec:
           restartPolicy: Never
+          serviceAccountName: raypipe
           containers:
             - name: head
               image: &image YOUR_REGISTRY/raypipe:0.3.0    # built from cluster/Dockerfile
@@ -57,6 +66,7 @@ spec:
         template:
           spec:
             restartPolicy: Never
+            serviceAccountName: raypipe
             nodeSelector:
               YOUR_GPU_LABEL: YOUR_L4
               # karpenter.sh/capacity-type: spot    # or your cloud's label for spot nodes
@@ -80,6 +90,7 @@ spec:
         template:
           spec:
             restartPolicy: Never
+            serviceAccountName: raypipe
             nodeSelector:
               YOUR_GPU_LABEL: YOUR_T4
             tolerations: *gpu-taint
@@ -100,6 +111,7 @@ spec:
         template:
           spec:
             restartPolicy: Never
+            serviceAccountName: raypipe
             containers:
               - name: worker
                 image: *image

@@ -23,7 +23,8 @@ CLUSTER = REPOSITORY / "cluster"
 
 
 def load(name):
-    return yaml.safe_load((CLUSTER / name).read_text())
+    """Return a file's last document, which is its main one."""
+    return list(yaml.safe_load_all((CLUSTER / name).read_text()))[-1]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +139,18 @@ def test_the_rayjob_scales_from_zero_and_ends():
     for group in spec["rayClusterSpec"]["workerGroupSpecs"]:
         # NVIDIA's labels are added to nodes that run already.
         assert not any("nvidia.com" in e for e in group["template"]["spec"].get("nodeSelector", ()))
+
+
+def test_every_pod_has_the_account_that_the_rayjob_file_creates():
+    from kubernetes_validate import validate
+    from kubernetes_validate.utils import latest_version
+
+    account, job = yaml.safe_load_all((CLUSTER / "rayjob.yaml").read_text())
+    assert validate(account, latest_version(), strict=True)
+    assert account["kind"] == "ServiceAccount"
+    spec = job["spec"]["rayClusterSpec"]
+    for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
+        assert group["template"]["spec"]["serviceAccountName"] == account["metadata"]["name"]
 
 
 def test_rayjob():
