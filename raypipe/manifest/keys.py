@@ -59,6 +59,18 @@ def safe_keys(texts: list[str]) -> list[str]:
     ]
 
 
+def member_stem(key: str, is_checked: bool) -> str:
+    """Return what the names of a sample's members in a tar begin with.
+
+    Hugging Face's `datasets` passes over members that begin with "__". So the first "_" becomes
+    a "+", which no key has, and which `safe_key` turns back. An output from before the checked
+    format goes on as it began.
+    """
+    if is_checked and key.startswith("__"):
+        return f"+{key[1:]}"
+    return key
+
+
 def default_key(name: str, start: Any = None, end: Any = None, link_hash: str = "") -> str:
     """Make a key of a file's relative path without its extension, its span and its link's hash."""
     return safe_key(key_text(name, start, end, link_hash))

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from raypipe.errors import warn
 from raypipe.manifest.arrow import field_for, to_array, to_columns
 from raypipe.manifest.columns import Manifest
+from raypipe.manifest.keys import member_stem
 from raypipe.manifest.listing import Listing
 from raypipe.manifest.table import AUDIO_PATH, ManifestProblem, Table, shared
 from raypipe.sample import Row, rename_reserved
@@ -141,9 +142,10 @@ def _read_shard(base: str, shard: int, is_checked: bool) -> Table:
     all_facts = columns.pop(FACTS_COLUMN)
     for at, (key, facts) in enumerate(zip(columns["key"], all_facts, strict=True)):
         shape = (facts["source_height"], facts["source_width"]) if facts["source_height"] else None
-        columns["path"].append(_path_of(archive, f"{key}.{MAIN_SUFFIX}", facts, shape))
+        stem = member_stem(key, is_checked)
+        columns["path"].append(_path_of(archive, f"{stem}.{MAIN_SUFFIX}", facts, shape))
         for column, place in json.loads(facts.get("members") or "{}").items():
-            columns[column][at] = _path_of(archive, f"{key}.{place['suffix']}", place, None)
+            columns[column][at] = _path_of(archive, f"{stem}.{place['suffix']}", place, None)
     return Table(columns, range(len(columns["key"])))
 
 

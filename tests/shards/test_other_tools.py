@@ -1,6 +1,7 @@
 """Typed columns, and outputs as DuckDB, polars and Hugging Face's datasets read them."""
 
 import io
+import json
 import tarfile
 
 import datasets
@@ -12,11 +13,22 @@ import pytest
 import torch
 import webdataset
 
-from raypipe import ClipLoader, ClipSpec, JobError, ShardDataset, read_shards
+from raypipe import (
+    ClipLoader,
+    ClipSpec,
+    JobError,
+    ShardDataset,
+    VideoReader,
+    read_manifest,
+    read_shards,
+)
 from raypipe.shards.dataset_card import write_card
-from raypipe.shards.formats import typed_columns
+from raypipe.shards.formats import pack, typed_columns
+from raypipe.shards.formats import webdataset as tars
 from raypipe.shards.output import Output
-from tests.support.executors import run_locally
+from raypipe.shards.records import ARRAY_NAMES
+from raypipe.storage.folder import open_folder
+from tests.support.executors import make_pack, run_locally
 from tests.support.shards import assert_same, write_shards
 
 SMALL = {"frames": 2, "size": 16, "audio": None}
@@ -141,6 +153,37 @@ def test_hugging_face_loads_the_folder(settings, tmp_path, awkward):
     else:
         assert "_extras" not in row
         assert np.array_equal(np.load(io.BytesIO(row["video"])), last["video"])
+
+
+ODD_KEYS = ["__a", "_a", "___up", "__b__"]
+
+
+def test_hugging_face_loads_keys_that_look_hidden(tmp_path, awkward):
+    rows = [{"key": key} for key in ODD_KEYS]
+    write_shards(out := tmp_path / "out", awkward, rows, ClipSpec(**SMALL), format="webdataset")
+    table = datasets.load_dataset(str(out), split="train", cache_dir=str(tmp_path / "cache"))
+    assert [each["key"] for each in table["json"]] == ODD_KEYS
+    assert [each["key"] for each in read_shards(out)] == ODD_KEYS
+
+
+def test_hugging_face_finds_a_pack_s_keys_that_look_hidden(tmp_path, awkward):
+    rows = [{"key": key, "path": str(awkward / "plain.mp4"), "end": 0.2} for key in ODD_KEYS]
+    make_pack(rows, out := tmp_path / "out")
+    members = datasets.DownloadManager().iter_archive(str(out / "shard-00000.tar"))
+    assert [json.load(file)["key"] for name, file in members if name.endswith("json")] == ODD_KEYS
+    for given in (out, out / "shard-00000.tar"):
+        packed = read_manifest(given)
+        assert [row["key"] for row in packed] == ODD_KEYS
+        assert all(len(VideoReader(str(row["path"]), "cpu")) for row in packed)
+    assert [each["key"] for each in pack.read_back(open_folder(out), 0)] == ODD_KEYS
+
+
+def test_a_shard_of_an_earlier_format_keeps_its_names():
+    writer = tars.Writer(file := io.BytesIO(), None, is_checked=False)
+    writer.add({"key": "__a", ARRAY_NAMES: []})
+    writer.close()
+    with tarfile.open(fileobj=io.BytesIO(file.getvalue())) as tar:
+        assert tar.getnames() == ["__a.json"]
 
 
 def test_hugging_face_loads_shards_that_lack_an_appended_column(tmp_path, awkward):

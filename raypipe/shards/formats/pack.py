@@ -12,6 +12,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from raypipe.manifest import Manifest, pack_index
+from raypipe.manifest.keys import member_stem
 from raypipe.manifest.pack_index import FACTS_COLUMN
 from raypipe.sample import Row, plain_row
 from raypipe.shards.formats.webdataset import as_text
@@ -46,7 +47,8 @@ class Writer:
         if members:
             stated["members"] = members
         text = json.dumps(row | {FACTS_COLUMN: stated}, default=as_text, sort_keys=True)
-        self._add_member(f"{row['key']}.json", io.BytesIO(text.encode()))
+        stem = member_stem(row["key"], self._is_checked)
+        self._add_member(f"{stem}.json", io.BytesIO(text.encode()))
         places = {}
         with ExitStack() as stack:
             files = {MAIN_SUFFIX: media, **record.get("further_media", {})}
@@ -55,7 +57,7 @@ class Writer:
                     stack.callback(os.unlink, file)
                     files[suffix] = stack.enter_context(open(file, "rb"))
             for suffix, file in files.items():
-                places[suffix] = self._add_member(f"{row['key']}.{suffix}", file)
+                places[suffix] = self._add_member(f"{stem}.{suffix}", file)
         facts |= places[MAIN_SUFFIX]
         if members:
             listed = {column: places[each] | {"suffix": each} for column, each in members.items()}
@@ -113,8 +115,9 @@ def read_back(folder: Folder, shard: int) -> Iterator[Record]:
             facts = row.pop(FACTS_COLUMN)
             listed = json.loads(facts.get("members") or "{}")
             suffixes = {column: place["suffix"] for column, place in listed.items()}
+            stem = member_stem(row["key"], is_checked="block_crc32s" in facts)
             files = {
-                suffix: tar.extractfile(members[f"{row['key']}.{suffix}"])
+                suffix: tar.extractfile(members[f"{stem}.{suffix}"])
                 for suffix in [MAIN_SUFFIX, *suffixes.values()]
             }
             media = files.pop(MAIN_SUFFIX)

@@ -8,6 +8,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
+from raypipe.manifest.keys import member_stem
 from raypipe.sample import EXTRAS_COLUMN, Row
 from raypipe.shards.formats import tar_seals
 from raypipe.shards.records import ARRAY_NAMES, Record
@@ -48,8 +49,9 @@ class Writer:
 
     def add(self, record: Record) -> None:
         pieces: list[bytes] = []
+        stem = member_stem(record["key"], self._is_checked)
         for suffix, data in members_of(record):
-            member = tarfile.TarInfo(f"{record['key']}.{suffix}")
+            member = tarfile.TarInfo(f"{stem}.{suffix}")
             member.size = len(data)
             if self._is_checked and not pieces:
                 member.pax_headers = {"comment": tar_seals.Label().to_text()}
