@@ -6,13 +6,18 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from raypipe import heartbeat
+from raypipe import heartbeat, limits
 from raypipe.errors import ConfigError
 from raypipe.errors.redaction import without_secrets
 from raypipe.storage import locations
 from raypipe.storage.retry import RequestError, retry_seconds
+from raypipe.storage.web import TooLargeError
 
 _MAX_GCS_RETRY_SECONDS = 10
+
+
+class NoRangesError(ValueError):
+    """A server gives only the whole of a file."""
 
 
 def object_filesystem(url: str) -> tuple[Any, str]:
@@ -59,8 +64,7 @@ def _connect_fsspec(scheme: str, authority: str, process_id: int) -> Any:
     try:
         return pyarrow.fs.FileSystem.from_uri(f"fsspec+{protocol}://{authority}")[0]
     except ImportError as error:
-        remedy = "pip install 'raypipe[hf]'" if protocol == "hf" else error
-        raise ConfigError(f"{protocol}:// needs a package that is missing: {remedy}") from None
+        raise ConfigError(f"{protocol}:// needs a package that is missing: {error}") from None
 
 
 def facts_of(url: str) -> Any:
@@ -78,10 +82,7 @@ def look_at(url: str) -> tuple[int, str]:
         with filesystem.open_input_file(path) as file:
             return int(file.size()), _version_in_s3(file)
     facts = facts_of(url)
-    version = str(facts.mtime_ns or "")
-    if hasattr(filesystem, "handler"):  # Files on the Hub have no time, but they have a hash.
-        version = filesystem.handler.fs.info(path).get("blob_id") or version
-    return int(facts.size), version
+    return int(facts.size), str(facts.mtime_ns or "")
 
 
 def _version_in_s3(file: Any) -> str:
@@ -98,12 +99,21 @@ def read_if_small(url: str, max_bytes: int, block_bytes: int) -> tuple[bytes | i
         if size_bytes > max_bytes:
             return size_bytes, version
         with filesystem.open_input_stream(path, compression=None) as stream:
+            if _is_inflated_by_gcs(stream):
+                return _read_inflated(stream, block_bytes), version
             # A stream keeps to one version of the object, and the byte more shows a longer one.
             data = _read_blocks(stream, size_bytes + 1, block_bytes)
         latest_bytes = size_bytes
+    elif hasattr(filesystem, "handler"):
+        # pyarrow would ask fsspec's `isfile`, which takes any failure for an absent file.
+        size_bytes, version = look_at(url)
+        if size_bytes > max_bytes:
+            return size_bytes, version
+        data = filesystem.handler.fs.cat_file(path)
+        latest_bytes = size_bytes
     else:
         with filesystem.open_input_file(path) as file:
-            version = _version_in_s3(file) if filesystem.type_name == "s3" else look_at(url)[1]
+            version = _version_in_s3(file)
             if (size_bytes := int(file.size())) > max_bytes:
                 return size_bytes, version
             data = _read_blocks(file, size_bytes, block_bytes)
@@ -113,6 +123,29 @@ def read_if_small(url: str, max_bytes: int, block_bytes: int) -> tuple[bytes | i
     if not len(data) == size_bytes == latest_bytes:
         raise RequestError("it changed while it was being read")
     return data, version
+
+
+def _is_inflated_by_gcs(file: Any) -> bool:
+    """Cloud Storage inflates an object that was stored so, but states its packed size."""
+    return bool(file.metadata().get("Content-Encoding") == b"gzip")
+
+
+def read_inflated(url: str, block_bytes: int) -> bytes:
+    """Return all of a file for which a read by ranges raises `NoRangesError`."""
+    filesystem, path = object_filesystem(url)
+    with filesystem.open_input_stream(path, compression=None) as stream:
+        return _read_inflated(stream, block_bytes)
+
+
+def _read_inflated(stream: Any, block_bytes: int) -> bytes:
+    data = bytearray()
+    while block := stream.read(block_bytes):
+        heartbeat.beat()
+        data += block
+        if len(data) > limits.MAX_UNSIZED_DOWNLOAD_BYTES:
+            limit = f"the limit of {limits.MAX_UNSIZED_DOWNLOAD_BYTES:,} bytes"
+            raise TooLargeError(f"it is stored with Content-Encoding: gzip, and is over {limit}")
+    return bytes(data)
 
 
 def _read_blocks(file: Any, count: int, block_bytes: int) -> bytes:
@@ -129,12 +162,20 @@ def range_reader(url: str) -> Callable[[int, int], bytes]:
     if hasattr(filesystem, "handler"):  # An open fsspec file would read megabytes ahead.
         fetch = functools.partial(filesystem.handler.fs.cat_file, path)
         return lambda start, count: fetch(start=start, end=start + count)
-    return functools.partial(_read_at, filesystem.open_input_file(path))
+    read = _read_in_gcs if filesystem.type_name == "gcs" else _read_at
+    return functools.partial(read, filesystem.open_input_file(path))
+
+
+def _read_in_gcs(file: Any, start: int, count: int) -> bytes:
+    """The checks wait for the first read, as they start a download, which opening does not."""
+    if file.closed:  # It calls itself so for as long as its download fails to start.
+        raise RequestError("its download does not start")
+    if _is_inflated_by_gcs(file):
+        cause = "it is stored with Content-Encoding: gzip, so it cannot be read in parts"
+        raise NoRangesError(f"{cause}; upload it without that")
+    return _read_at(file, start, count) if count else b""
 
 
 def _read_at(file: Any, start: int, count: int) -> bytes:
-    # A file in Cloud Storage calls itself closed for as long as its download fails to start.
-    if file.closed:
-        raise RequestError("its download does not start")
     data: bytes = file.read_at(count, start)
     return data

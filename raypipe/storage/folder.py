@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from raypipe.errors import ConfigError, naming_full_disk
 from raypipe.errors.redaction import public_path
-from raypipe.storage import buckets, locations, remote
+from raypipe.storage import buckets, hub, locations, remote
 from raypipe.storage.random_access import RandomAccessFile
 from raypipe.storage.retry import with_retries
 
@@ -151,9 +151,18 @@ class ObjectFolder(Folder):
         url = locations.join(self.location, subfolder or ".")
         filesystem, top = _connect(url)
         selector = pyarrow.fs.FileSelector(top, allow_not_found=True, recursive=recursive)
+
+        def look() -> Any:
+            found = filesystem.get_file_info(selector)
+            if not found and hasattr(filesystem, "handler"):
+                # fsspec's `isdir` takes any failure for an absent folder, which this call does not.
+                filesystem.get_file_info(top)
+                found = filesystem.get_file_info(selector)
+            return found
+
         return {
             each.path[len(top) + 1 :]: FileFacts(each.size, each.mtime_ns or 0)
-            for each in with_retries(url, lambda: filesystem.get_file_info(selector))
+            for each in with_retries(url, look)
             if each.is_file
         }
 
@@ -197,6 +206,8 @@ def _connect(url: str) -> tuple[Any, str]:
 
 def list_remote(url: str, recursive: bool) -> list[str]:
     """List the files under a URL of any store that has folders."""
+    if hub.serves(url):
+        return with_retries(url, lambda: hub.list_files(url, recursive))
     return list(ObjectFolder(url).list(recursive=recursive))
 
 

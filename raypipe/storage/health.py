@@ -11,12 +11,11 @@ import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from raypipe import heartbeat
 from raypipe.errors import DecodeError, StorageError
-from raypipe.storage import locations, remote, web
+from raypipe.storage import hub, locations, remote, web
 from raypipe.storage.lookup import file_of, files_of
 from raypipe.storage.retry import RequestError, attempt_again, repeat
 
@@ -90,10 +89,14 @@ class StoreHealth:
             self._remember(url)
             return result
         # Both errors are raised outside any `except`, as the request's own may quote a signed link.
-        if not self._serves_others(url):
+        if failure.is_outage or not self._serves_others(url):
             raise StorageError(f"{url}: {failure}")
-        with suppress(RequestError):  # An outage may have ended just before the health check.
+        try:  # An outage may have ended just before the health check.
             return attempt_again(request, failure)
+        except RequestError as error:
+            latest = error
+        if latest.is_outage:
+            raise StorageError(f"{url}: {latest}")
         hint = "it is absent or forbidden" if failure.is_denial else "it fails"
         raise DecodeError("unreadable", url, f"{hint}, while other files are served: {failure}")
 
@@ -141,7 +144,7 @@ def _is_served(location: str) -> bool:
     if locations.local_path(location) is not None:
         return remote.exists(location)
     try:
-        if locations.is_web(location):
+        if locations.is_web(location) and not hub.serves(location):
             web.get(location, 0, 1).close()
             return True
         size_bytes, _, read = remote.open_ranges(location)

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 from raypipe.storage.random_access import Listed, RandomAccessFile, SeekableFile, open_listed
@@ -68,6 +68,10 @@ class JoinedFile(SeekableFile):
             start += len(chunk)
         self._opened = opened
         return b"".join(chunks)
+
+    def once(self, question: str, compute: Callable[[], bytes]) -> bytes:
+        """Compute something that takes much reading. `JournalledFile` keeps it across a stop."""
+        return compute()
 
     def check_unchanged(self) -> None:
         """Raise `StorageError` unless the latest read was from the files as they were listed."""

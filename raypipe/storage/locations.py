@@ -17,8 +17,13 @@ _OPTIONS = re.compile(
 _QUERY = re.compile(r"\?(?=[\w.%-]+=)")
 _EXTENSION = re.compile(r"\.(?=\d*[a-z])[a-z\d]{2,5}$", re.IGNORECASE)
 _needs_care = re.compile(r"^[/~.]|/[/.]|/$|[?#]").search
+_HUB_PAGE = re.compile(
+    r"/(?P<repository>datasets/[^/]+/[^/]+)/(?P<view>tree|blob)"
+    r"/(?P<revision>[^/?#]+)(?P<path>[^?#]*).*"
+)
 HTTP_SCHEMES = ("http", "https")
-OBJECT_SCHEMES = ("s3", "gs", "gcs")
+GCS_SCHEMES = ("gs", "gcs")
+OBJECT_SCHEMES = ("s3", *GCS_SCHEMES)
 INSIDE = "::"
 """Stands between a file and the name of a video within it, as in `videos.tar::cats/1.mp4`."""
 
@@ -31,6 +36,24 @@ def scheme_of(location: str) -> str:
 
 def is_web(location: str) -> bool:
     return scheme_of(location) in HTTP_SCHEMES
+
+
+def hub_endpoint() -> str:
+    """Return the address of the Hugging Face Hub, or of its mirror, as huggingface_hub finds it."""
+    return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+
+
+def _past_hub_page(url: str) -> str:
+    """Return the folder or the file that a page of the Hub shows. Other URLs stay as they are."""
+    if "/tree/" not in url and "/blob/" not in url:
+        return url
+    endpoint = hub_endpoint()
+    page = _HUB_PAGE.fullmatch(url.removeprefix(endpoint))
+    if page is None:
+        return url
+    if page["view"] == "blob":
+        return f"{endpoint}/{page['repository']}/resolve/{page['revision']}{page['path']}"
+    return f"hf://{page['repository']}@{page['revision']}{unquote(page['path'])}"
 
 
 def is_readable_scheme(scheme: str) -> bool:
@@ -68,7 +91,7 @@ def split_options(url: str) -> tuple[str, str]:
 
 def absolute(location: str) -> str:
     if (path := local_path(location)) is None:
-        return location
+        return _past_hub_page(location)
     # A member's name is only text, so a ".." in it must not lead out of its archive.
     file, mark, member = path.partition(INSIDE)
     return os.path.abspath(os.path.expanduser(file + mark)) + member.rstrip("/")

@@ -4,15 +4,17 @@ import errno
 import functools
 import io
 import os
+import resource
 import socket
 import stat
 from typing import Any, NamedTuple
 
 from raypipe.errors import StorageError
 from raypipe.storage import locations, remote
-from raypipe.storage.retry import has_changed, read_exactly, with_retries
+from raypipe.storage.retry import attempt_on_known_file, has_changed, read_exactly, with_retries
 
 HOST = socket.gethostname()
+_MAX_OPEN_URLS = 4096
 
 
 class SeekableFile(io.RawIOBase):
@@ -53,15 +55,22 @@ class RandomAccessFile(SeekableFile):
     Opening raises `FileNotFoundError`, `PermissionError` or `remote.NoRangesError` for a problem
     with this one file, and `StorageError` for a failing server.
 
+    Args:
+        location: A path or a URL.
+        is_known: Whether the file has been read before, so that a denial of access may pass.
+
     Attributes:
         version: A text that changes when the file does. It is "" if its store gives none.
     """
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, is_known: bool = False) -> None:
         self.location = location
         self._local: io.FileIO | None = None
         if (path := locations.local_path(location)) is None:
-            opened = with_retries(location, lambda: remote.open_ranges(location))
+            request = functools.partial(remote.open_ranges, location)
+            if is_known:
+                request = functools.partial(attempt_on_known_file, request)
+            opened = with_retries(location, request)
             self.size_bytes, self.version, self._read_remote = opened
             return
         if not stat.S_ISREG((facts := os.stat(path)).st_mode):  # Opening a pipe could use it up.
@@ -87,7 +96,7 @@ class RandomAccessFile(SeekableFile):
                 expected = _first_versions_seen.setdefault((self.location, listed), version)
             if _differ_only_in_attributes(version, expected):
                 return
-        elif not locations.is_web(self.location):
+        elif not remote.notices_changes(self.location):
             version = _version_in_store(self.location)
         if version != expected:
             raise has_changed(self.location)
@@ -123,7 +132,7 @@ def _differ_only_in_attributes(version: str, earlier: str) -> bool:
 
 def _version_in_store(url: str) -> str | None:
     try:
-        return with_retries(url, lambda: remote.look_at(url))[1]
+        return with_retries(url, lambda: attempt_on_known_file(lambda: remote.look_at(url)))[1]
     except FileNotFoundError:
         return None
 
@@ -135,6 +144,8 @@ def open_shared(location: str, version: str) -> RandomAccessFile:
     """
     if locations.local_path(location) is not None:
         return RandomAccessFile(location)
+    if locations.scheme_of(location) in locations.GCS_SCHEMES:
+        return _open_url_in_gcs(location, version, os.getpid())
     return _open_url(location, version, os.getpid())
 
 
@@ -153,6 +164,17 @@ def open_listed(location: str, version: str) -> RandomAccessFile:
     raise StorageError(f"{location} {problem}, although it was read when its videos were listed")
 
 
-@functools.lru_cache(4096)
-def _open_url(url: str, version: str, process_id: int) -> RandomAccessFile:
-    return RandomAccessFile(url)
+def _open_known(url: str, version: str, process_id: int) -> RandomAccessFile:
+    return RandomAccessFile(url, is_known=True)
+
+
+def _max_open_in_gcs() -> int:
+    """Each file there holds three descriptors. Together they get less than half of the limit."""
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if allowed == resource.RLIM_INFINITY:
+        return _MAX_OPEN_URLS
+    return min(_MAX_OPEN_URLS, allowed // 8)
+
+
+_open_url = functools.lru_cache(_MAX_OPEN_URLS)(_open_known)
+_open_url_in_gcs = functools.lru_cache(_max_open_in_gcs())(_open_known)

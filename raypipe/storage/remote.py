@@ -11,18 +11,22 @@ from typing import IO, TYPE_CHECKING
 from raypipe import limits
 from raypipe.errors import ConfigError, StorageError
 from raypipe.errors.redaction import public_path
-from raypipe.storage import buckets, locations, web
-from raypipe.storage.retry import RequestError, Retrying, attempt, repeat, with_retries
+from raypipe.storage import buckets, hub, locations, web
+from raypipe.storage.buckets import NoRangesError as NoRangesError
+from raypipe.storage.retry import (
+    RequestError,
+    Retrying,
+    attempt,
+    read_exactly,
+    repeat,
+    with_retries,
+)
 
 if TYPE_CHECKING:
     import requests
 
 WHOLE_FILE_BYTES = 32 << 20
 _PARALLEL_REQUESTS = 16
-
-
-class NoRangesError(ValueError):
-    """A web server gives only whole files."""
 
 
 def open_remote(
@@ -40,12 +44,23 @@ def open_with_version(
     url: str, max_download_bytes: int = limits.MAX_DOWNLOAD_BYTES, retrying: Retrying = with_retries
 ) -> tuple[IO[bytes], str]:
     """Do as `open_remote` does, and also return the version that `look_at` would give."""
+    if hub.serves(url):
+        return _open_on_hub(url, retrying)
     if locations.is_web(url):
         return retrying(url, lambda: _open_web(url, max_download_bytes, retrying))
     try:
         return retrying(url, lambda: _open_object(url, retrying))
     except FileNotFoundError:
         raise FileNotFoundError(errno.ENOENT, "no such file", public_path(url)) from None
+
+
+def _open_on_hub(url: str, retrying: Retrying) -> tuple[IO[bytes], str]:
+    from raypipe.storage.ranges import RangedFile
+
+    file = retrying(url, lambda: hub.HubFile(url))
+    if file.size_bytes > WHOLE_FILE_BYTES:
+        return RangedFile(url, file.size_bytes, file.read, retrying=retrying), file.version
+    return io.BytesIO(read_exactly(url, file.read, 0, file.size_bytes, retrying)), file.version
 
 
 def _open_web(url: str, max_bytes: int, retrying: Retrying) -> tuple[IO[bytes], str]:
@@ -71,7 +86,13 @@ def _open_object(url: str, retrying: Retrying) -> tuple[IO[bytes], str]:
     # A small file does without `RangedFile`, whose retries would keep to an outdated size.
     if isinstance(found, bytes):
         return io.BytesIO(found), version
-    return RangedFile(url, found, buckets.range_reader(url), retrying=retrying), version
+    read_range = buckets.range_reader(url)
+    if locations.scheme_of(url) in locations.GCS_SCHEMES:
+        try:
+            read_range(0, 0)
+        except NoRangesError:
+            return io.BytesIO(buckets.read_inflated(url, BLOCK_BYTES)), version
+    return RangedFile(url, found, read_range, retrying=retrying), version
 
 
 def look_at(url: str) -> tuple[int | None, str]:
@@ -79,6 +100,8 @@ def look_at(url: str) -> tuple[int | None, str]:
 
     The size is None if a web server takes no range requests.
     """
+    if hub.serves(url):
+        return open_ranges(url)[:2]
     if not locations.is_web(url):
         return buckets.look_at(url)
     size_bytes, response = _first_byte(url)
@@ -93,6 +116,9 @@ def _first_byte(url: str) -> tuple[int | None, "requests.Response"]:
 
 def open_ranges(url: str) -> tuple[int, str, Callable[[int, int], bytes]]:
     """Return what `look_at` does, and `read(start, count)`."""
+    if hub.serves(url):
+        file = hub.HubFile(url)
+        return file.size_bytes, file.version, file.read
     if not locations.is_web(url):
         return *buckets.look_at(url), buckets.range_reader(url)
     size_bytes, response = _first_byte(url)
@@ -102,10 +128,18 @@ def open_ranges(url: str) -> tuple[int, str, Callable[[int, int], bytes]]:
     return size_bytes, web.version(response), read_range
 
 
+def notices_changes(url: str) -> bool:
+    """Whether the `read` of `open_ranges` never gives the bytes of another version."""
+    return locations.is_web(url) or hub.serves(url)
+
+
 def _look_for(location: str, if_forbidden: bool = True) -> bool:
     if (path := locations.local_path(location)) is not None:
         return os.path.exists(path)
     try:
+        if hub.serves(location):
+            attempt(lambda: hub.HubFile(location))
+            return True
         if locations.is_web(location):
             attempt(lambda: web.get(location, 0, 1).close())
             return True
@@ -121,7 +155,11 @@ def _look_for(location: str, if_forbidden: bool = True) -> bool:
 
 def exists(location: str) -> bool:
     """Whether there is anything at a path or URL. Fetches no contents."""
-    return with_retries(location, lambda: _look_for(location))
+    if with_retries(location, lambda: _look_for(location)):
+        return True
+    if not (hub.serves(location) and locations.has_folders(location)):
+        return False
+    return bool(with_retries(location, lambda: hub.list_files(location, recursive=True)))
 
 
 def is_absent_or_denied(location: str) -> bool:
@@ -142,13 +180,15 @@ def first_existing(candidates: Sequence[str]) -> str | None:
     """Return one that exists, from the first few that hold any. Each takes a round trip.
 
     A candidate that fails or is denied counts as absent. Only if they all fail, and go on failing,
-    does this raise `StorageError`.
+    or if their store is known to be at fault, does this raise `StorageError`.
     """
 
     def look_once(location: str) -> bool | None:
         try:
             return _look_for(location)
         except RequestError as error:
+            if error.is_outage:
+                return with_retries(location, lambda: _look_for(location))
             return False if error.is_denial else None
 
     def keep_looking(location: str) -> bool | RequestError:

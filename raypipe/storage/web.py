@@ -3,6 +3,7 @@
 import email.utils
 import errno
 import functools
+import http.client
 import math
 import os
 import re
@@ -12,16 +13,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING
 
-from raypipe import heartbeat, limits
+from raypipe import __version__, heartbeat, limits
 from raypipe.errors import ConfigError, StorageError, naming_full_disk
 from raypipe.errors.redaction import is_hashed, public_path, without_secrets
-from raypipe.storage.retry import RequestError, has_changed
+from raypipe.storage.retry import RateLimitError, RequestError, has_changed
 
 if TYPE_CHECKING:
     import requests
 
 _TIMEOUT_SECONDS = 30
 _CHUNK_BYTES = 1 << 18
+# As in `"resolvers";r=0;t=55`: no request is left, and there will be more in 55 s.
+_USED_UP_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
+Headers = Mapping[str, str]
 PAST_THE_END = 416
 """The status for a range that begins after the last byte, as any range of an empty file does."""
 
@@ -34,10 +38,13 @@ class TooLargeError(ValueError):
 def _session(process_id: int) -> "requests.Session":
     import requests
 
-    return requests.Session()
+    session = requests.Session()
+    # Some sites, such as Wikimedia's, refuse the name that `requests` gives itself.
+    session.headers["User-Agent"] = f"raypipe/{__version__}"
+    return session
 
 
-def get(url: str, start: int, count: int) -> "requests.Response":
+def get(url: str, start: int, count: int, headers: Headers | None = None) -> "requests.Response":
     """Ask for a range. The answer may be all of it, its beginning, or the whole file."""
     import requests
 
@@ -46,11 +53,11 @@ def get(url: str, start: int, count: int) -> "requests.Response":
             f"{url} cannot be fetched, as raypipe has replaced its query with a hash; "
             "use the original manifest, or a survey that was saved with --keep-links"
         )
-    headers = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+    wanted = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
     public_url = public_path(url)
     try:
         response = _session(os.getpid()).get(
-            url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS
+            url, headers={**(headers or {}), **wanted}, stream=True, timeout=_TIMEOUT_SECONDS
         )
     except (requests.exceptions.InvalidURL, requests.TooManyRedirects) as error:
         if isinstance(error, requests.exceptions.InvalidURL) and _is_well_formed(url):
@@ -64,10 +71,22 @@ def get(url: str, start: int, count: int) -> "requests.Response":
         raise FileNotFoundError(errno.ENOENT, f"HTTP {status}", public_url)
     if status < 500 and status not in (401, 407, 408, 425, 429):
         raise PermissionError(errno.EACCES, f"HTTP {status}", public_url)
-    cause = f"HTTP {status} {response.reason}"
-    if wait_seconds := _retry_after_seconds(response):
+    raise failure_of(status, response.headers)
+
+
+def failure_of(status: int, headers: Headers) -> RequestError:
+    """Return the error for an answer that may be different the next time."""
+    cause = f"HTTP {status} {http.client.responses.get(status, '')}".strip()
+    used_up = _USED_UP_QUOTA.search(headers.get("RateLimit", ""))
+    if status == 429 and used_up:
+        reset_seconds = int(used_up[1]) + 1  # The server rounds down.
+        return RateLimitError(
+            f"{cause}, as its rate limit is used up for {reset_seconds} s", reset_seconds
+        )
+    wait_seconds = _retry_after_seconds(headers)
+    if wait_seconds:
         cause += f", and the server asks for a pause of {wait_seconds:.0f} s"
-    raise RequestError(cause, wait_seconds)
+    return RequestError(cause, wait_seconds, status=status)
 
 
 def _is_well_formed(url: str) -> bool:
@@ -80,15 +99,15 @@ def _is_well_formed(url: str) -> bool:
     return True
 
 
-def _retry_after_seconds(response: "requests.Response") -> float:
+def _retry_after_seconds(headers: Headers) -> float:
     """Read the header, which holds seconds or a date. Return 0 if it is absent or malformed."""
-    text = response.headers.get("Retry-After", "").strip()
+    text = headers.get("Retry-After", "").strip()
     if text.isdecimal():
         return float(text)
     if (until := email.utils.parsedate_tz(text)) is None:
         return 0
     # The server's own clock counts, as this machine's may differ.
-    now = email.utils.parsedate_tz(response.headers.get("Date", ""))
+    now = email.utils.parsedate_tz(headers.get("Date", ""))
     now_seconds = email.utils.mktime_tz(now) if now else time.time()
     return max(0, email.utils.mktime_tz(until) - now_seconds)
 
@@ -108,7 +127,9 @@ def version(response: "requests.Response") -> str:
     return response.headers.get("ETag") or response.headers.get("Last-Modified", "")
 
 
-def _range_chunks(url: str, first: "requests.Response", start: int, end: int) -> Iterator[bytes]:
+def _range_chunks(
+    url: str, first: "requests.Response", start: int, end: int, headers: Headers | None = None
+) -> Iterator[bytes]:
     """Yield the bytes from `start` to `end`, or to the file's end.
 
     A server may send less than was asked for, and say so. It is then asked for the rest.
@@ -121,6 +142,7 @@ def _range_chunks(url: str, first: "requests.Response", start: int, end: int) ->
                 raise RequestError("the server did not honour a range request")
             if (file_bytes(response), version(response)) != (file_bytes(first), version(first)):
                 raise RequestError("it changed while it was being read")
+            _keep_stored_encoding(response, part_end - start)
             for chunk in response.iter_content(_CHUNK_BYTES):
                 heartbeat.beat()
                 if (start := start + len(chunk)) > min(part_end, end):  # It need not ever end.
@@ -130,17 +152,32 @@ def _range_chunks(url: str, first: "requests.Response", start: int, end: int) ->
             raise RequestError(f"its answer ended {part_end - start} bytes early")
         if start in (end, file_bytes(first)):
             return
-        response = get(url, start, end - start)
+        response = get(url, start, end - start, headers)
     response.close()
 
 
-def read_range(url: str, opened: Mapping[str, str | None], start: int, count: int) -> bytes:
+def _keep_stored_encoding(response: "requests.Response", range_bytes: int) -> None:
+    """Some servers label a .tar.gz as `Content-Encoding: gzip`, and `requests` would inflate it.
+
+    A body of just the range's length is that of the stored file, and was not packed for the trip.
+    """
+    if response.headers.get("Content-Length") == str(range_bytes):
+        response.raw.headers.discard("Content-Encoding")
+
+
+def read_range(
+    url: str,
+    opened: Mapping[str, str | None],
+    start: int,
+    count: int,
+    headers: Headers | None = None,
+) -> bytes:
     """Raise `StorageError` if the answer's `validators` are not those that it was `opened` with."""
-    first = get(url, start, count)
+    first = get(url, start, count, headers)
     if first.status_code != PAST_THE_END and not opened.items() <= validators(first).items():
         first.close()
         raise has_changed(url)
-    return b"".join(_range_chunks(url, first, start, start + count))
+    return b"".join(_range_chunks(url, first, start, start + count, headers))
 
 
 def _write_temporary(file: IO[bytes], chunk: bytes) -> None:

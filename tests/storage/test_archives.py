@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import os
 import random
 import struct
@@ -10,10 +11,12 @@ import zipfile
 import zlib
 
 import pytest
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 from raypipe import ConfigError, DecodeError, StorageError, limits, read_manifest
 from raypipe.config import ManifestOptions
-from raypipe.storage import checksums, ranges, remote
+from raypipe.storage import checksums, random_access, ranges, remote, retry
 from raypipe.storage.archives import gzip_scan
 from raypipe.storage.archives.index import IndexFiles
 from raypipe.storage.random_access import RandomAccessFile
@@ -255,6 +258,45 @@ def test_on_s3_with_faults(kind, s3, tmp_path):
         assert contents(read_manifest(manifest, options=options)) == list(files.values())
 
 
+def test_a_passing_denial_of_s3_is_outlasted(s3, monkeypatch):
+    files = some_files(count=2)
+    s3.bucket.put_object(Key="a.tar", Body=tar_bytes(files))
+    rows = read_manifest(f"{s3.root}/a.tar")
+    random_access._open_url.cache_clear()  # An actor has to open the archive itself.
+    monkeypatch.setattr(retry, "_sleep", lambda seconds: None)
+    is_denied = itertools.cycle([True, True, True, False, False])
+
+    def deny_most(*request, respond=s3.respond):
+        return (403, {}, b"") if next(is_denied) else respond(*request)
+
+    monkeypatch.setattr(s3, "respond", deny_most)
+    assert contents(rows) == list(files.values())
+    is_denied = itertools.cycle([True, False])
+    assert remote.exists(f"{s3.root}/a.tar")
+    is_denied = itertools.repeat(True)
+    monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "0")
+    with pytest.raises(StorageError, match="ACCESS_DENIED"):
+        contents(rows)
+
+
+@pytest.mark.parametrize("failing_call", range(8))
+def test_a_failure_that_fsspec_hides_loses_nothing(failing_call, tmp_path, monkeypatch):
+    """Its `isfile`, `isdir` and `exists` answer False after any error."""
+    (tmp_path / "a.mp4").write_bytes(b"1")
+    monkeypatch.setattr(retry, "_sleep", lambda seconds: None)
+    calls = itertools.count()
+
+    def info(*arguments, real=LocalFileSystem.info, **options):
+        if next(calls) == failing_call:
+            raise ConnectionResetError("the server has gone")
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "info", info)
+    for name in ("isfile", "isdir", "exists"):
+        monkeypatch.setattr(LocalFileSystem, name, getattr(AbstractFileSystem, name))
+    assert contents(read_manifest(f"local://{tmp_path}")) == [b"1"]
+
+
 def test_over_http_and_fsspec(tmp_path):
     files = some_files(count=3)
     pack(tmp_path / "a.tar.gz", files)
@@ -329,6 +371,16 @@ def test_a_git_lfs_pointer_is_named(kind, tmp_path, caplog):
         whole, error = contents(rows)
         assert (whole, "it is a Git LFS pointer" in str(error)) == (b"1", True)
     assert f"b.{kind}: it is a Git LFS pointer" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.mp4", *(f"a.{kind}" for kind in [*KINDS, "parquet"])])
+def test_a_video_that_is_a_git_lfs_pointer_is_named(name, tmp_path):
+    if name == "a.mp4":
+        (tmp_path / name).write_bytes(LFS_POINTER)
+    else:
+        pack(tmp_path / name, {"a.mp4": LFS_POINTER})
+    (error,) = contents(read_manifest(tmp_path))
+    assert (error.kind, "`git lfs pull`" in str(error)) == ("unreadable", True)
 
 
 def unicode_field(stored, name):

@@ -1,5 +1,6 @@
 """`gs://`, through pyarrow's real client against an emulator."""
 
+import gzip
 import itertools
 import json
 import os
@@ -7,10 +8,17 @@ import tarfile
 
 import pytest
 
-from raypipe import ClipLoader, ClipSpec, StorageError, VideoReader, read_shards
+from raypipe import (
+    ClipLoader,
+    ClipSpec,
+    StorageError,
+    VideoReader,
+    read_shards,
+)
 from raypipe.storage import buckets, locations
 from raypipe.storage.folder import open_folder
-from tests.support.jobs import SMALL, WITHOUT_RAY, raypipe
+from tests.support.archives import tar_bytes
+from tests.support.jobs import SMALL, WITHOUT_RAY, helper, raypipe
 from tests.support.media import numbers_in
 
 
@@ -65,6 +73,42 @@ def test_a_folder_despite_faults(gcs, monkeypatch):
     folder.remove("empty")
     folder.remove("empty")
     assert list(folder.list(recursive=True)) == ["sub/a"]
+
+
+def test_many_archives_do_not_use_up_the_descriptors(gcs):
+    for at in range(16):
+        open_folder(gcs.root).write(f"{at}.tar", tar_bytes({f"{at}.mp4": b"1" * (at + 1)}))
+    archives = [locations.join(gcs.root, f"{at}.tar") for at in range(16)]
+    printed = raypipe("40", "1000", *archives, program=helper("read_sizes"))
+    assert printed.stdout.splitlines() == [f"{at} {at + 1}" for at in range(16)]
+    assert int(printed.stderr.split()[-1]) < 0
+
+
+@pytest.mark.parametrize("whole_file_bytes", [10, 1 << 25])
+def test_objects_that_are_inflated_on_the_way(whole_file_bytes, gcs, monkeypatch):
+    """The emulator does not inflate, so its proxy does what Cloud Storage documents."""
+    monkeypatch.setenv("RAYPIPE_RETRY_SECONDS", "0")
+    names = [f"{at}.mp4" for at in range(300)]
+    stored = {"m.csv": "\n".join(["path", *names]).encode(), "a.tar": tar_bytes({"a.mp4": b"1"})}
+    for name, data in stored.items():
+        open_folder(gcs.root).write(name, gzip.compress(data))
+
+    def inflate(method, path, headers, body, respond=gcs.respond):
+        name = next((each for each in stored if each in path), None)
+        if name and "alt=media" in path:
+            return 200, {"x-guploader-response-body-transformations": "gunzipped"}, stored[name]
+        status, answered, answer = respond(method, path, headers, body)
+        if name and status == 200:
+            answer = json.dumps(json.loads(answer) | {"contentEncoding": "gzip"}).encode()
+            return status, {}, answer
+        return status, answered, answer
+
+    monkeypatch.setattr(gcs, "respond", inflate)
+    manifests = [locations.join(gcs.root, name) for name in stored]
+    printed = raypipe("1024", str(whole_file_bytes), *manifests, program=helper("read_sizes"))
+    *rows, refusal = printed.stdout.splitlines()
+    assert rows == [f"{at} loose" for at in range(300)]
+    assert "Content-Encoding: gzip" in refusal
 
 
 def test_a_job_from_and_to_cloud_storage(gcs, clip, awkward, tmp_path):

@@ -1,14 +1,17 @@
 """What web servers really do: ask for pauses, send short ranges, and hold oddly named files."""
 
+import gzip
+import os
 import shutil
 import time
 from types import SimpleNamespace
 
 import pytest
 
-from raypipe import ClipLoader, ClipSpec, StorageError, read_manifest
+from raypipe import ClipLoader, ClipSpec, StorageError, __version__, read_manifest
 from raypipe.storage import locations, ranges, remote, retry
 from raypipe.storage.random_access import RandomAccessFile
+from tests.support.archives import contents, pack
 from tests.support.jobs import write_manifest
 from tests.support.servers import http_server
 
@@ -46,6 +49,49 @@ def test_a_pause_longer_than_the_retries_ends_them(awkward, pauses):
         with pytest.raises(StorageError, match="asks for a pause of 3600 s"):
             remote.open_remote(f"{server.url}/plain.mp4")
     assert (len(server.requests), pauses) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("status", "quota", "pause_seconds"),
+    [
+        (429, '"a";r=9;t=5, "b"; r=0; t=200', 201),
+        (429, '"a";r=9;t=200', 0),
+        (503, '"a";r=0;t=200', 0),
+    ],
+)
+def test_only_a_used_up_quota_sets_the_pause(status, quota, pause_seconds, awkward, pauses):
+    with http_server(awkward) as server:
+        refusal = status, {"RateLimit": quota}, b""
+        respond = server.respond
+        server.respond = lambda *request: respond(*request) if pauses else refusal
+        assert remote.open_remote(f"{server.url}/plain.mp4").read(8)[4:] == b"ftyp"
+    assert [round(each) for each in pauses] == [pause_seconds]
+
+
+def test_raypipe_gives_its_own_name(awkward):
+    with http_server(awkward) as server:
+
+        def refuse_others(method, path, headers, body, respond=server.respond):
+            is_named = headers["User-Agent"] == f"raypipe/{__version__}"
+            return respond(method, path, headers, body) if is_named else (403, {}, b"")
+
+        server.respond = refuse_others
+        assert remote.open_remote(f"{server.url}/plain.mp4").read(8)[4:] == b"ftyp"
+
+
+@pytest.mark.parametrize("is_packed_for_the_trip", [False, True])
+def test_ranges_that_are_labelled_as_gzip(is_packed_for_the_trip, tmp_path):
+    files = {f"{at}.mp4": b"clip" + os.urandom(90_000) for at in range(3)}
+    pack(tmp_path / "a.tar.gz", files)
+    with http_server(tmp_path) as server:
+
+        def label(*request, respond=server.respond):
+            status, headers, body = respond(*request)
+            body = gzip.compress(body) if is_packed_for_the_trip else body
+            return status, headers | {"Content-Encoding": "gzip"}, body
+
+        server.respond = label
+        assert contents(read_manifest(f"{server.url}/a.tar.gz")) == list(files.values())
 
 
 def test_a_long_pause_is_not_taken_for_a_stall(monkeypatch):

@@ -16,7 +16,7 @@ from raypipe import heartbeat
 from raypipe.decode.demux.sps import usual_format
 from raypipe.errors import ConfigError, DecodeError, raise_if_out_of_memory
 from raypipe.errors.redaction import public_path
-from raypipe.storage import checksums, locations, remote, web
+from raypipe.storage import checksums, lfs, locations, remote, web
 from raypipe.storage.archives.kinds import looks_like_archive
 from raypipe.storage.health import StoreHealth
 from raypipe.storage.lookup import check_pack_has_shard, place_of
@@ -84,8 +84,12 @@ class Source:
         if not self.size_bytes:
             self.close()
             raise DecodeError("empty", self.name, "the file is empty")
+        head = self.read_at(0, 512)
+        if lfs.is_lfs_pointer(head):
+            self.close()
+            raise DecodeError("unreadable", self.name, lfs.POINTER_CAUSE)
         # FFmpeg would play all the MPEG streams in a tar as one video.
-        if looks_like_archive(self.read_at(0, 512)):
+        if looks_like_archive(head):
             self.close()
             cause = "it is an archive, not a video; give it as the manifest, or as the root"
             raise DecodeError("unreadable", self.name, cause)

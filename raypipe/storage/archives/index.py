@@ -5,6 +5,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, NamedTuple, Self
 
 from raypipe.errors import ConfigError
@@ -12,12 +13,14 @@ from raypipe.errors.redaction import public_path
 from raypipe.storage import joined, lfs, locations
 from raypipe.storage.archives.entries import Contents, Entry, ReportProgress
 from raypipe.storage.archives.gzip_scan import Part, parts_of, scan_gzip_tar
+from raypipe.storage.archives.journal import Journal, JournalledFile
 from raypipe.storage.archives.kinds import HEAD_BYTES, ArchiveRefusedError, kind_of
 from raypipe.storage.archives.members import Archive, Member
 from raypipe.storage.archives.split import find_pieces
 from raypipe.storage.archives.tar_scan import BLOCK_BYTES, scan_plain_tar
 from raypipe.storage.archives.zip_scan import scan_zip
 from raypipe.storage.folder import Folder, LocalFolder, open_folder
+from raypipe.storage.joined import JoinedFile
 from raypipe.storage.places import Place, Unavailable, VideoPath
 from raypipe.storage.random_access import Listed, RandomAccessFile
 
@@ -101,9 +104,36 @@ class IndexFiles(NamedTuple):
     def build(self, report: ReportProgress = lambda position: None) -> None:
         """Scan the archive, and store its index."""
         self._create_folder()
+        with self._open_for_scan() as file:
+            self._build_from(file, report)
+
+    @contextmanager
+    def _open_for_scan(self) -> Iterator[JoinedFile]:
+        """Keep a remote archive's progress, if a version tells that it is still the same one.
+
+        A tar.gz has to be inflated from its beginning, so it has no progress to keep.
+        """
+        archive = self.archive
+        is_remote = locations.local_path(archive.location) is None
+        if not (is_remote and archive.listed.version) or archive.kind == "tar.gz":
+            yield archive.open()
+            return
+        journal = Journal(self.folder, self.name)
+        is_built = False
+        try:
+            yield JournalledFile(archive.all_pieces, journal)
+            is_built = True
+        finally:
+            with suppress(OSError):  # This must not hide why the scan has stopped.
+                if is_built:
+                    journal.remove()
+                else:
+                    journal.save()
+
+    def _build_from(self, file: JoinedFile, report: ReportProgress) -> None:
         try:
             with self.folder.drafting() as windows:
-                contents, parts = self._scan(windows, report)
+                contents, parts = self._scan(file, windows, report)
                 if self.archive.windows:
                     self.folder.publish(windows, f"{self.name}.windows")
         except ArchiveRefusedError as refusal:
@@ -111,8 +141,9 @@ class IndexFiles(NamedTuple):
         stored = [contents.entries, list(contents.sidecars.items()), contents.losses, parts]
         self.folder.write(f"{self.name}.index", zlib.compress(json.dumps(stored).encode(), 1))
 
-    def _scan(self, windows: IO[bytes], report: ReportProgress) -> tuple[Contents, list[Part]]:
-        file = self.archive.open()
+    def _scan(
+        self, file: JoinedFile, windows: IO[bytes], report: ReportProgress
+    ) -> tuple[Contents, list[Part]]:
         parts: list[Part] = []
         if file.size_bytes < HEAD_BYTES and lfs.is_lfs_pointer(file.read_at(0, HEAD_BYTES)):
             return Contents(losses=[("unreadable", lfs.POINTER_CAUSE)]), parts

@@ -36,8 +36,13 @@ class Archive(NamedTuple):
         """The locations of all its files, in order."""
         return [each.location for each in self.pieces] or [self.location]
 
+    @property
+    def all_pieces(self) -> tuple[Piece, ...]:
+        """Its files, of which there is one unless it was split."""
+        return self.pieces or (Piece(self.location, self.size_bytes, self.listed),)
+
     def open(self) -> JoinedFile:
-        return JoinedFile(self.pieces or [Piece(self.location, self.size_bytes, self.listed)])
+        return JoinedFile(self.all_pieces)
 
 
 class Member(NamedTuple):

@@ -1,6 +1,7 @@
 """Lists a zip's members, from its directory, or from their own headers if that is lost."""
 
 import bz2
+import functools
 import io
 import re
 import stat
@@ -20,6 +21,7 @@ from raypipe.storage.archives.kinds import (
     ZIP_MAGIC,
     ArchiveRefusedError,
 )
+from raypipe.storage.joined import JoinedFile
 from raypipe.storage.random_access import SeekableFile
 
 _LOCAL_HEADER = struct.Struct("<4s2xHH4xIIIHH")
@@ -29,13 +31,14 @@ _ZIP64_FIELD, _UNICODE_NAME_FIELD = 1, 0x7075
 _WRAP_BYTES = 1 << 32
 _SEE_ZIP64 = 0xFFFFFFFF
 _READ_BYTES = 8 << 20
+_DAMAGED_WITHIN: Problem = ("unreadable", "the archive is damaged within it")
 _DECOMPRESSORS: dict[int, Callable[[], Any]] = {
     zipfile.ZIP_DEFLATED: lambda: zlib.decompressobj(-zlib.MAX_WBITS),
     zipfile.ZIP_BZIP2: bz2.BZ2Decompressor,
 }
 
 
-def scan_zip(file: SeekableFile, report: ReportProgress, shortfall: str) -> Contents:
+def scan_zip(file: JoinedFile, report: ReportProgress, shortfall: str) -> Contents:
     """List a zip's files. `shortfall` names the part of a split zip that may be at fault."""
     _refuse_last_part(file)
     contents = Contents()
@@ -51,12 +54,18 @@ def scan_zip(file: SeekableFile, report: ReportProgress, shortfall: str) -> Cont
             contents.add(entry, lambda each: read_member(file, each))
     for at, entry in enumerate(contents.entries):
         if not (entry.method or entry.problem) and entry.size_bytes > remote.WHOLE_FILE_BYTES:
-            contents.entries[at] = _with_block_checksums(file, entry, report)
+            compute = functools.partial(_block_checksums, file, entry, report)
+            block_crc32s = file.once(f"checksums at {entry.offset}", compute).decode()
+            problem = None if block_crc32s else _DAMAGED_WITHIN
+            contents.entries[at] = entry._replace(block_crc32s=block_crc32s, problem=problem)
     return contents
 
 
-def _with_block_checksums(file: SeekableFile, entry: Entry, report: ReportProgress) -> Entry:
-    """Read a large stored member once. A zip has no checksum by which a part can be checked."""
+def _block_checksums(file: SeekableFile, entry: Entry, report: ReportProgress) -> bytes:
+    """Read a large stored member once. A zip has no checksum by which a part can be checked.
+
+    Returns nothing if the member is damaged.
+    """
     start = data_offset(file, entry)
     whole_crc32 = 0
     block_crc32s = []
@@ -68,8 +77,8 @@ def _with_block_checksums(file: SeekableFile, entry: Entry, report: ReportProgre
             whole_crc32 = zlib.crc32(piece, whole_crc32)
             block_crc32s.append(checksums.block_crc32s([piece]))
     if start is None or whole_crc32 != entry.checksum:
-        return entry._replace(problem=("unreadable", "the archive is damaged within it"))
-    return entry._replace(block_crc32s="".join(block_crc32s))
+        return b""
+    return "".join(block_crc32s).encode()
 
 
 def data_offset(file: SeekableFile, entry: Entry) -> int | None:
