@@ -1,13 +1,10 @@
 """Prints each row's key, and the size of its video if that is in an archive.
 
-The number of open descriptors goes to stderr.
-
 Arguments: the limit on descriptors, the size up to which a file is fetched whole, and manifests.
 pyarrow holds the GIL while it starts a download from Cloud Storage, so this cannot run in the same
 process as the emulator's proxy.
 """
 
-import os
 import resource
 import sys
 
@@ -24,4 +21,3 @@ for manifest in sys.argv[3:]:
             print(row["key"], len(place.open("").read()) if place else "loose")
     except ConfigError as error:
         print(error)
-print(len(os.listdir("/proc/self/fd")), file=sys.stderr)

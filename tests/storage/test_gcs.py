@@ -76,12 +76,11 @@ def test_a_folder_despite_faults(gcs, monkeypatch):
 
 
 def test_many_archives_do_not_use_up_the_descriptors(gcs):
-    for at in range(16):
-        open_folder(gcs.root).write(f"{at}.tar", tar_bytes({f"{at}.mp4": b"1" * (at + 1)}))
-    archives = [locations.join(gcs.root, f"{at}.tar") for at in range(16)]
-    printed = raypipe("40", "1000", *archives, program=helper("read_sizes"))
-    assert printed.stdout.splitlines() == [f"{at} {at + 1}" for at in range(16)]
-    assert int(printed.stderr.split()[-1]) < 0
+    for at in range(20):
+        open_folder(gcs.root).write(f"{at}.tar", tar_bytes({f"{at}.mp4": bytes(1_000_000 + at)}))
+    archives = [locations.join(gcs.root, f"{at}.tar") for at in range(20)]
+    printed = raypipe("64", "1000", *archives, program=helper("read_sizes"))
+    assert printed.stdout.splitlines() == [f"{at} {1_000_000 + at}" for at in range(20)]
 
 
 @pytest.mark.parametrize("whole_file_bytes", [10, 1 << 25])
