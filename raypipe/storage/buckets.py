@@ -99,10 +99,11 @@ def read_if_small(url: str, max_bytes: int, block_bytes: int) -> tuple[bytes | i
         if size_bytes > max_bytes:
             return size_bytes, version
         with filesystem.open_input_stream(path, compression=None) as stream:
-            if _is_inflated_by_gcs(stream):
-                return _read_inflated(stream, block_bytes), version
             # A stream keeps to one version of the object, and the byte more shows a longer one.
             data = _read_blocks(stream, size_bytes + 1, block_bytes)
+            # Asking about the encoding takes a request, so only a wrong size leads to that.
+            if len(data) != size_bytes and _is_inflated_by_gcs(stream):
+                return data + _read_inflated(stream, block_bytes), version
         latest_bytes = size_bytes
     elif hasattr(filesystem, "handler"):
         # pyarrow would ask fsspec's `isfile`, which takes any failure for an absent file.
