@@ -17,7 +17,10 @@ remote.WHOLE_FILE_BYTES = int(sys.argv[2])
 for manifest in sys.argv[3:]:
     try:
         for row in read_manifest(manifest):
-            place = getattr(row["path"], "place", None)
-            print(row["key"], len(place.open("").read()) if place else "loose")
+            if not hasattr(row["path"], "place"):
+                print(row["key"], "loose")
+                continue
+            with row["path"].place.open("") as file:
+                print(row["key"], len(file.read()))
     except ConfigError as error:
         print(error)
