@@ -10,6 +10,10 @@ BLOCK_BYTES = 8 << 20  # a multiple of `checksums.BLOCK_BYTES`, so that each blo
 _CACHE = {"cache_type": "blockcache", "cache_options": {"maxblocks": 4}}
 
 
+def _read_after_close(start: int, count: int) -> bytes:
+    raise ValueError("I/O operation on closed file")
+
+
 class RangedFile(AbstractBufferedFile):  # type: ignore[misc]
     """A seekable file over `read_range(start, count)`, which keeps the latest blocks in memory."""
 
@@ -29,6 +33,12 @@ class RangedFile(AbstractBufferedFile):  # type: ignore[misc]
     def read_uncached(self, start: int, count: int) -> bytes:
         """Fetch just this range, without the whole blocks around it."""
         return self._fetch_range(start, start + count)
+
+    def close(self) -> None:
+        # fsspec's cache refers to itself and to this file. Until the garbage collector came, it
+        # would keep the remote file open, and with it any descriptors.
+        self._read_range = _read_after_close
+        super().close()
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         count = min(end, self.size) - start
