@@ -1,14 +1,28 @@
 """How long VGGSound-style manifests take to reach their first clip, or their first batch."""
 
+import compileall
+import io
 import os
 import random
+import shutil
+import statistics
 import string
+import subprocess
+import tarfile
 import time
+from contextlib import chdir
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
-from benchmarks.common import decoders_of, has_opened_a_clip, heading, job, megabytes, row, running
+from benchmarks.common import decoders_of, has_opened_a_clip, heading, megabytes, row, running
 from raypipe.synthetic import write_clip
 
+_REPOSITORY = Path(__file__).parents[1]
+_RELEASE = "817807b"
+_ROUNDS_BY_ROWS = {2_000: 4, 240_000: 2}
+_MOST_ROWS = 2_400_000
+_POLL_SECONDS = 0.05
 _LINKS_PER_FILE = 30_000
 _TRAIN = """
 import sys, time, raypipe, ray.train
@@ -45,20 +59,66 @@ def write_manifest(folder: Path, rows: int, files: int) -> Path:
     return folder / "vggsound.csv"
 
 
-def report(paths: list[str], scratch: Path) -> None:
-    manifests = {
-        rows: write_manifest(scratch / str(rows), rows, files)
-        for rows, files in ((240_000, 240_000), (2_400_000, 2048))
-    }
-    heading("From the command to", "Rows", "Seconds", "Driver's peak MB")
-    for rows, manifest in manifests.items():
+class Start(NamedTuple):
+    seconds: float
+    driver_megabytes: float
+
+
+def first_clip(tree: Path, manifest: Path) -> Start:
+    """Run the `raypipe run` of this tree, with its defaults, until a decoder has opened a video."""
+    out = manifest.parent.with_suffix(".out")
+    with chdir(tree), mock.patch.dict(os.environ, PYTHONPATH=str(tree)):
         began = time.monotonic()
-        with running(*job(manifest, scratch / f"{rows}.out")) as driver:
+        with running("-m", "raypipe", "run", manifest, out) as driver:
             while not any(map(has_opened_a_clip, decoders_of(driver))):
                 assert driver.poll() is None, "the job ended"
-                time.sleep(0.2)
-            figures = f"{time.monotonic() - began:.1f}", f"{megabytes(driver.pid, 'VmHWM'):,.0f}"
-        row("A job's first clip", f"{rows:,}", *figures)
+                time.sleep(_POLL_SECONDS)
+            start = Start(time.monotonic() - began, megabytes(driver.pid, "VmHWM"))
+    shutil.rmtree(out)
+    return start
+
+
+def compare(released: Path, manifest: Path, rows: int, rounds: int) -> None:
+    starts = {released: [], _REPOSITORY: []}
+    order = list(starts)
+    for _ in range(rounds):
+        for tree in order:
+            starts[tree].append(first_clip(tree, manifest))
+        order.reverse()
+    before = [each.seconds for each in starts[released]]
+    now = [each.seconds for each in starts[_REPOSITORY]]
+    ratios = [new / old for new, old in zip(now, before, strict=True)]
+    row(
+        f"{rows:,} rows",
+        f"{statistics.median(before):.1f}",
+        f"{statistics.median(now):.1f}",
+        f"{statistics.median(ratios):.2f}",
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+        f"{max(each.driver_megabytes for each in starts[_REPOSITORY]):,.0f}",
+    )
+
+
+def check_out_release(folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "archive", _RELEASE, "raypipe"], cwd=_REPOSITORY)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(folder, filter="data")
+    return folder
+
+
+def report(paths: list[str], scratch: Path) -> None:
+    released = check_out_release(scratch / "released")
+    for tree in (released, _REPOSITORY):  # An installed package has its bytecode.
+        compileall.compile_dir(tree / "raypipe", quiet=1)
+    manifests = {rows: write_manifest(scratch / str(rows), rows, rows) for rows in _ROUNDS_BY_ROWS}
+    columns = (f"Seconds for {_RELEASE}", "Seconds now", "Ratio", "Range", "Driver's peak MB")
+    heading("From `raypipe run` to its first clip", *columns)
+    for rows, rounds in _ROUNDS_BY_ROWS.items():
+        compare(released, manifests[rows], rows, rounds)
+
+    heading("From the command to", "Rows", "Seconds", "Driver's peak MB")
+    start = first_clip(_REPOSITORY, write_manifest(scratch / "most", _MOST_ROWS, files=2048))
+    figures = f"{start.seconds:.1f}", f"{start.driver_megabytes:,.0f}"
+    row("A job's first clip", f"{_MOST_ROWS:,}", *figures)
 
     began = time.monotonic()
     with running("-c", _TRAIN, manifests[240_000], done := scratch / "done") as driver:
