@@ -94,7 +94,7 @@ class HubFile:
 def _find_link(url: str) -> _Link:
     filesystem = _filesystem()
     from huggingface_hub import get_hf_file_metadata
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     headers = build_hf_headers(
         token=filesystem.token, library_name="raypipe", library_version=__version__

@@ -111,7 +111,7 @@ class Hub:
 @contextmanager
 def hub_server(monkeypatch):
     """Start a `Hub`, and point raypipe and huggingface_hub at it and at nothing else."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download
 
     hub = Hub()
     with _serving(hub.answer_at_front) as hub.front, _serving(hub.answer_at_cdn) as hub.cdn:
@@ -120,7 +120,8 @@ def hub_server(monkeypatch):
             monkeypatch.setenv(f"HF_{name}", value)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         template = hub.front.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in (constants, file_download):  # Older versions keep a copy in the second.
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", hub.front.url)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
