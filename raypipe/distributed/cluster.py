@@ -26,7 +26,11 @@ from raypipe.errors import JobError
 _CONNECT_SECONDS = 20
 _OBJECT_STORE_BYTES = 256 << 20  # in a batch job, only rows and receipts pass through it
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
-_ACTOR_MODULES = ("raypipe.distributed.batch.pool",)
+_ACTOR_MODULES = (
+    "raypipe.distributed.batch.pool",
+    "raypipe.job.shard_task",
+    *ray_private.LATE_IMPORTS,
+)
 _CLOSED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this binds Ray to loopback.
@@ -72,6 +76,11 @@ def _import(module: str) -> Any:
             gc.disable()
             stack.callback(gc.enable)
         return importlib.import_module(module)
+
+
+def _import_actor_modules() -> None:
+    for module in _ACTOR_MODULES:
+        _import(module)
 
 
 def _show_only(stack: ExitStack, level: int) -> None:
@@ -199,7 +208,7 @@ def _start_embedded(
 
     with ExitStack() as starting:
         if worker_prefix:
-            ray_private.start_bare(starting, worker_prefix)
+            ray_private.start_bare(starting, worker_prefix, meanwhile=_import_actor_modules)
         if ray_private.is_tested_ray() and not job.ray_logs:
             ray_private.skip_services(starting, keep_log_monitor=show_logs)
         else:

@@ -29,6 +29,8 @@ _AGENT_PORTS = (
     "dashboard_agent_listen_port",
     "runtime_env_agent_port",
 )
+LATE_IMPORTS = ("ray.data._internal.issue_detection", "pyarrow.json", "pydantic.v1")
+"""What the tested Ray imports on first use, in a job's driver and in each of its actors."""
 _warn_once = functools.cache(warn)
 
 
@@ -75,7 +77,7 @@ def can_start_bare() -> bool:
     return sys.platform == "linux" and is_tested_ray() and not has_runtime_env
 
 
-def start_bare(stack: ExitStack, worker_prefix: list[str]) -> None:
+def start_bare(stack: ExitStack, worker_prefix: list[str], meanwhile: Callable[[], None]) -> None:
     """Have `ray.init` start a node without its two agents, which it would wait seconds for.
 
     One exports metrics, which nobody can read without an embedded Ray's token. The other installs
@@ -84,8 +86,10 @@ def start_bare(stack: ExitStack, worker_prefix: list[str]) -> None:
     Args:
         stack: Keep it open during `ray.init`.
         worker_prefix: Goes between Python and the workers' script.
+        meanwhile: Is called while the node starts, for which `ray.init` would only wait.
     """
     start_process = pkgutil.resolve_name(f"{_SERVICES}:start_ray_process")
+    start_processes = pkgutil.resolve_name("ray._private.node:Node.start_ray_processes")
 
     def start(command: list[str], process_type: str, **options: Any) -> Any:
         if process_type == "raylet":
@@ -94,7 +98,12 @@ def start_bare(stack: ExitStack, worker_prefix: list[str]) -> None:
             options["env_updates"] = (options.get("env_updates") or {}) | lifeline
         return start_process(command, process_type, **options)
 
+    def start_node(node: Any) -> None:
+        start_processes(node)
+        meanwhile()
+
     _replace(stack, f"{_SERVICES}:start_ray_process", start)
+    _replace(stack, "ray._private.node.Node:start_ray_processes", start_node)
     # This imports all that the agents need, only to see whether it is installed.
     _replace(stack, "ray._private.utils:get_dashboard_dependency_error", _do_nothing)
     # Under `uv run`, Ray would copy the working folder and build the environment again.
@@ -112,6 +121,7 @@ def _bare_raylet_command(command: list[str], worker_prefix: list[str]) -> list[s
     return [
         *command,
         worker_flag.replace(quoted([script]), quoted([*worker_prefix, script])),
+        "--num_prestart_python_workers=0",  # `ray.init` would wait for one on every core.
         f"--dashboard_agent_command={idle}",
         f"--runtime_env_agent_command={idle}",
         *(f"--{port}=-1" for port in _AGENT_PORTS),  # This is Ray's mark for an absent service.
@@ -150,6 +160,10 @@ def skip_helper_actors(stack: ExitStack) -> None:
         return
     replacements: dict[str, Any] = {
         "stats:get_or_create_stats_actor": _AbsentActor,
+        # Only the first of those actors reads this description of the plan.
+        "execution.streaming_executor:TopologyMetadata": SimpleNamespace(
+            create_topology_metadata=_do_nothing
+        ),
         "execution.streaming_executor:create_cluster_autoscaler": _fixed_cluster,
         f"{_POOL_OPERATOR}:get_or_create_actor_location_tracker": _AbsentActor,
         f"{_POOL_OPERATOR}:get_actor_locations": lambda actors: {},
