@@ -17,9 +17,11 @@ import av
 import torch
 
 from benchmarks import peers
-from benchmarks.common import Headline, heading, paired_milliseconds, row, timed
-from raypipe import ClipDataset, ClipSpec
+from benchmarks.common import Headline, heading, paired_milliseconds, row
+from raypipe import ClipDataset, ClipSpec, Job, read_manifest
+from raypipe.job.run import pack_job
 from raypipe.sample import Row
+from raypipe.worker.executor import LocalExecutor
 
 CAMERAS = ("top", "left", "right")
 FPS, HEIGHT, WIDTH = 30, 480, 640
@@ -27,6 +29,7 @@ EPISODE_FRAMES = 300
 _LEROBOT_ENCODER = {"g": "2", "crf": "30", "preset": "12"}
 _MAX_FILE_BYTES = 200 << 20  # LeRobot begins another file at this size.
 _MAX_EPISODES = 180
+_DRAWN_EPISODES = 4
 _ROWS = 24
 STEPS = {"1 frame": [0], "2 frames in a row": [-1, 0], "4 frames, 0.2 s apart": [-18, -12, -6, 0]}
 """Each sample's frames, counted from its row's own."""
@@ -71,25 +74,34 @@ def write_camera(source: str, path: Path) -> int:
     return count
 
 
-def draw_rows(folder: Path, episodes: dict[str, int], steps: list[int]) -> list[Row]:
-    """Return rows from all through the files, as a shuffled epoch meets them."""
+def draw_episodes(folder: Path, counts: dict[str, int]) -> list[Row]:
+    """Return rows for episodes from all through the files."""
     draw = random.Random(0)
     seconds = EPISODE_FRAMES / FPS
-    rows = []
-    for number in range(_ROWS):
-        frame = draw.randrange(-min(steps), EPISODE_FRAMES)
-        times = [(frame + step) / FPS for step in steps]
-        own = {"key": str(number), "start": 0, "end": seconds, "times": times}
+    episodes = []
+    for number in range(_DRAWN_EPISODES):
+        own: Row = {"key": str(number), "start": 0, "end": seconds}
         for camera in CAMERAS:
             own[camera] = str(folder / f"{camera}.mp4")
-            own[f"{camera}_from"] = draw.randrange(episodes[camera]) * seconds
-        rows.append(own | {"path": own[CAMERAS[0]]})
+            own[f"{camera}_from"] = draw.randrange(counts[camera]) * seconds
+        episodes.append(own | {"path": own[CAMERAS[0]]})
+    return episodes
+
+
+def draw_rows(episodes: list[Row], steps: list[int]) -> list[Row]:
+    """Return rows for some frames. Each is from another episode than the last, as if shuffled."""
+    draw = random.Random(0)
+    rows = []
+    for number, episode in zip(range(_ROWS), itertools.cycle(episodes)):
+        frame = draw.randrange(-min(steps), EPISODE_FRAMES)
+        times = [(frame + step) / FPS for step in steps]
+        rows.append(episode | {"key": str(number), "times": times})
     return rows
 
 
-def spec_for(size: int | None) -> ClipSpec:
+def spec_for(size: int | None, sampler: str = "times") -> ClipSpec:
     views = {name: {"path_column": name, "offset_column": f"{name}_from"} for name in CAMERAS}
-    return ClipSpec(sampler="times", match="nearest", size=size, audio=None, views=views)
+    return ClipSpec(sampler=sampler, match="nearest", size=size, audio=None, views=views)
 
 
 def torchcodec_ways(folder: Path, size: int | None) -> dict[str, functools.partial]:
@@ -120,24 +132,22 @@ def torchcodec_ways(folder: Path, size: int | None) -> dict[str, functools.parti
     return ways
 
 
-def make_pack(rows: list[Row], spec: ClipSpec, out: Path) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-    import yaml
-
-    manifest, job = out.with_suffix(".parquet"), out.with_suffix(".yaml")
-    pq.write_table(pa.Table.from_pylist(rows), manifest)
-    job.write_text(yaml.safe_dump({"clip": spec.model_dump(mode="json", exclude_defaults=True)}))
-    timed("-m", "raypipe", "pack", manifest, out, "--config", job, "--decoder=cpu")
+def make_pack(rows: list[Row], spec: ClipSpec, out: Path) -> list[Row]:
+    """Pack with the default settings, and return the pack's rows."""
+    job = Job(manifest=rows, output=out, clip=spec, progress=False)
+    pack_job(job, LocalExecutor(decoder="cpu"))
+    return read_manifest(out)
 
 
-def race(rows: list[Row], folder: Path, size: int | None, pack: Path | None) -> dict[str, float]:
+def race(
+    rows: list[Row], folder: Path, size: int | None, packs: dict[str, list[Row]]
+) -> dict[str, float]:
     """Return the milliseconds a sample. torchcodec's fastest way counts."""
-    originals = ClipDataset(rows, spec_for(size), errors="raise")
-    ways = {"originals": lambda: list(originals)}
-    if pack:
-        packed = ClipDataset(pack, spec_for(size), errors="raise")
-        ways["pack"] = lambda: list(packed)
+    originals = ClipDataset(rows, spec_for(size), decoder="cpu", errors="raise")
+    ways = {"originals": functools.partial(list, originals)}
+    for kind, packed_rows in packs.items():
+        packed = ClipDataset(packed_rows, spec_for(size), decoder="cpu", errors="raise")
+        ways[kind] = functools.partial(list, packed)
         for exact, lossy in zip(originals, packed, strict=True):
             for name in CAMERAS:
                 assert exact[f"frame_indices_{name}"].equal(lossy[f"frame_indices_{name}"])
@@ -162,23 +172,20 @@ def report(paths: list[str], scratch: Path) -> list[Headline]:
         minutes = episodes[camera] * EPISODE_FRAMES / FPS / 60
         print(f"{camera}: {Path(source).name}, {minutes:.0f} min, {path.stat().st_size >> 20} MB")
 
-    heading(
-        *("Of each camera", "Size", "torchcodec, ms", "raypipe, ms", "Times as fast"),
-        *("From a pack, ms", "Times as fast", "The pack, kB a row"),
-    )
-    for number, (name, steps) in enumerate(STEPS.items()):
-        rows = draw_rows(scratch, episodes, steps)
-        times = race(rows, scratch, None, None)
-        lead = times["torchcodec"] / times["originals"]
-        cells = [f"{times['torchcodec']:.1f}", f"{times['originals']:.1f}", f"{lead:.2f}"]
-        row(name, "native", *cells, "", "", "")
+    drawn = draw_episodes(scratch, episodes)
+    packed_episodes = make_pack(drawn, spec_for(None, "uniform"), scratch / "episodes")
 
-        pack = scratch / f"pack-{number}"
-        make_pack(rows, spec_for(peers.SIDE), pack)
-        times = race(rows, scratch, peers.SIDE, pack)
-        cells = [f"{times['torchcodec']:.1f}"]
-        for kind in ("originals", "pack"):
-            cells += [f"{times[kind]:.1f}", f"{times['torchcodec'] / times[kind]:.2f}"]
-        pack_bytes = sum(each.stat().st_size for each in pack.glob("*.tar"))
-        row(name, peers.SIDE, *cells, f"{pack_bytes / len(rows) / 1000:.0f}")
+    heading("Of each camera", "Size", "raypipe reads", "torchcodec, ms", "ms", "Times as fast")
+    for number, (name, steps) in enumerate(STEPS.items()):
+        rows = draw_rows(drawn, steps)
+        packs = {
+            "a pack of the rows": make_pack(rows, spec_for(None), scratch / f"rows-{number}"),
+            "a pack of the episodes": draw_rows(packed_episodes, steps),
+        }
+        for size, own_packs in [(None, {}), (peers.SIDE, packs)]:
+            times = race(rows, scratch, size, own_packs)
+            for kind in ("originals", *own_packs):
+                lead = times["torchcodec"] / times[kind]
+                cells = [f"{times['torchcodec']:.1f}", f"{times[kind]:.1f}", f"{lead:.2f}"]
+                row(name, size or "native", kind, *cells)
     return []

@@ -22,6 +22,7 @@ from raypipe import (
 )
 from raypipe.cli import main
 from raypipe.job.inputs import JobInput
+from raypipe.job.layout import different_settings, layout_of_run
 from raypipe.job.run import pack_job, run_job
 from tests.support.cameras import (
     VIEWS,
@@ -217,3 +218,11 @@ def test_a_pack_of_rows_whose_own_file_no_view_shows(row, tmp_path):
     sample = ClipDataset(tmp_path / "pack", spec, errors="raise")[0]
     assert numbers_in(sample["video_top"]) == on_screen("top", [1, 1.5, 2])
     assert not sample["has_audio"]
+
+
+def test_views_that_were_recorded_without_the_newer_settings_are_the_same_job(row):
+    job = Job(manifest=[row], clip=ClipSpec(views={"a": {}}))
+    layout, earlier = (layout_of_run(job, JobInput.load(job).manifest) for _ in range(2))
+    for name in ("match", "clamp", "boxes", "path_column", "offset_column"):
+        del earlier.settings["clip"]["views"]["a"][name]
+    assert different_settings(layout, earlier) == []

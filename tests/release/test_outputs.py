@@ -99,6 +99,17 @@ def test_an_output_of_0_2_resumes_to_the_same_bytes_and_grows(name, written, awk
 
 
 @pytest.mark.ray
+def test_a_pack_of_0_2_takes_no_rows_with_a_separate_audio_file(written, awkward, tmp_path):
+    out = shutil.copytree(written[0] / "pack", tmp_path / "pack")
+    row = {"path": str(awkward / "no_audio.mp4"), "audio_path": str(awkward / "audio_only.mp4")}
+    job = job_for("pack", [*rows_in(awkward), row | {"label": 9}], tmp_path)
+    before = results_in(out)
+    with pytest.raises(ConfigError, match="did not read the files in the column audio_path"):
+        pack_job(job.model_copy(update={"append": True}), InProcessExecutor())
+    assert results_in(out) == before
+
+
+@pytest.mark.ray
 @pytest.mark.parametrize("name", ["appended", "pack"])
 def test_an_output_of_0_2_never_mixes_two_looks(name, written, awkward, hdr_clips, tmp_path):
     out = shutil.copytree(written[0] / name, tmp_path / name)
