@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -43,6 +44,10 @@ FACT_TYPES = {
     **dict.fromkeys(("source_codec", "decoder", "fallback_reason"), pa.string()),
     "source_has_audio": pa.bool_(),
 }
+_PLACE = ("offset", "size_bytes", "header_crc32", "block_crc32s")
+_FACTS_FOR_LOADING = [
+    f"{FACTS_COLUMN}.{name}" for name in (*_PLACE, "source_height", "source_width", "members")
+]
 _SHARD_BYTES = b"raypipe.shard_bytes"
 _INDEX_NAME = re.compile(rf"{PACK_INDEX_FOLDER}/shard-(\d{{5,}})\.parquet")
 _RECEIPT_NAME = re.compile(rf"{RECEIPTS}/shard-(\d{{5,}})\.json")
@@ -73,13 +78,23 @@ def encode_index(rows: list[Row], schema: pa.Schema, shard_bytes: int, is_checke
     return file.getvalue()
 
 
-def decode_index(data: bytes, is_checked: bool = False) -> tuple[dict[str, list[Any]], int]:
-    """Return the columns and the size of the shard that they describe, or raise `DamagedError`."""
+def decode_index(
+    data: bytes, is_checked: bool = False, facts: Collection[str] | None = None
+) -> tuple[dict[str, list[Any]], int]:
+    """Return the columns and the size of the shard that they describe, or raise `DamagedError`.
+
+    `facts` names the only facts to read, as in `_pack.offset`. Each then becomes a column.
+    """
     file = CheckedParquet(io.BytesIO(data))
     if is_checked and not file.checksum:
         raise DamagedError("its checksums are gone")
     table = file.read_whole()
     try:
+        if facts is not None:
+            all_facts = table.select([FACTS_COLUMN]).flatten()
+            table = table.drop_columns(FACTS_COLUMN)
+            for name in sorted(set(facts).intersection(all_facts.column_names)):
+                table = table.append_column(name, all_facts[name])
         return to_columns(table), int(file.metadata.metadata[_SHARD_BYTES])
     except (ValueError, KeyError, TypeError) as error:  # Older formats have unchecked bytes.
         raise DamagedError(str(error)) from None
@@ -130,7 +145,7 @@ def _read_shard(base: str, shard: int, is_checked: bool) -> Table:
     except FileNotFoundError:
         raise ManifestProblem(f"{name} is gone; {_REMEDY}") from None
     try:
-        columns, shard_bytes = decode_index(data, is_checked)
+        columns, shard_bytes = decode_index(data, is_checked, _FACTS_FOR_LOADING)
     except DamagedError:
         remedy = f"run `raypipe verify`, and then {_REMEDY}"
         raise ManifestProblem(f"{index_name(shard)} is damaged; {remedy}") from None
@@ -138,21 +153,25 @@ def _read_shard(base: str, shard: int, is_checked: bool) -> Table:
         raise ManifestProblem(
             f"{name} has {archive.size_bytes:,} bytes, not {shard_bytes:,}; {_REMEDY}"
         )
+    keys = columns["key"]
+    facts = [columns.pop(name, [None] * len(keys)) for name in _FACTS_FOR_LOADING]
     columns["path"] = []
-    all_facts = columns.pop(FACTS_COLUMN)
-    for at, (key, facts) in enumerate(zip(columns["key"], all_facts, strict=True)):
-        shape = (facts["source_height"], facts["source_width"]) if facts["source_height"] else None
+    for at, (key, *place, height, width, members) in enumerate(zip(keys, *facts, strict=True)):
+        shape = (height, width) if height else None
         stem = member_stem(key, is_checked)
-        columns["path"].append(_path_of(archive, f"{stem}.{MAIN_SUFFIX}", facts, shape))
-        for column, place in json.loads(facts.get("members") or "{}").items():
-            columns[column][at] = _path_of(archive, f"{stem}.{place['suffix']}", place, None)
-    return Table(columns, range(len(columns["key"])))
+        columns["path"].append(_path_of(archive, f"{stem}.{MAIN_SUFFIX}", place, shape))
+        if not members:
+            continue
+        for column, member in json.loads(members).items():
+            place = [member.get(name) for name in _PLACE]
+            columns[column][at] = _path_of(archive, f"{stem}.{member['suffix']}", place, None)
+    return Table(columns, range(len(keys)))
 
 
 def _path_of(
-    archive: Archive, name: str, place: dict[str, Any], shape: tuple[int, int] | None
+    archive: Archive, name: str, place: list[Any], shape: tuple[int, int] | None
 ) -> VideoPath:
-    entry = Entry(name, place["offset"], place["size_bytes"], place["header_crc32"])
-    entry = entry._replace(block_crc32s=place.get("block_crc32s", ""))
+    offset, size_bytes, header_crc32, block_crc32s = place
+    entry = Entry(name, offset, size_bytes, header_crc32, block_crc32s=block_crc32s or "")
     member = PackedMember(archive, entry, source_shape=shape)
     return VideoPath.of(f"{archive.location}{locations.INSIDE}{name}", member, name)

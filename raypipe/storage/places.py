@@ -6,7 +6,7 @@ A row's `path` is always text, such as `videos.tar::cats/1.mp4`. Reading a manif
 
 import hashlib
 import io
-from typing import IO, NamedTuple, Protocol, Self
+from typing import IO, Any, NamedTuple, Protocol, Self
 
 from raypipe.errors import DecodeError, FailureKind
 from raypipe.sample import FilePath
@@ -40,6 +40,14 @@ class VideoPath(FilePath):
         path = cls(text)
         path.place, path.name = place, name
         return path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The default way to pickle slots takes several times as long."""
+        return _video_path, (str(self), self.place, self.name)
+
+
+def _video_path(text: str, place: Place, name: str) -> VideoPath:
+    return VideoPath.of(text, place, name)
 
 
 class InMemory(NamedTuple):
