@@ -116,5 +116,5 @@ def _collect(rows: _Rows, lines: list[str], header: list[str]) -> Table:
         for column in columns:
             column.pop()
     named = enumerate(zip(header, columns, strict=True), 1)
-    kept = {name or f"column_{at}": column for at, (name, column) in named if name or any(column)}
-    return Table(kept, numbers)
+    filled = {name or f"column_{at}": column for at, (name, column) in named if name or any(column)}
+    return Table(filled, numbers)
