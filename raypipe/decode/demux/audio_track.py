@@ -1,10 +1,9 @@
 """A demuxed audio stream, decoded to mono or stereo and placed by its timestamps."""
 
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from statistics import median_low
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from raypipe.config.audio import AudioInput
 from raypipe.decode.demux import clock
-from raypipe.decode.demux.packets import PacketStore
+from raypipe.decode.demux.packets import Packet, PacketStore
 from raypipe.decode.demux.source import Source
 from raypipe.errors import DecodeError, raise_if_out_of_memory
 
@@ -32,8 +31,11 @@ _BLOCK_SECONDS = 0.05
 _LOOK_STEP = 11  # Every so many samples are enough to tell a level.
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _BATCH_SAMPLES = 1 << 15  # larger batches leave the cache, and cost twice as much
+BATCH_PACKETS = 8  # The frames of more would leave the cache before they are pooled.
 
-_Timed = tuple[float | None, av.AudioFrame]
+Timed = tuple[float, av.AudioFrame]
+"""A frame, and when it starts."""
+_Marked = tuple[float | None, av.AudioFrame]
 
 
 class _Piece(NamedTuple):
@@ -103,7 +105,8 @@ class AudioTrack:
     def first_sample_seconds(self) -> float:
         """Decode the first packets, to find when the first sample that is not dropped sounds."""
         count = len(self.packets)
-        first = next(self._decode(range(min(count, _LEAD_IN_PACKETS)), count), None)
+        batches = self._decode(range(min(count, _LEAD_IN_PACKETS)), count, batch_packets=1)
+        first = next(chain.from_iterable(batches), None)
         return float(first[0]) if first else self.first_packet_seconds
 
     @property
@@ -158,45 +161,64 @@ class AudioTrack:
             raise DecodeError("unreadable", self.name, "its audio holds values that are not finite")
         return waveform, cancels
 
-    def _decode(self, positions: range, part_stop: int) -> Iterator[tuple[float, av.AudioFrame]]:
-        """Yield (start, frame) for packets of the part that ends before position `part_stop`."""
-        context, tick_seconds, starts = self._context, self._tick_seconds, self._placed[0]
-        context.flush_buffers()
-        decoded_any, follows = False, 0.0
-        for position, packet in self.packets.fetch(positions):
-            try:
-                frames = context.decode(packet)
-            except av.FFmpegError as error:
-                raise_if_out_of_memory(error)
-                # A cut leaves partial packets at either end, which is no damage.
-                at_start = not decoded_any and position < positions.start + 8
-                is_tag = bytes(packet).startswith(_TAGS)  # left by joining MP3 files
-                if at_start or position == part_stop - 1 or is_tag:
+    def _decode(
+        self, positions: range, part_stop: int, batch_packets: int = BATCH_PACKETS
+    ) -> Iterator[list[Timed]]:
+        """Yield the frames of a few packets at a time. Their part ends before `part_stop`."""
+        self._context.flush_buffers()
+        decode = self._context.decode
+        packets = self.packets.fetch(positions)
+        decoded_any = False
+        follows = 0.0
+        for first in positions[::batch_packets]:
+            # The decoder is far faster when no other work comes between its calls.
+            decoded = []
+            for position, packet in list(islice(packets, batch_packets)):
+                try:
+                    frames = decode(packet)
+                except av.FFmpegError as error:
+                    raise_if_out_of_memory(error)
+                    # A cut leaves partial packets at either end, which is no damage.
+                    at_start = not decoded_any and position < positions.start + 8
+                    if not (at_start or position == part_stop - 1):
+                        self._check_is_tag(position, packet)
                     continue
-                cause = f"its audio is damaged at {starts[position] - starts[0]:.2f} s"
-                raise DecodeError("unreadable", self.name, cause) from None
-            for number, frame in enumerate(frames):
-                if frame.pts is not None and packet.pts is not None:
-                    # The two differ where the decoder has trimmed the encoder's lead-in.
-                    follows = starts[position] + (frame.pts - packet.pts) * tick_seconds
-                elif not number:
-                    follows = starts[position]
-                frame.pts = None
-                yield follows, frame
-                follows += frame.samples / frame.sample_rate
-                decoded_any = True
-        for frame in context.decode(None) if decoded_any else ():
+                if frames:
+                    decoded.append((position - first, packet.pts, frames))
+                    decoded_any = True
+
+            starts = self._placed[0][first : first + batch_packets].tolist()
+            timed = []
+            for at, packet_pts, frames in decoded:
+                follows = starts[at]
+                for frame in frames:
+                    frame_pts = frame.pts
+                    if frame_pts is not None and packet_pts is not None:
+                        # The two differ where the decoder has trimmed the encoder's lead-in.
+                        follows = starts[at] + (frame_pts - packet_pts) * self._tick_seconds
+                    frame.pts = None
+                    timed.append((follows, frame))
+                    follows += frame.samples / frame.sample_rate
+            yield timed
+        for frame in decode(None) if decoded_any else ():
             frame.pts = None
-            yield follows, frame
+            yield [(follows, frame)]
             follows += frame.samples / frame.sample_rate
+
+    def _check_is_tag(self, position: int, packet: Packet) -> None:
+        """Raise `DecodeError` for an undecodable packet, unless joining MP3 files has left it."""
+        if not bytes(packet).startswith(_TAGS):
+            starts = self._placed[0]
+            cause = f"its audio is damaged at {starts[position] - starts[0]:.2f} s"
+            raise DecodeError("unreadable", self.name, cause) from None
 
 
 def _resample(
-    frames: Iterable[_Timed], form: AudioInput, wanted_seconds: float
+    batches: Iterable[list[_Marked]], form: AudioInput, wanted_seconds: float
 ) -> Iterator[_Piece]:
     """Resample frames in batches, as a call for each frame would cost more than the work."""
     stretch: _Stretch | None = None
-    for start_seconds, frame in frames:
+    for start_seconds, frame in chain.from_iterable(batches):
         if start_seconds is not None:
             if stretch:
                 yield from stretch.drain(final=True)
@@ -209,36 +231,54 @@ def _resample(
         yield from stretch.drain(final=True)
 
 
-def _mark_breaks(frames: Iterable[tuple[float, av.AudioFrame]]) -> Iterator[_Timed]:
+def _mark_breaks(batches: Iterable[list[Timed]]) -> Iterator[list[_Marked]]:
     """Give a time to each frame that does not follow on from the one before, and None to the rest.
 
     Timestamps are rounded and often jitter. Obeying each would put clicks in the audio, so a
     frame moves only if the next few agree that the clock has moved.
     """
-    source = iter(frames)
-    ahead = deque(islice(source, _JITTER_FRAMES))
-    follows, last_form = 0.0, None
-    while ahead:
-        seconds, frame = ahead[0]
-        form = (frame.sample_rate, frame.layout.nb_channels, frame.format.name)
-        start: float | None = None
-        if form != last_form:
-            start = seconds
-        elif abs(drift := seconds - follows) > _MAX_DRIFT_SECONDS:
-            drifts, expected = [], follows
-            for later_seconds, later in ahead:
-                drifts.append(later_seconds - expected)
-                expected += later.samples / later.sample_rate
-            agreed = median_low(drifts)
-            # Near the end too few frames are left to vote on anything but a large step.
-            step = _MAX_DRIFT_SECONDS if len(ahead) == _JITTER_FRAMES else _MAX_JITTER_SECONDS
-            if min(drifts) > step or max(drifts) < -step:
-                start = follows + (agreed if abs(agreed - drift) < _MAX_JITTER_SECONDS else drift)
-        yield start, frame
-        follows = (follows if start is None else start) + frame.samples / frame.sample_rate
-        last_form = form
-        ahead.popleft()
-        ahead.extend(islice(source, 1))
+    waiting: list[Timed] = []
+    follows = 0.0
+    last_form = None
+    for batch in chain(batches, [None]):
+        if batch is None:
+            count = len(waiting)
+        else:
+            waiting += batch
+            count = max(0, len(waiting) - _JITTER_FRAMES + 1)
+        marked: list[_Marked] = []
+        for at, (seconds, frame) in enumerate(waiting[:count]):
+            rate_hz = frame.sample_rate
+            form = (rate_hz, frame.layout.nb_channels, frame.format.name)
+            start = None
+            if form != last_form:
+                start = seconds
+                last_form = form
+            elif abs(seconds - follows) > _MAX_DRIFT_SECONDS:
+                start = _agreed_start(waiting[at : at + _JITTER_FRAMES], follows)
+            marked.append((start, frame))
+            if start is not None:
+                follows = start
+            follows += frame.samples / rate_hz
+        del waiting[:count]
+        yield marked
+
+
+def _agreed_start(ahead: list[Timed], follows: float) -> float | None:
+    """Return when the first frame starts, or None unless all agree that it is not at `follows`."""
+    drifts = []
+    expected = follows
+    for seconds, frame in ahead:
+        drifts.append(seconds - expected)
+        expected += frame.samples / frame.sample_rate
+    # Near the end too few frames are left to vote on anything but a large step.
+    step = _MAX_DRIFT_SECONDS if len(ahead) == _JITTER_FRAMES else _MAX_JITTER_SECONDS
+    if min(drifts) <= step and max(drifts) >= -step:
+        return None
+    agreed = median_low(drifts)
+    if abs(agreed - drifts[0]) < _MAX_JITTER_SECONDS:
+        return follows + agreed
+    return follows + drifts[0]
 
 
 class _Stretch:
@@ -250,6 +290,7 @@ class _Stretch:
         """`lead_seconds` is how much of its beginning is not wanted."""
         self.pool = av.AudioFifo()
         self._form = form
+        self._number = form.number if isinstance(form, Channel) else None
         rate = form.sample_rate_hz
         self._written, self._start_seconds = 0, start_seconds
         self._lead_seconds = lead_seconds
@@ -296,7 +337,7 @@ class _Stretch:
         frame.pts = None
         count = frame.layout.nb_channels
         has_layout = not frame.layout.name.endswith("channels") and count <= 8
-        number = 0 if self._form.channels == "first" else getattr(self._form, "number", None)
+        number = 0 if self._form.channels == "first" else self._number
         if count == 1 or (number is None and has_layout):
             return frame
         converter = av.AudioResampler("flt", threads=1)
@@ -318,6 +359,8 @@ def _cancels(stereo: av.AudioFrame, mix: NDArray[np.float32]) -> bool:
         stereo = av.AudioResampler("fltp", threads=1).resample(stereo)[0]
     planes = (np.frombuffer(plane, np.float32, stereo.samples) for plane in stereo.planes)  # type: ignore[call-overload]
     left, right = (plane[::_LOOK_STEP] for plane in planes)
+    if np.dot(left - left.sum() / len(left), right) >= 0:  # They move together, as most do.
+        return False
     level = float(left.std())
     return level > _AUDIBLE and bool((left + right).std() / 2 < level * _CANCELLED_SHARE)
 

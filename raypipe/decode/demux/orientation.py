@@ -34,9 +34,10 @@ class Orientation(NamedTuple):
         """Turn (..., H, W) of any dtype, on its own device."""
         if self.transpose:
             frames = frames.swapaxes(-1, -2)
-        flips = {-1: self.flip_horizontal, -2: self.flip_vertical}
-        if not (axes := tuple(axis for axis, is_flipped in flips.items() if is_flipped)):
+        if not (self.flip_horizontal or self.flip_vertical):
             return frames
+        flips = {-1: self.flip_horizontal, -2: self.flip_vertical}
+        axes = tuple(axis for axis, is_flipped in flips.items() if is_flipped)
         return np.flip(frames, axes) if isinstance(frames, np.ndarray) else frames.flip(axes)
 
 

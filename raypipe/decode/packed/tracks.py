@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from raypipe import heartbeat
 from raypipe.config.audio import AudioInput
 from raypipe.decode.demux import clock
-from raypipe.decode.demux.audio_track import AudioTrack
+from raypipe.decode.demux.audio_track import BATCH_PACKETS, AudioTrack, Timed
 from raypipe.decode.demux.bitstream import ENTRY, Bitstream, open_bitstream
 from raypipe.decode.demux.index import FrameIndex, nearest
 from raypipe.decode.demux.orientation import Orientation
@@ -158,10 +158,16 @@ class PackedAudio(AudioTrack):
             )
         return super().read(start_seconds, samples, form)
 
-    def _decode(self, positions: range, part_stop: int) -> Iterator[tuple[float, av.AudioFrame]]:
+    def _decode(
+        self, positions: range, part_stop: int, batch_packets: int = BATCH_PACKETS
+    ) -> Iterator[list[Timed]]:
+        for batch in super()._decode(positions, part_stop, batch_packets):
+            yield list(self._without_lead_in(batch))
+
+    def _without_lead_in(self, batch: list[Timed]) -> Iterator[Timed]:
         """Drop the encoder's lead-in, as the source's container had its decoder do."""
         first_seconds = self._facts.first_sample_seconds
-        for start_seconds, frame in super()._decode(positions, part_stop):
+        for start_seconds, frame in batch:
             early_samples = round((first_seconds - start_seconds) * frame.sample_rate)
             if early_samples <= 0:
                 yield start_seconds, frame
