@@ -20,9 +20,9 @@ def test_one_pass_gives_contents_and_chunks_and_measures_each_file_once(
     rows = Manifest({"key": list("abcde"), "path": paths, "end": ends})
     measured = []
 
-    def measure(spec, row, *others, measure_length=work.measure_length):
-        measured.append(row["path"])
-        return measure_length(spec, row, *others)
+    def measure(file, *others, measure_length=work.measure_length):
+        measured.append(file.path)
+        return measure_length(file, *others)
 
     monkeypatch.setattr(work, "measure_length", measure)
     survey = survey_files(

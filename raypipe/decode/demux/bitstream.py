@@ -48,6 +48,13 @@ class Bitstream:
         """If any picture prefers a transfer function: a framed message that takes that back."""
         self.new_extradata(extradata)
 
+    def copy(self) -> "Bitstream":
+        """Return a reader that knows the same headers, and learns of further ones by itself."""
+        other = object.__new__(type(self))
+        for name, value in vars(self).items():
+            setattr(other, name, value.copy() if isinstance(value, set | dict) else value)
+        return other
+
     def new_extradata(self, extradata: bytes) -> None:
         """Take note of headers that the container carries outside the packets."""
 

@@ -28,7 +28,7 @@ _MARGIN_SECONDS = 1.5
 _AUDIO_LEAD_SECONDS = 0.6  # what `AudioTrack.read` decodes before a span
 _REORDER_PACKETS = 32  # twice what any codec may hold back
 _CODECS_IN_ORDER = ("av1", "vp8", "vp9")  # Each of their packets shows the next frame.
-_FOLLOWING_FRAMES = 3  # A time's nearest frame may follow it, and flow looks one further.
+_FOLLOWING_FRAMES = 2  # A time's nearest frame may follow it, and flow looks one further.
 _MAX_KEPT_HEAD_PACKETS = 512
 
 Tracks = tuple[VideoTrack, AudioTrack | None]
@@ -128,22 +128,21 @@ class SpanReader:
         """Do as `read_first` does, by seeking. The tracks that it gave are of no further use."""
         head, stream = self._head, self._video_stream
         start, end = (head.index.origin_seconds + edge for edge in span)
-        # A tick earlier, rounding cannot lead to a key frame just after the start.
-        self._container.seek(
-            math.floor((start - self._lead_seconds) / head.tick) - 1, stream=stream
-        )
+        self._container.seek(math.floor((start - self._lead_seconds) / head.tick), stream=stream)
         video = self._latest = self._latest.later_stretch(head)
         audio = self._new_audio_track()
         reached_end = self._read_past(end, demux(self._container, self._streams), video, audio)
 
-        if not _are_regular(video, audio) or video.index.timeline.timestamps[0] > span[0]:
+        if not _are_regular(video, audio):
+            return None
+        timeline = video.index.timeline
+        if timeline.timestamps[0] > span[0] + timeline.slack_seconds:
             return None
         if audio and audio.first_packet_seconds > start - _AUDIO_LEAD_SECONDS:
             return None
         before = self._count(video) if self._is_mp4 else _infer(stream, head, video, reached_end)
         if before is None:
             return None
-        timeline = video.index.timeline
         # So few frames may not show that their times are rounded.
         if self._frames_past < _REORDER_PACKETS:
             slack_seconds = max(timeline.slack_seconds, head.index.timeline.slack_seconds)

@@ -132,7 +132,7 @@ class VideoTrack:
         track.packets = PacketStore(self.packets.source, self._stream)
         track.pts = track.packets.pts
         track.dts = track.packets.dts
-        track.bitstream = copy.deepcopy(head.bitstream)
+        track.bitstream = head.bitstream.copy()
         track._headers = head._headers[:1]
         track._origin_ticks = head.packets.pts[head.index.positions[0]]
         track._traits = []
