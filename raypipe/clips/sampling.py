@@ -126,7 +126,7 @@ def _select(
         # A frame stands for its listed time, unless a tolerance or a pack has given another one.
         listed = _pad(file.path, np.arange(len(exact_pick)), count, view.pad)
         is_exact = indices == first + exact_pick[listed]
-        shown_at = np.where(is_exact, seconds.clip(*span)[listed], shown_at)
+        shown_at = np.where(is_exact, seconds[listed], shown_at)
     row_span = span.shifted(-offset)
     return Selection(indices, valid, shown_at - offset, windows, row_span, offset, has_substitutes)
 
