@@ -31,6 +31,7 @@ _ACTOR_MODULES = (
     "raypipe.job.shard_task",
     *ray_private.LATE_IMPORTS,
 )
+_PREEMPTION_WATCHER = "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"
 _CLOSED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this binds Ray to loopback.
@@ -196,6 +197,9 @@ def _start_embedded(
     ray_private.bind_to_loopback(stack)
     options: dict[str, Any] = {}
     environment: dict[str, str] = {}
+    if is_quiet and _PREEMPTION_WATCHER not in os.environ:
+        # Nothing drains this node, and Ray Train's actor that watches for it logs a false alarm.
+        environment[_PREEMPTION_WATCHER] = "0"
     if machine:
         if not for_training:
             options = {"num_gpus": machine.gpus, "object_store_memory": _OBJECT_STORE_BYTES}
@@ -230,4 +234,4 @@ def _start_embedded(
     if is_quiet:
         quiet.use_up_false_alarm()
     if for_training:
-        ray_private.skip_train_cleaner(stack)
+        ray_private.prepare_for_train(stack)

@@ -172,19 +172,19 @@ def skip_helper_actors(stack: ExitStack) -> None:
         _replace(stack, f"ray.data._internal.{name}", value)
 
 
-def skip_train_cleaner(stack: ExitStack) -> None:
-    """Have Ray Train, on an embedded Ray, start no actor to clean up after a killed controller.
-
-    That actor asks the dashboard about the controller, and there is none. It dies with a traceback
-    after 40 s of trying, or at once if it finds a second Ray on the machine.
-    """
+def prepare_for_train(stack: ExitStack) -> None:
+    """Keep Ray Train's helper actors from printing tracebacks on an embedded Ray that is up."""
     if not is_tested_ray():
         return
+    # Ray Train waits only 5 s for this actor, in which a busy machine cannot start it.
+    coordinators = "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator"
+    pkgutil.resolve_name(f"{coordinators}:get_or_create_autoscaling_coordinator")()
+    # The cleaner's actor asks the dashboard about the controller, and there is no dashboard. It
+    # dies after 40 s of trying, or at once if it finds a second Ray on the machine.
     with suppress(ImportError):  # Ray Train's own requirements may not be installed.
         idle = pkgutil.resolve_name("ray.train.v2._internal.execution.callback:ControllerCallback")
-        _replace(
-            stack, "ray.train.v2.api.data_parallel_trainer:PlacementGroupCleanerCallback", idle
-        )
+        trainers = "ray.train.v2.api.data_parallel_trainer"
+        _replace(stack, f"{trainers}:PlacementGroupCleanerCallback", idle)
 
 
 def disable_backpressure(context: Any) -> None:
