@@ -44,6 +44,15 @@ def _valid_template(template: str) -> str:
     return template
 
 
+def _valid_patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    for pattern in patterns:
+        try:
+            list(string.Formatter().parse(pattern))
+        except ValueError as error:
+            raise ValueError(f"{pattern!r} is not a valid pattern: {error}") from None
+    return patterns
+
+
 def _one_or_several(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
 
@@ -58,6 +67,7 @@ def _keys_as_text(values: Any) -> Any:
 Template = Annotated[str, AfterValidator(_valid_template)]
 Templates = Annotated[tuple[Template, ...], BeforeValidator(_one_or_several)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_one_or_several)]
+Patterns = Annotated[Names, AfterValidator(_valid_patterns)]
 EntryColumn = Literal["label", "caption", "split", "start", "end"]
 EntryColumns = Annotated[tuple[EntryColumn, ...], BeforeValidator(_one_or_several)]
 
@@ -121,12 +131,14 @@ class DatasetEntry(Settings):
     """Characters to take out of each label."""
     already_cut: bool = False
     """Whether each file is the clip itself, so that any times only say where it was cut from."""
-    files: Names = ()
+    files: Patterns = ()
     """How the videos may be named, as in `v_{video_id}.mp4`. The first pattern that finds a file is
     used for every row. A file may have another extension than the pattern's.
     """
-    folders: Names = ("",)
-    """The folders under the root in which each video is looked for, as in `videos/{split}`."""
+    folders: Patterns = ("",)
+    """The folders under the root in which each video is looked for, as in `videos/{split}`. Files
+    of one name in several of them are taken for copies of one video.
+    """
     span_if_named_by: dict[str, tuple[str, str]] = Field(default_factory=dict)
     """Other start and end columns, for when the files are named after this column."""
     prefer: str | None = None
@@ -136,6 +148,11 @@ class DatasetEntry(Settings):
     def _refuse_contradictions(self) -> Self:
         if self.already_cut and self.columns.keys() & {"start", "end"}:
             raise ValueError("files that are already_cut take no start and no end")
+        for column in sorted(self.values.keys() - self.columns.keys()):
+            raise ValueError(f"values has {column}, so columns has to say which column that is")
+        for pattern in self.files:
+            if "{" not in pattern:
+                raise ValueError(f"files has {pattern!r}, which names no column in braces")
         if self.join and not self.rows:
             raise ValueError("join needs rows")
         return self

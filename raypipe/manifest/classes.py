@@ -37,11 +37,12 @@ class ClassList:
     Args:
         names: The names.
         codes: Other ways in which labels may name the classes, such as a file's own numbers. Each
-            has one code for each name.
+            has one code for each name. The first has the numbers, in ascending order.
     """
 
     def __init__(self, names: Sequence[str], codes: Sequence[Sequence[str]] = ()) -> None:
         self._names = list(names)
+        self._own_numbers = codes[0] if codes else ()
         self._numbers: dict[str, int] = {}
         for number, name in enumerate(map(class_name, names)):
             if not name or name in self._numbers:
@@ -79,7 +80,12 @@ class ClassList:
         if (name := class_name(label)) in self._numbers:
             return self._numbers[name]
         hint = suggestion(name, self._names)
-        if hint.startswith("choose") and len(self._names) > _MAX_LISTED:
+        if name.isdecimal() and self._own_numbers:
+            hint = (
+                f"the file numbers its classes from {self._own_numbers[0]} to "
+                f"{self._own_numbers[-1]}. To count from 0 instead, give the names as a JSON list"
+            )
+        elif hint.startswith("choose") and len(self._names) > _MAX_LISTED:
             hint = (
                 f"it has {len(self._names):,} names, of which the first is {self._names[0]!r:.100}"
             )

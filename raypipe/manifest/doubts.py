@@ -1,14 +1,18 @@
-"""Refuses a start and an end that may well not be seconds within the row's file.
+"""Refuses a start and an end that may or may not be seconds within the row's file.
 
 These checks never choose a reading. Naming the columns in `read.columns` settles each of them.
 """
 
 import posixpath
 import re
+from collections.abc import Collection
 from typing import Any
 
+from raypipe.errors.redaction import public_path
 from raypipe.manifest.spans import as_yaml
 from raypipe.manifest.table import (
+    END_NAMES,
+    START_NAMES,
     YOUTUBE_ID_NAMES,
     ManifestProblem,
     Needs,
@@ -34,15 +38,44 @@ def refuse_unclear_span(
     names = " and ".join(map(repr, edges.values()))
     confirmed = ", ".join(f"{role}: {as_yaml(name)}" for role, name in edges.items())
     if _may_be_cut_already(table, roles, rows):
+        by_name = "" if table.dataset else "read.dataset, or "
         raise ManifestProblem(
             f"{names} may be times in the upload from which each file was cut. If so, set "
-            "read.dataset, or read.columns: {start: null, end: null}. If they are times in the "
+            f"{by_name}read.columns: {{start: null, end: null}}. If they are times in the "
             f"file, set read.columns: {{{confirmed}}}"
         )
     if not needs.spans_in_frames and _may_be_frames(table, list(edges.values())):
         raise ManifestProblem(
             f"{names} are whole numbers beside a frame rate, so they may be frames or seconds. "
             f"Set read.columns: {{{confirmed}}}, and for frames also clip.span_unit: frames"
+        )
+
+
+def refuse_whole_uploads(
+    table: Table, roles: dict[str, str], paths: list[str], named_by: Collection[str | None]
+) -> None:
+    """Refuse a list of YouTube ids whose unused times give one file several starts.
+
+    Such a file cannot be the clip of each of its rows. `named_by` has the columns of which the
+    files' names are made.
+    """
+    start = find_column(table.columns, START_NAMES)
+    if start is None or "start" in roles or start in named_by:
+        return
+    if find_column(table.columns, YOUTUBE_ID_NAMES) is None:
+        return
+    first_starts: dict[str, Any] = {}
+    for path, cell in zip(paths, table.columns[start], strict=True):
+        if first_starts.setdefault(path, cell) == cell:
+            continue
+        end = find_column(table.columns, END_NAMES)
+        confirmed = f"start: {as_yaml(start)}"
+        if end:
+            confirmed += f", end: {as_yaml(end)}"
+        raise ManifestProblem(
+            f"rows with different {start!r} share the file {public_path(path)}, so it is not cut "
+            f"for each. For whole uploads, set read.columns: {{{confirmed}}}. To give each row "
+            "its whole file, set read.columns: {start: null}"
         )
 
 

@@ -146,7 +146,8 @@ class ManifestReader:
         table, later = where.narrow_table(table, self._options)
         if LOCATED not in table.columns:
             table = locate_bytes(table, root, self._options, self._needs)
-        return where.narrow(manifest_from_table(table, root, self._options, self._needs), later)
+        rows = manifest_from_table(table, root, self._options, self._needs)
+        return where.narrow(rows, later, is_narrowed=later != self._options.where)
 
     def _shaped(self, table: Table, list_name: str = "") -> Table:
         return shape(table, self._entry, list_name) if self._entry else table
@@ -245,11 +246,14 @@ class ManifestReader:
             names = lists.lists_among(names, entry)
         root = self._open_root(listing.base, self._may_search(listing.base))
         is_videofolder = entry is ENTRIES["videofolder"]
+        extensions = media_extensions(self._needs.audio_files)
         if is_videofolder and not names:
-            extensions = media_extensions(self._needs.audio_files)
             videos = keep_media(listing.names, extensions, _OTHER_FILES)
             return self._finish(videofolder.table_of_videos(videos), root)
-        if not is_videofolder:
+        if is_videofolder:
+            videos = [name for name in listing.names if is_wanted(name, extensions)]
+            videofolder.warn_of_undescribed(videos, names)
+        else:
             lists.check_one_of_each(names, entry, listing.is_glob)
         tables = []
         for name in names:

@@ -15,8 +15,9 @@ from raypipe.errors.redaction import cell_without_secrets, may_hold_secrets, pub
 from raypipe.manifest import spans
 from raypipe.manifest import table as names
 from raypipe.manifest.columns import Manifest
+from raypipe.manifest.datasets.entries import has_youtube_ids
 from raypipe.manifest.datasets.shaping import span_columns
-from raypipe.manifest.doubts import refuse_unclear_span
+from raypipe.manifest.doubts import refuse_unclear_span, refuse_whole_uploads
 from raypipe.manifest.keys import (
     HASHED_LINKS,
     LINKS_OF_0_2,
@@ -67,7 +68,10 @@ def manifest_from_table(
     pattern = naming.pattern if naming else None
     roles = _roles(table, options, pattern, needs)
     is_span_stated = bool(options.columns.keys() & set(spans.TIME_ROLES)) or "spans" in roles
-    if not is_span_stated and span_columns(table, set()) is None:
+    is_span_open = not is_span_stated and span_columns(table, set()) is None
+    # A dataset of YouTube ids has cut files as a rule, but its user may have the whole uploads.
+    may_be_uploads = not is_span_stated and bool(table.dataset and has_youtube_ids(table.dataset))
+    if is_span_open or may_be_uploads:
         _warn_of_unused_times(table.without(needs.spec_columns), pattern, roles)
     if "spans" in roles:
         table = spans.one_row_per_span(table, roles)
@@ -80,8 +84,10 @@ def manifest_from_table(
     elif "label" in roles:
         columns["label"] = table.columns[roles["label"]]
     columns |= spans.read_spans(table, roles)
-    if not is_span_stated and table.dataset is None:
+    if is_span_open:
         refuse_unclear_span(table, roles, columns, needs)
+    if pattern and (is_span_open or may_be_uploads):
+        refuse_whole_uploads(table, roles, paths, pattern.columns.values())
     renamed = rename_reserved(table.columns, _RESERVED.difference(roles.values()))
     columns |= {name: column for name, column in renamed.items() if name not in roles.values()}
     file_columns = {name: name for name in needs.file_columns if name in table.columns}
@@ -92,7 +98,7 @@ def manifest_from_table(
         is_path = source == roles.get("path")
         columns[name] = paths if is_path else locate_column(table, source, root.base, locate)
     given = table.columns[roles["key"]] if "key" in roles else None
-    # A dataset has several rows for one clip, which must keep their keys whatever `where` picks.
+    # A dataset has several rows for one clip, whose keys should not depend on their order.
     telling = ("label", "caption") if table.dataset else ()
     manifest = _with_keys(columns, given, root.base, _escaped_names(typed, root.base), telling)
     new_cells = {id(table.columns[name]) for name in table.new_columns & table.columns.keys()}
@@ -247,7 +253,9 @@ def _roles(
         "label": find(names.LABEL_NAMES),
     }
     if not table.describes_files:
-        roles |= {"key": find(("key",)), "spans": spans.spans_column(free)}
+        roles["key"] = find(("key",))
+        if span_columns(table, set()) is None:
+            roles["spans"] = spans.spans_column(free)
         roles[AUDIO_PATH] = find(("audiopath",))
         roles |= _edges(free, pattern)
     for role in options.columns:  # A role that is asked for replaces the others that give its edge.

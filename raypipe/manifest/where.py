@@ -9,7 +9,8 @@ from raypipe.config.base import some_of, suggestion
 from raypipe.manifest.classes import class_name, names_in
 from raypipe.manifest.columns import Manifest
 from raypipe.manifest.spans import spans_column
-from raypipe.manifest.table import ManifestProblem, Table, find_column, folded
+from raypipe.manifest.table import LOCATED, ManifestProblem, Table, find_column, folded
+from raypipe.storage.places import Unavailable, VideoPath
 
 Conditions = Mapping[str, Sequence[Any]]
 """By column, the values of which a row has to have one."""
@@ -32,9 +33,16 @@ def narrow_table(table: Table, options: ManifestOptions) -> tuple[Table, Conditi
     return (table.take(_matching_rows(table.columns, early)) if early else table), later
 
 
-def narrow(rows: Manifest, conditions: Conditions) -> Manifest:
-    """Keep the rows that meet the conditions."""
-    return rows.take(_matching_rows(rows.columns, conditions)) if rows and conditions else rows
+def narrow(rows: Manifest, conditions: Conditions, is_narrowed: bool = False) -> Manifest:
+    """Keep the rows that meet the conditions. `is_narrowed` says that they have met others."""
+    if not rows or not conditions:
+        return rows
+    try:
+        return rows.take(_matching_rows(rows.columns, conditions))
+    except ManifestProblem as problem:
+        if not is_narrowed:
+            raise
+        raise ManifestProblem(f"{problem} (in the rows that meet the other conditions)") from None
 
 
 def _column_for(name: str, columns: Mapping[str, list[Any]]) -> str | None:
@@ -46,16 +54,29 @@ def _matching_rows(columns: Mapping[str, list[Any]], conditions: Conditions) -> 
 
     A value that no row has is refused, as `val` for `validation` would silently lose rows.
     """
+    damaged = _damaged_rows(columns)
     kept: set[int] | None = None
     for name, values in conditions.items():
         column = _column_for(name, columns)
         if column is None:
             raise ManifestProblem(f"read.where: no column {name!r}; {suggestion(name, columns)}")
         own = _rows_with(name, columns[column], set(map(_comparable, values)))
+        # Their values are lost with them. They stay, so that they are listed as failures.
+        own.update(at for at in damaged if columns[column][at] is None)
         kept = own if kept is None else kept & own
     if not kept:
         raise ManifestProblem("read.where: no row meets all the conditions")
     return sorted(kept)
+
+
+def _damaged_rows(columns: Mapping[str, list[Any]]) -> list[int]:
+    """Return the rows of an archive or a Parquet file that are known to be unreadable."""
+    damaged = []
+    for at, path in enumerate(columns.get(LOCATED) or columns.get("path", ())):
+        place = path.place if isinstance(path, VideoPath) else None
+        if isinstance(place, Unavailable) and place.kind != "missing":
+            damaged.append(at)
+    return damaged
 
 
 def _rows_with(name: str, cells: list[Any], wanted: set[str]) -> set[int]:

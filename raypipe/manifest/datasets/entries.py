@@ -54,6 +54,7 @@ ENTRIES: dict[str, DatasetEntry] = {
     ),
     "audioset": DatasetEntry(
         lists=("{split:balanced_train|unbalanced_train|eval}_segments.csv",),
+        already_cut=True,
         files=(*reversed(_CUT_FILES), *_OTHER_FILES),
         folders=_FOLDERS,
     ),
@@ -110,7 +111,11 @@ ENTRIES: dict[str, DatasetEntry] = {
         folders=("", "hmdb51_org", "hmdb51", "videos"),
     ),
     "kinetics": DatasetEntry(
-        lists=("{:train|val|test}.csv",), files=_FILES, folders=_FOLDERS, prefer="replacement"
+        lists=("{:train|val|test}.csv",),
+        already_cut=True,
+        files=_FILES,
+        folders=_FOLDERS,
+        prefer="replacement",
     ),
     "msrvtt": DatasetEntry(
         lists=("{:train_val|test}_videodatainfo.json",),
@@ -155,6 +160,7 @@ ENTRIES: dict[str, DatasetEntry] = {
     "vggsound": DatasetEntry(
         lists=("vggsound.csv",),
         other_lists=("{split:train|test}.csv",),
+        already_cut=True,
         files=("{path}", *_FILES),
         folders=_FOLDERS,
     ),
@@ -236,7 +242,10 @@ def names_without_header(cells: list[str]) -> list[str] | None:
 # These lists would pass for something else. Each expression sees the file's name, a line break,
 # and the beginning of its text.
 _NEEDS_ITS_NAME = {
-    "activitynet": r'.*\n\s*\{(?s:.*?)"(database"\s*:\s*\{|taxonomy"\s*:\s*\[)',
+    "activitynet": (
+        r'.*\n\s*\{(?s:.*?)("database"\s*:\s*\{\s*"[^"]+"\s*:\s*\{'
+        r'|"taxonomy"\s*:\s*\[\s*\{[^{}]*"nodeName")'
+    ),
     "activitynet_captions": r'.*\n\s*\{\s*"v_[\w-]+"\s*:\s*\{[^{}]*"(timestamps|sentences)"',
     "charades_sta": r".*\n\s*\w+\s+[\d.]+\s+[\d.]+##",
     "epic_kitchens": r".*\n\W*narration_id\W+participant_id\W+video_id\W(?!.*(path|file|url))",

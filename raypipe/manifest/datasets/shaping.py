@@ -6,17 +6,19 @@ from typing import Any
 
 from raypipe.config import DatasetEntry
 from raypipe.config.base import suggestion
-from raypipe.config.dataset import compile_template, fields_in
+from raypipe.config.dataset import EntryColumn, compile_template, fields_in
 from raypipe.errors import warn
 from raypipe.manifest.classes import class_name
 from raypipe.manifest.spans import as_list
 from raypipe.manifest.table import ManifestProblem, Table, check_size, find_column, folded
 from raypipe.sample import rename_reserved
 
+_EDGES: tuple[EntryColumn, ...] = ("start", "end")
+
 
 def shape(table: Table, entry: DatasetEntry, list_name: str = "") -> Table:
     """Return the table as its entry describes it. The name of its file may add columns."""
-    if not table or table.is_read_already:
+    if not table or _is_shaped_already(table, entry):
         return table
     from_name = fields_in(list_name, (*entry.lists, *entry.other_lists)) or {}
     added = {name: [value] * len(table) for name, value in from_name.items()}
@@ -33,6 +35,14 @@ def shape(table: Table, entry: DatasetEntry, list_name: str = "") -> Table:
     for name in entry.skip_without:
         table = _without_empty(table, name, list_name)
     return table
+
+
+def _is_shaped_already(table: Table, entry: DatasetEntry) -> bool:
+    """A user's own list may have keys and full paths too, but it lacks the renamed columns."""
+    if not table.is_read_already:
+        return False
+    renamed = [name for name, sources in entry.columns.items() if name not in sources]
+    return not renamed or any(name in table.columns for name in renamed)
 
 
 def _without_empty(table: Table, name: str, list_name: str) -> Table:
@@ -108,7 +118,7 @@ def _with_named_columns(table: Table, entry: DatasetEntry) -> Table:
         if column in entry.may_lack and not _find(table, sources):
             continue
         source = _column_among(table, sources)
-        if column in ("start", "end"):
+        if column in _EDGES:
             continue
         named[column] = table.columns[source]
         if column in entry.values:
@@ -145,7 +155,9 @@ def _element(position: int, cell: Any) -> Any:
     return elements[position]
 
 
-def _meaning(meanings: dict[str, str], cell: Any) -> str:
+def _meaning(meanings: dict[str, str], cell: Any) -> str | None:
+    if cell in (None, "") and "" not in meanings:
+        return None
     for code in (str(cell), class_name(cell)):
         if code in meanings:
             return meanings[code]
@@ -158,12 +170,14 @@ def span_columns(table: Table, named_by: set[str]) -> dict[str, str | None] | No
     `named_by` has the columns of which the files' names are made.
     """
     entry = table.dataset
-    if entry is None or not (entry.already_cut or entry.columns.keys() & {"start", "end"}):
+    if entry is None:
         return None
     for name, (start, end) in entry.span_if_named_by.items():
         if name in named_by:
             return {"start": _column_among(table, (start,)), "end": _column_among(table, (end,))}
-    return {
-        "start": _find(table, entry.columns.get("start", ())),
-        "end": _find(table, entry.columns.get("end", ())),
+    edges: dict[str, str | None] = {
+        edge: _find(table, entry.columns.get(edge, ())) for edge in _EDGES
     }
+    if entry.already_cut or any(edges.values()):
+        return edges
+    return None  # A copy of the list may have its times under plain names.

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from raypipe.errors import warn
 from raypipe.manifest.table import ManifestProblem, Table
 from raypipe.sample import rename_reserved
 
@@ -22,10 +23,23 @@ def table_of_videos(names: list[str]) -> Table:
     columns: dict[str, list[Any]] = {"path": names, "split": _splits(folders, names)}
     labels = [posixpath.basename(folder) for folder in folders]
     are_classes = len(set(labels)) > 1 and len({name.count("/") for name in names}) == 1
-    # Folders that only hold the splits name no class.
-    if are_classes and not all(_splits_in(folder) and "/" not in folder for folder in folders):
+    if are_classes and not all(map(_only_holds_a_split, set(folders))):
         columns["label"] = labels
     return Table(columns, range(1, len(names) + 1), "file")
+
+
+def _only_holds_a_split(folder: str) -> bool:
+    """`data/train` names no class, while `train/dog_training` does."""
+    above, _, name = folder.rpartition("/")
+    return bool(_splits_in(name)) and not _splits_in(above)
+
+
+def warn_of_undescribed(videos: list[str], lists: list[str]) -> None:
+    """Warn of videos that have no metadata file in their folder or above it."""
+    described = tuple(name.removesuffix(posixpath.basename(name)) for name in lists)
+    others = [name for name in videos if not name.startswith(described)]
+    if others:
+        warn(f"left out {len(others):,} videos in folders with no metadata, such as {others[0]}")
 
 
 def with_paths(table: Table, list_path: str, further: tuple[str, ...]) -> Table:
