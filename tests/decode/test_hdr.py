@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from raypipe import ClipLoader, ClipSpec, VideoReader
+from raypipe import ClipLoader, ClipSpec, DecodeError, VideoReader
+from raypipe.cli.probe import probe
 from raypipe.compat import decord
 from tests.support.media import decode_in_order, remux
-from tests.support.media.hdr import WHITE_NITS, nits_of, waves, write_hdr
+from tests.support.media.hdr import WHITE_NITS, nits_of, waves, with_dolby_vision, write_hdr
 from tests.support.media.joins import cat
 
 PICTURES = waves()
@@ -99,3 +100,22 @@ def test_each_part_of_a_joined_recording_has_its_own_tones(order, hdr_clips, tmp
         for number in (4, 1, 5, 0):
             assert levels_between(reader[number], PICTURES[number % 3]) < 3
         assert levels_between(reader[:], np.concatenate([PICTURES, PICTURES])) < 3
+
+
+@pytest.mark.parametrize("extension", ["mp4", "mkv"])
+def test_dolby_vision_5_is_refused(extension, decoder, hdr_clips, tmp_path):
+    path = with_dolby_vision(hdr_clips["bt709"], tmp_path / "dolby.mp4", 5, compatibility=0)
+    if extension == "mkv":
+        path = remux(path, tmp_path / "dolby.mkv")
+    with pytest.raises(DecodeError, match=r"Dolby Vision profile 5.*tone_map") as caught:
+        video_of(path, decoder)
+    assert caught.value.kind == "unsupported"
+    with pytest.raises(DecodeError, match="Dolby Vision"):
+        next(iter(VideoReader(path, decoder)))
+    assert levels_between(video_of(path, decoder, size=None, tone_map=False), PICTURES) < 3
+    assert probe(path)["transfer"] == "dolby-vision"
+
+
+def test_the_dolby_vision_of_phones_is_read_as_hlg(hdr_clips, tmp_path):
+    path = with_dolby_vision(hdr_clips["hlg"], tmp_path / "phone.mp4", 8, compatibility=4)
+    assert levels_between(video_of(path, size=None), PICTURES) < 3

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from raypipe import ClipLoader, ClipSpec, DecodeError, VideoReader
-from raypipe.decode.demux import bitstream
-from tests.support.media import Audio, Clip, Video, decode_in_order, numbers_in, remux
+from raypipe.decode.demux import bitstream, joins
+from tests.support.media import Clip, Video, decode_in_order, numbers_in, remux
 from tests.support.media.joins import Part, cat
 
 FRAGMENTED = {"movflags": "frag_keyframe+empty_moov+default_base_moof"}
@@ -35,10 +35,63 @@ def test_joined_files_are_refused_with_the_place_of_the_join(extension, options,
     assert numbers_in(VideoReader(padded, "cpu")[:]) == list(range(12))
 
 
-def test_joined_wav_files_are_refused(make_clip, tmp_path):
-    part = make_clip(Clip("a.wav", video=None, audio=Audio("pcm_s16le")))
-    with pytest.raises(DecodeError, match="WAV files joined end to end"):
-        ClipLoader(ClipSpec(frames=0), "cpu")(cat(tmp_path / "joined.wav", [part, part]))
+def write_noise(path, codec, options, rate_hz=16_000):
+    """Write a second of sound, and return its samples as floats."""
+    samples = np.random.default_rng(0).integers(-9000, 9000, (1, rate_hz), np.int16)
+    frame = av.AudioFrame.from_ndarray(samples, "s16", "mono")
+    frame.sample_rate = rate_hz
+    with av.open(str(path), "w", container_options=options) as container:
+        stream = container.add_stream(codec, rate_hz, layout="mono")
+        if codec == "tta":  # PyAV would choose 8 bits.
+            stream.format = "s16"
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return samples[0] / 32_768
+
+
+@pytest.mark.parametrize(
+    ("extension", "codec", "options"),
+    [
+        ("wav", "pcm_s16le", {}),
+        ("wav", "pcm_s16le", {"rf64": "always"}),
+        ("w64", "pcm_s16le", {}),
+        ("flac", "flac", {}),
+        ("aiff", "pcm_s16be", {}),
+        ("aiff", "pcm_s16le", {}),
+        ("caf", "pcm_s16le", {}),
+        ("au", "pcm_s16be", {}),
+        ("tta", "tta", {}),
+        ("voc", "pcm_s16le", {}),
+    ],
+)
+def test_joined_sound_files_are_refused(extension, codec, options, tmp_path):
+    part = tmp_path / f"part.{extension}"
+    samples = write_noise(part, codec, options)
+    load = ClipLoader(ClipSpec(frames=0, audio="waveform"), "cpu")
+    assert np.array_equal(load(part)["audio"], samples)
+    with pytest.raises(DecodeError, match=f"begins at byte {part.stat().st_size:,}") as caught:
+        load(cat(tmp_path / f"joined.{extension}", [part, part]))
+    assert caught.value.kind == "unsupported"
+
+
+@pytest.mark.parametrize("past_the_join", [-3, 0, 3])
+def test_a_join_is_found_at_the_edge_of_a_searched_block(past_the_join, tmp_path, monkeypatch):
+    part = tmp_path / "part.flac"
+    write_noise(part, "flac", {})
+    size_bytes = part.stat().st_size
+    monkeypatch.setattr(joins, "_SEARCHED_BYTES", size_bytes + past_the_join)
+    with pytest.raises(DecodeError, match=f"FLAC files joined .* at byte {size_bytes:,}"):
+        ClipLoader(ClipSpec(frames=0), "cpu")(cat(tmp_path / "joined.flac", [part, part]))
+
+
+def test_joined_aac_streams_are_refused_only_if_their_rates_differ(tmp_path):
+    low = tmp_path / "low.aac"
+    high = tmp_path / "high.aac"
+    write_noise(low, "aac", {"write_id3v2": "1"})
+    write_noise(high, "aac", {}, rate_hz=32_000)
+    load = ClipLoader(ClipSpec(frames=0, audio="waveform"), "cpu")
+    assert len(load(cat(tmp_path / "same.aac", [low, low]))["audio"]) == 2 * len(load(low)["audio"])
+    with pytest.raises(DecodeError, match=f"AAC files joined .* at byte {low.stat().st_size:,}"):
+        load(cat(tmp_path / "mixed.aac", [low, high]))
 
 
 def test_fragments_that_only_repeat_their_header_are_read_whole(tmp_path):

@@ -3,8 +3,12 @@
 MPEG streams, Matroska, AVI and MP3 are read whole, and `clock` puts their parts in a row.
 """
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
+import av
 from av.container import InputContainer
 
 from raypipe.decode.demux.source import Source
@@ -13,6 +17,9 @@ from raypipe.errors import DecodeError
 
 _FRAGMENT_HEAD_BYTES = 256
 _ASF_HEADER = bytes.fromhex("3026b2758e66cf11a6d900aa0062ce6c")
+_W64_HEADER = b"riff" + bytes.fromhex("2e91cf11a5d628db04c10000")
+_SEARCHED_BYTES = 1 << 20
+_MAX_SIGNATURE_BYTES = 32
 
 
 def check_is_one_file(source: Source, container: InputContainer) -> None:
@@ -93,11 +100,45 @@ def _asf(source: Source) -> int | None:
 
 
 def _wav(source: Source) -> int | None:
-    end = 8 + int.from_bytes(source.read_at(4, 4), "little")
+    head = source.read_at(0, 28)
+    size_field = head[4:8]
+    if head[12:16] == b"ds64":  # RF64, the form for files of over 4 GB
+        size_field = head[20:28]
+    end = 8 + int.from_bytes(size_field, "little")
     for offset in (end, end + 1):  # A file of odd length may be padded.
         header = source.read_at(offset, 12)
-        if header.startswith(b"RIFF") and header.endswith(b"WAVE"):
+        if header.startswith((b"RIFF", b"RF64", b"BW64")) and header.endswith(b"WAVE"):
             return offset
+    return None
+
+
+def _aac(source: Source) -> int | None:
+    """Find where the sample rate changes, as FFmpeg times every frame by the first one's."""
+    rate_codes = set()
+    # Damage is reported later, when the file is demuxed for its tracks.
+    with source.open_container() as container, suppress(av.FFmpegError):
+        for packet in container.demux():
+            header = bytes(packet)[:3]
+            if len(header) == 3 and header[0] == 0xFF:
+                rate_codes.add(header[2] >> 2 & 15)
+            if len(rate_codes) > 1:
+                return packet.pos
+    return None
+
+
+def _second_signature(signature: bytes, source: Source) -> int | None:
+    """Search for how every file of a format begins, given as a regular expression.
+
+    This serves formats that state no length, or may not. Their files are read to the end anyway.
+    Each signature fixes about 60 bits or more, so that media does not hold one by chance.
+    """
+    pattern = re.compile(signature, re.DOTALL)
+    offsets: set[int] = set()  # The blocks overlap, so one signature may be found twice.
+    for start in range(0, source.size_bytes, _SEARCHED_BYTES):
+        block = source.read_at(start, _SEARCHED_BYTES + _MAX_SIGNATURE_BYTES)
+        offsets.update(start + found.start() for found in pattern.finditer(block))
+        if len(offsets) > 1:
+            return sorted(offsets)[1]
     return None
 
 
@@ -106,4 +147,13 @@ _FINDERS: dict[str, tuple[str, Callable[[Source], int | None]]] = {
     "flv": ("FLV", _flv),
     "asf": ("ASF", _asf),
     "wav": ("WAV", _wav),
+    "aac": ("AAC", _aac),
+    "flac": ("FLAC", partial(_second_signature, rb"fLaC[\0\x80]\0\0\x22")),
+    "aiff": ("AIFF", partial(_second_signature, rb"FORM.{4}AIF[FC]")),
+    "caf": ("CAF", partial(_second_signature, rb"caff\0\x01\0\0desc")),
+    "w64": ("Wave64", partial(_second_signature, re.escape(_W64_HEADER))),
+    "au": ("AU", partial(_second_signature, rb"\.snd\0\0.{6}\0\0\0")),
+    "tta": ("TTA", partial(_second_signature, rb"TTA1[\x01\x02]\0.\0[\x08\x10\x18]\0")),
+    "voc": ("VOC", partial(_second_signature, rb"Creative Voice File\x1a")),
+    "apng": ("APNG", partial(_second_signature, rb"\x89PNG\r\n\x1a\n")),
 }

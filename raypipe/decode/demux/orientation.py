@@ -1,20 +1,17 @@
 """How a stored frame must be turned to be upright."""
 
-import io
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import av
 import numpy as np
-from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     import torch
 
 Images = TypeVar("Images", "torch.Tensor", NDArray[Any])
-_FITS_IN_MP4 = ("h264", "hevc", "av1", "vp9", "mpeg4", "mpeg2video", "mpeg1video")
 
 
 class Orientation(NamedTuple):
@@ -39,26 +36,6 @@ class Orientation(NamedTuple):
         flips = {-1: self.flip_horizontal, -2: self.flip_vertical}
         axes = tuple(axis for axis, is_flipped in flips.items() if is_flipped)
         return np.flip(frames, axes) if isinstance(frames, np.ndarray) else frames.flip(axes)
-
-
-def declared_orientation(stream: VideoStream, codec: str) -> Orientation | None:
-    """What the container declares, found without decoding. None if that cannot be done.
-
-    PyAV shows the display matrix only on decoded frames, and NVDEC reports none. FFmpeg does copy
-    it to a new stream, so this writes an empty MP4 header to memory and reads it there, in 20 µs.
-    """
-    if codec not in _FITS_IN_MP4:
-        return None
-    header = io.BytesIO()
-    try:
-        with av.open(header, "w", "mp4", container_options={"movflags": "empty_moov"}) as muxer:
-            muxer.add_stream_from_template(stream, opaque=True)
-            muxer.start_encoding()
-    except (av.ArgumentError, av.InvalidDataError):
-        return None
-    data = header.getvalue()
-    box = data.index(b"tkhd") + 4
-    return Orientation.from_matrix(struct.unpack_from(">9i", data, box + (52 if data[box] else 40)))
 
 
 def frame_orientation(frame: av.VideoFrame) -> Orientation:

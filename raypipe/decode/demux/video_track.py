@@ -18,6 +18,7 @@ from av.video.stream import VideoStream
 from raypipe import limits
 from raypipe.decode.demux.bitstream import BIDIRECTIONAL, DAMAGED, ENTRY, IRREGULAR, open_bitstream
 from raypipe.decode.demux.clock import Part, find_parts, guessed_positions
+from raypipe.decode.demux.declared import display_matrix, dolby_only_profile
 from raypipe.decode.demux.index import (
     FrameIndex,
     TimestampError,
@@ -25,7 +26,7 @@ from raypipe.decode.demux.index import (
     index_from_timestamps,
     is_rising,
 )
-from raypipe.decode.demux.orientation import Orientation, declared_orientation, frame_orientation
+from raypipe.decode.demux.orientation import Orientation, frame_orientation
 from raypipe.decode.demux.packets import Packet, PacketStore, new_packet
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.sps import usual_format
@@ -214,28 +215,42 @@ class VideoTrack:
         preferred = self.bitstream.preferred_transfer
         return preferred if preferred in TRANSFER_NAMES else self._stated_transfer
 
+    @cached_property
+    def _dolby_only_profile(self) -> str | None:
+        return dolby_only_profile(self._stream, self.codec)
+
     @property
     def transfer_name(self) -> str:
         """The transfer function that the stream states, such as "bt709", "hlg" or "pq"."""
+        if self._dolby_only_profile:
+            return "dolby-vision"
         return TRANSFER_NAMES.get(self._transfer, "unknown")
 
     @property
     def needs_tone_mapping(self) -> bool:
         """Whether it would be washed out without, whatever the options say."""
+        if self._dolby_only_profile:
+            return True
         return tone_mapping_for(self._transfer, self._primaries) is not None
 
     @cached_property
     def tone_mapping(self) -> ToneMapping | None:
-        """How its colours are to be converted, or None if they stay as they are."""
+        """How its colours are to be converted, or None if they stay. May raise `DecodeError`."""
         if not self.options.tone_map:
             return None
+        if self._dolby_only_profile:
+            cause = f"it is Dolby Vision profile {self._dolby_only_profile}"
+            remedy = "convert it to HDR10 first, or set tone_map to false to take wrong colours"
+            message = f"{cause}, whose colours cannot be converted; {remedy}"
+            raise DecodeError("unsupported", self.name, message)
         return tone_mapping_for(self._transfer, self._primaries)
 
     def tone_mapping_of(self, frame: av.VideoFrame) -> ToneMapping | None:
         """Return one frame's, as a broadcast or a joined file can change between HDR and not."""
+        of_stream = self.tone_mapping  # This refuses a stream whose colours cannot be converted.
         if self.options.tone_map and self.format_changes:
             return tone_mapping_for(frame.color_trc, frame.color_primaries)
-        return self.tone_mapping
+        return of_stream
 
     @cached_property
     def bit_depth(self) -> int:
@@ -435,8 +450,10 @@ class VideoTrack:
     def orientation(self) -> Orientation:
         if self._stream.container.format.name.split(",")[0] not in ("mov", "matroska"):
             return Orientation()
-        declared = declared_orientation(self._stream, self.codec)
-        return frame_orientation(self._first_frame) if declared is None else declared
+        matrix = display_matrix(self._stream, self.codec)
+        if matrix is None:
+            return frame_orientation(self._first_frame)
+        return Orientation.from_matrix(matrix)
 
     @property
     def native_shape(self) -> Shape:

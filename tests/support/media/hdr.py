@@ -1,5 +1,7 @@
 """Ordinary pictures as HDR video, by the formulas of ITU-R BT.2100, and grey video of any depth."""
 
+import struct
+
 import av
 import numpy as np
 
@@ -78,6 +80,21 @@ def write_hdr(path, pictures, transfer, crf=12, is_broadcast=False):
             container.mux(stream.encode(_frame_of(nits, transfer)))
         container.mux(stream.encode(None))
     return path
+
+
+def with_dolby_vision(path, out, profile, compatibility):
+    """Copy an HEVC MP4 whose index is at its end, with Dolby's configuration box added."""
+    # The version; 7 bits of profile, 6 of level and 3 flags; 4 bits for the base layer's kind.
+    record = struct.pack(">BBHB", 1, 0, profile << 9 | 1 << 3 | 0b101, compatibility << 4)
+    box = struct.pack(">I4s24s", 32, b"dvcC" if profile <= 7 else b"dvvC", record)
+    data = bytearray(path.read_bytes())
+    at = data.rindex(b"moov")
+    for parent in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"hev1"):
+        at = data.index(parent, at)
+        data[at - 4 : at] = (int.from_bytes(data[at - 4 : at]) + len(box)).to_bytes(4)
+    at = data.index(b"hvcC", at) - 4
+    out.write_bytes(data[:at] + box + data[at:])
+    return out
 
 
 def write_grey(path, codes, codec, pixel_format):
