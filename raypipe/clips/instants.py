@@ -1,7 +1,9 @@
 """Finds the frames for given instants: a row's `times`, or those of another file's frames."""
 
+from collections.abc import Callable
+
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from raypipe.clips.row_files import RowFile
 from raypipe.clips.spans import Span
@@ -10,15 +12,25 @@ from raypipe.decode.demux.timeline import Timeline
 from raypipe.errors import OutOfRangeError
 
 Seconds = NDArray[np.float64]
+Matcher = Callable[[Seconds], NDArray[np.int64]]
+"""Gives the frame for each time. Both count from the start of the row's span."""
 # Times that need `match: nearest` were rounded, and so were the edges of their spans.
 _ROUNDING_SECONDS = 1e-3
 
 
-def matched(view: View, timeline: Timeline, seconds: ArrayLike) -> NDArray[np.int64]:
-    """Return the frame that each time gives under the view's `match`."""
-    if view.match == "nearest":
-        return timeline.indices_nearest(seconds)
-    return timeline.indices_at(seconds)
+def part_for_samplers(
+    view: View, file: RowFile, timeline: Timeline, span: Span
+) -> tuple[int, Timeline, Matcher]:
+    """Return the span's first frame, its own timeline, and the view's way to match times in it."""
+    first, part = timeline.span(*span)
+    if view.match == "on_screen":
+        return first, part, part.indices_at
+
+    # The part has its first frame at 0, however long ago that appeared, so it cannot tell nearness.
+    def nearest(seconds: Seconds) -> NDArray[np.int64]:
+        return frames_at(view, file, timeline, span, span.start + seconds) - first
+
+    return first, part.with_more_slack(_ROUNDING_SECONDS / 2), nearest
 
 
 def frames_at(
@@ -30,7 +42,8 @@ def frames_at(
         raise lacking_frames_error(file)
     rounding = _ROUNDING_SECONDS if view.match == "nearest" else 0
     first, part = timeline.span(span.start, span.end - rounding)
-    return matched(view, timeline, within).clip(first, first + len(part) - 1)
+    match = timeline.indices_nearest if view.match == "nearest" else timeline.indices_at
+    return match(within).clip(first, first + len(part) - 1)
 
 
 def times_inside(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from raypipe import limits
 from raypipe.clips import instants
+from raypipe.clips.instants import Matcher
 from raypipe.clips.spans import IndexedFile, Span, listed_numbers, span_seconds, timeline_for
 from raypipe.config import ClipSpec
 from raypipe.config.view import NamedView, View
@@ -79,7 +80,7 @@ def _select(
     timeline = timeline_for(video)
     span = span_seconds(file, timeline)
     # Samplers see only the span, and count from its first frame.
-    first, part = timeline.span(*span)
+    first, part, match = instants.part_for_samplers(view, file, timeline, span)
 
     def moved(pick: Indices, last: int) -> Indices:
         is_fixed = view.sampler == "times" and index.held is not None  # A pack may hold no others.
@@ -99,10 +100,10 @@ def _select(
     else:
         generator = generator_for(seed, request.epoch, request.seed_key, view=name)
         if view.sampler == "window":
-            picks, spans = _windows(view, part, generator, moved)
+            picks, spans = _windows(view, part, match, generator, moved)
             windows = [each.shifted(span.start - offset) for each in spans]
         else:
-            picks = [_pick(view, file.row, part, generator)]
+            picks = [_pick(view, file.row, part, match, generator)]
     for pick in picks:
         if (outside := pick[(pick < 0) | (pick >= len(part))]).size:
             low = index.frames_before + first
@@ -179,7 +180,9 @@ def _among_held(video: IndexedFile, indices: Indices, in_span: range) -> tuple[I
     return taken, bool((taken != indices).any())
 
 
-def _pick(view: View, row: Row, part: Timeline, generator: np.random.Generator) -> Indices:
+def _pick(
+    view: View, row: Row, part: Timeline, match: Matcher, generator: np.random.Generator
+) -> Indices:
     """Run one of the samplers that give a single list of frames within `part`."""
     path = row["path"]
     if callable(view.sampler):
@@ -199,16 +202,16 @@ def _pick(view: View, row: Row, part: Timeline, generator: np.random.Generator) 
         count = min(at_rate, view.frames) if view.frames else _limited_count(view, part, at_rate)
         limits.check_frames(path, count)
         if count > at_rate or at_rate > (view.max_frames or at_rate):
-            return _uniform(view, part, count)
-        return instants.matched(view, part, np.arange(count) / view.fps)
+            return _uniform(part, match, count)
+        return match(np.arange(count) / view.fps)
     assert view.frames
     if view.sampler == "uniform":
-        return _uniform(view, part, view.frames)
+        return _uniform(part, match, view.frames)
     return _segments(len(part), view.frames, view.position == "random", generator)
 
 
-def _uniform(view: View, part: Timeline, count: int) -> Indices:
-    return instants.matched(view, part, (np.arange(count) + 0.5) / count * part.duration)
+def _uniform(part: Timeline, match: Matcher, count: int) -> Indices:
+    return match((np.arange(count) + 0.5) / count * part.duration)
 
 
 def _whole_periods(view: View, part: Timeline) -> int:
@@ -239,6 +242,7 @@ def _segments(frames: int, count: int, random: bool, generator: np.random.Genera
 def _windows(
     view: View,
     part: Timeline,
+    match: Matcher,
     generator: np.random.Generator,
     moved: Callable[[Indices, int], Indices],
 ) -> tuple[list[Indices], list[Span]]:
@@ -268,7 +272,7 @@ def _windows(
     else:
         counts = [min(view.frames, part.count_at_rate(view.fps, times[at])) for at in starts]
         picks = [
-            instants.matched(view, part, times[start] + np.arange(count) / view.fps)
+            match(times[start] + np.arange(count) / view.fps)
             for start, count in zip(starts, counts, strict=True)
         ]
         seconds = view.frames / view.fps

@@ -60,6 +60,16 @@ def test_clamped_times_never_leave_their_episode(offset, make_clip):
         ClipLoader(times_spec(match="nearest", views=views), "cpu")(row)
 
 
+@pytest.mark.parametrize("settings", [{"sampler": "fps"}, {"sampler": "window", "frames": 5}])
+def test_a_rate_takes_the_nearest_frames_of_a_rounded_span(settings, make_clip):
+    loader = ClipLoader(times_spec(match="nearest", fps=30, **settings), "cpu")
+    for first in (15, 16, 17):
+        span = {"start": round(first / 30, 4), "end": round((first + 5) / 30, 4)}
+        sample = loader({"path": camera_row(make_clip)["path"]} | span)
+        assert numbers_in(sample["video"]) == list(range(first, first + 5))
+        assert sample["frame_valid"].all()
+
+
 @pytest.mark.parametrize("settings", [{"clamp": True}, {"sampler": "segments", "match": "nearest"}])
 def test_a_setting_that_would_do_nothing_is_refused(settings):
     with pytest.raises(ValidationError, match="goes with"):
