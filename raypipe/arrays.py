@@ -35,6 +35,19 @@ def as_numpy(array: Array) -> NDArray[Any]:
     return (array.float() if lacks_numpy_type else array).detach().cpu().numpy()
 
 
+def as_lists(cell: Any) -> Any:
+    """Return a manifest's cell with lists for its arrays, and any other cell as it is.
+
+    pandas reads Parquet's lists as arrays, and nested lists as arrays of arrays.
+    """
+    if is_array(cell) and cell.dtype != object:
+        return cell.tolist()
+    first = cell
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    return list(map(as_lists, cell)) if is_array(first) and np.ndim(first) else cell
+
+
 def map_arrays(function: Callable[[Any], Any], sample: Mapping[str, Any]) -> dict[str, Any]:
     """Return a sample or a batch with `function` applied to each of its arrays."""
     mapped = dict(sample)

@@ -1,5 +1,6 @@
 """The keys of rows and samples, which the manifest readers, the loader and the shards share."""
 
+import math
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -114,6 +115,15 @@ def check_no_column_is_replaced(
         if name in columns and name not in ARRAY_COLUMNS and name not in box_columns:
             cause = f"the column {name!r} has the name of one of the sample's arrays"
             raise ConfigError(f"{cause}; rename the column, or the view")
+
+
+def is_empty_cell(cell: Any) -> bool:
+    """Whether a cell has no value: None, blank text, or the NaN or NA that pandas puts there."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    if isinstance(cell, float):
+        return math.isnan(cell)
+    return cell is None or type(cell).__name__ == "NAType"
 
 
 class FilePath(str):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from raypipe.config import ClipSpec
 from raypipe.errors import DecodeError
 from raypipe.manifest.table import AUDIO_PATH
-from raypipe.sample import Row
+from raypipe.sample import Row, is_empty_cell
 from raypipe.storage.places import path_of_bytes
 
 
@@ -96,10 +96,10 @@ def _path_in(row: Row, column: str) -> str | None:
     cell = row.get(column)
     if isinstance(cell, bytes | bytearray | memoryview):
         return path_of_bytes(cell)
-    if isinstance(cell, str | os.PathLike):
-        return os.fspath(cell) or None
-    if cell is None or cell != cell:  # NaN is how pandas writes a missing value.
+    if is_empty_cell(cell):
         return None
+    if isinstance(cell, str | os.PathLike):
+        return os.fspath(cell)
     raise DecodeError("missing", row["path"], f"its column {column!r} holds {cell!r:.80}, no path")
 
 

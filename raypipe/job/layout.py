@@ -12,7 +12,7 @@ from raypipe.config.view import NamedView
 from raypipe.job.fingerprint import fingerprint
 from raypipe.job.released_settings import settings_spelt_out
 from raypipe.manifest import Manifest
-from raypipe.manifest.column_types import types_of
+from raypipe.manifest.column_types import types_in_shards
 from raypipe.manifest.identity import hash_in_0_2, hash_of_keys
 from raypipe.shards.layout import ShardLayout, unchecked_version_for
 from raypipe.worker.executor import default_task_rows
@@ -47,7 +47,7 @@ def layout_of_pack(job: Job, manifest: Manifest) -> ShardLayout:
 def _layout_with(settings: dict[str, Any], job: Job, manifest: Manifest) -> ShardLayout:
     shard_size = job.shard_size or default_task_rows(len(manifest))
     settings = settings | {"shard_size": shard_size}
-    types = types_of(manifest.columns, {*job.clip.value_types, *job.clip.array_names})
+    types = types_in_shards(manifest.columns, {*job.clip.value_types, *job.clip.array_names})
     keys_hash = hash_of_keys(manifest.columns["key"])
     return ShardLayout(len(manifest), keys_hash, settings, column_types=types)
 

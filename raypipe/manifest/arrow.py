@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from raypipe.arrays import as_lists
 from raypipe.storage.places import VideoPath
 
 JSON_TEXT = {b"raypipe.encoding": b"json"}
@@ -18,6 +19,7 @@ def field_for(name: str, values: list[Any]) -> pa.Field:
         if set(map(type, values)) <= {str, VideoPath, type(None)}:
             deque(map(str.encode, filter(None, values)), maxlen=0)  # a path need not be UTF-8
             return pa.field(name, pa.string())
+        values = list(map(as_lists, values))
         array = pa.array(values)
         if "struct<>" not in str(array.type) and all(map(_same, array.to_pylist(), values)):
             return pa.field(name, array.type)
@@ -28,6 +30,7 @@ def field_for(name: str, values: list[Any]) -> pa.Field:
 
 def can_hold(field: pa.Field, values: list[Any]) -> bool:
     """Whether a column of this field would give these values back unchanged."""
+    values = list(map(as_lists, values))
     try:
         return field.metadata == JSON_TEXT or _same_items(
             pa.array(values, field.type).to_pylist(), values
@@ -52,6 +55,7 @@ def json_columns(schema: pa.Schema) -> list[str]:
 
 def to_array(field: pa.Field, cells: list[Any]) -> pa.Array:
     """Convert a column, or some of it, to the field that `field_for` gave."""
+    cells = list(map(as_lists, cells))
     if field.metadata == JSON_TEXT:
         cells = [None if cell is None else json.dumps(cell, default=str) for cell in cells]
     return pa.array(cells, field.type)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from raypipe.arrays import as_lists
 from raypipe.sample import Sample
 
 ColumnTypes = Mapping[str, list[str]]
@@ -78,6 +79,17 @@ def _kinds_of(name: str, cells: list[Any]) -> list[str]:
 def types_of(columns: Mapping[str, list[Any]], computed: Container[str]) -> dict[str, list[str]]:
     """`computed` names the values that a sample has from its video, whatever its row says."""
     return {name: _kinds_of(name, cells) for name, cells in columns.items() if name not in computed}
+
+
+def types_in_shards(
+    columns: Mapping[str, list[Any]], computed: Container[str]
+) -> dict[str, list[str]]:
+    """Do as `types_of` does, for the cells as they are read back, with lists for arrays."""
+    types = types_of(columns, computed)
+    for name, kinds in types.items():
+        if {"other", "list"}.intersection(kinds) and not set(map(type, columns[name])) <= {str}:
+            types[name] = _kinds_of(name, list(map(as_lists, columns[name])))
+    return types
 
 
 def joined(parts: Iterable[ColumnTypes]) -> dict[str, list[str]]:

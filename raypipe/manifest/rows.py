@@ -1,7 +1,6 @@
 """Gives a table's columns their roles, and every row its full path and its key."""
 
 import functools
-import math
 import os
 import posixpath
 import re
@@ -39,7 +38,7 @@ from raypipe.manifest.table import (
     is_upload_page,
     looks_like_media,
 )
-from raypipe.sample import COMPUTED_COLUMNS, as_file_path, rename_reserved
+from raypipe.sample import COMPUTED_COLUMNS, as_file_path, is_empty_cell, rename_reserved
 from raypipe.storage import locations
 from raypipe.storage.archives.members import Member
 from raypipe.storage.places import VideoPath, path_of_bytes
@@ -119,8 +118,7 @@ def locate_column(
     def typed_name(cell: Any) -> str | None:
         if isinstance(cell, bytes | bytearray | memoryview):
             return path_of_bytes(cell)
-        is_nan = isinstance(cell, float) and math.isnan(cell)  # as pandas has an empty cell
-        return None if cell in (None, "") or is_nan else _typed_name(base, cell)
+        return None if is_empty_cell(cell) else _typed_name(base, cell)
 
     typed = table.convert(name, typed_name)
     paths = iter(locate([each for each in typed if each]))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raypipe.arrays import Array, as_tensor, is_array
+from raypipe.arrays import Array, as_lists, as_tensor, is_array
 from raypipe.config import ClipSpec
 from raypipe.failures import BATCH_COLUMNS
 from raypipe.manifest import Manifest
@@ -75,8 +75,12 @@ def collate(samples: Sequence[Sample], *, pin_memory: bool = False) -> Batch:
     sparse = [name for name, kinds in types.items() if "none" in kinds and kinds != ["none"]]
     for name in dict.fromkeys([*(name for sample in samples for name in sample), *sparse]):
         values = [sample.get(name) for sample in samples]
+        kinds = types.get(name, [])
+        if any(isinstance(each, np.ndarray) and each.dtype == object for each in values):
+            values = list(map(as_lists, values))  # Such are the nested lists that pandas has read.
+            kinds = []
         try:
-            column = _collate_column(name, values, is_ok, types.get(name, []), pin_memory)
+            column = _collate_column(name, values, is_ok, kinds, pin_memory)
             if column is None:
                 batch |= _collate_field(name, values, is_ok, pin_memory)
             else:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from raypipe.arrays import as_lists
 from raypipe.decode.geometry import Region, Shape
+from raypipe.sample import is_empty_cell
 
 Boxes = NDArray[np.float64]
 """(N, 4), as x1, y1, x2 and y2."""
@@ -18,7 +20,8 @@ _MAX_OVERHANG = 0.5
 def parse_boxes(cell: Any, column: str) -> Boxes:
     """Return a cell's boxes, or raise `ValueError`. It holds one box or a list, perhaps as JSON."""
     needs = f"the column {column!r} needs boxes as [x1, y1, x2, y2] from 0 to 1"
-    if cell is None or (isinstance(cell, str) and not cell.strip()):
+    cell = as_lists(cell)
+    if is_empty_cell(cell):
         return np.zeros((0, 4))
     try:
         boxes = np.asarray(json.loads(cell) if isinstance(cell, str) else cell, np.float64)

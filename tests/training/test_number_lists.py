@@ -1,12 +1,15 @@
 """Columns of lists of numbers, in a batch."""
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 
 from raypipe import ClipDataset, ClipLoader, ClipSpec, Job, ShardDataset, collate, read_manifest
 from raypipe.job.run import run_job
-from tests.support.executors import InProcessExecutor
+from tests.support.executors import InProcessExecutor, make_pack
+from tests.support.media import Clip, Video
 
 SPEC = ClipSpec(frames=1, size=16, audio=None)
 ACTIONS = torch.arange(18).reshape(3, 2, 3) / 10
@@ -38,3 +41,26 @@ def test_lists_of_one_shape_are_tensors_and_others_stay_lists(awkward, tmp_path)
         assert batch["scores"] == columns["scores"][:count]
     loaded = list(ClipLoader(SPEC, "cpu").map(read_manifest(manifest)[:2]))
     assert collate(loaded)["action"].equal(ACTIONS[:2])
+
+
+@pytest.mark.parametrize("stored", [None, "parquet", "webdataset", "pack"])
+def test_the_arrays_that_pandas_makes_of_lists_stay_numbers(stored, make_clip, tmp_path):
+    path = str(make_clip(Clip("a.mp4", video=Video(size=(64, 64), holds=(1,) * 3), audio=None)))
+    columns = {"key": ["a", "b"], "path": [path] * 2, "action": ACTIONS[:2].tolist()}
+    columns |= {"cell": [[1, 2], [3, 4]], "people": [[[0, 0, 0.5, 1]] * 2, None]}
+    rows = pa.table(columns).to_pandas().to_dict("records")
+    rows[1] |= {"people": float("nan"), "audio_path": pd.NA}
+    spec, out = SPEC.model_copy(update={"boxes": "people"}), tmp_path / "out"
+    if stored is None:
+        dataset = ClipDataset(rows, spec)
+    elif stored == "pack":
+        make_pack(rows, out)
+        dataset = ClipDataset(out, spec)
+    else:
+        job = Job(manifest=rows, output=out, clip=spec, format=stored, progress=False)
+        run_job(job, InProcessExecutor())
+        dataset = ShardDataset(out)
+    batch = collate(list(dataset))
+    assert batch["action"].equal(ACTIONS[:2])
+    assert batch["cell"].tolist() == columns["cell"]
+    assert batch["boxes_valid"].tolist() == [[True, True], [False, False]]

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from raypipe.arrays import as_lists
 from raypipe.manifest import Manifest, pack_index
 from raypipe.manifest.keys import member_stem
 from raypipe.manifest.pack_index import FACTS_COLUMN
@@ -39,7 +40,8 @@ class Writer:
         self._rows: list[Row] = []
 
     def add(self, record: Record) -> None:
-        row, media = plain_row(record["row"]), record["media"]
+        row = {name: as_lists(cell) for name, cell in plain_row(record["row"]).items()}
+        media = record["media"]
         facts = {name: record.get(name) for name in pack_index.FACT_TYPES if name not in _PLACE}
         # The decoder is left out of the tar, whose bytes depend only on what it holds.
         stated = {name: facts[name] for name in facts.keys() - {"decoder", "fallback_reason"}}

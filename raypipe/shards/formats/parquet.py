@@ -10,6 +10,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raypipe.arrays import as_lists
 from raypipe.errors import ConfigError, warn
 from raypipe.manifest import Manifest
 from raypipe.manifest.arrow import ARROW_TYPES, can_hold, field_for, json_columns, to_columns
@@ -115,6 +116,7 @@ class Writer:
         )
 
     def add(self, record: Record) -> None:
+        record = {name: as_lists(value) for name, value in record.items()}
         cells = self._typed_cells(record) if self._is_typed else self._binary_cells(record)
         self._group.append(pa.RecordBatch.from_arrays(cells, schema=self._schema))
         self._group_bytes += self._group[-1].nbytes

@@ -8,6 +8,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
+from raypipe.arrays import as_lists
 from raypipe.manifest.keys import member_stem
 from raypipe.sample import EXTRAS_COLUMN, Row
 from raypipe.shards.formats import tar_seals
@@ -48,6 +49,8 @@ class Writer:
         self.seal = ""
 
     def add(self, record: Record) -> None:
+        if self._is_checked:  # An earlier release's output goes on with the text of a row's arrays.
+            record = {name: as_lists(value) for name, value in record.items()}
         pieces: list[bytes] = []
         stem = member_stem(record["key"], self._is_checked)
         for suffix, data in members_of(record):
