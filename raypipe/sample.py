@@ -132,6 +132,12 @@ class FilePath(str):
     __slots__ = ()
 
 
+class UnreadPath(str):
+    """Marks a cell that is only text, though its column would make it one of its row's files."""
+
+    __slots__ = ()
+
+
 def as_file_path(cell: Any) -> Any:
     """Mark a cell that names a file, if it is a link that may have to be made public."""
     return FilePath(cell) if type(cell) is str and may_hold_secrets(cell) else cell

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from raypipe.config import ClipSpec
 from raypipe.errors import DecodeError
 from raypipe.manifest.table import AUDIO_PATH
-from raypipe.sample import Row, is_empty_cell
+from raypipe.sample import Row, UnreadPath, is_empty_cell
 from raypipe.storage.places import path_of_bytes
 
 
@@ -96,7 +96,7 @@ def _path_in(row: Row, column: str) -> str | None:
     cell = row.get(column)
     if isinstance(cell, bytes | bytearray | memoryview):
         return path_of_bytes(cell)
-    if is_empty_cell(cell):
+    if is_empty_cell(cell) or isinstance(cell, UnreadPath):
         return None
     if isinstance(cell, str | os.PathLike):
         return os.fspath(cell)

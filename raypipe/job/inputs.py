@@ -33,7 +33,12 @@ class JobInput(NamedTuple):
 
     @classmethod
     def load(
-        cls, job: Job, index_builder: BuildElsewhere | None = None, index_dir: str | None = None
+        cls,
+        job: Job,
+        index_builder: BuildElsewhere | None = None,
+        index_dir: str | None = None,
+        *,
+        separate_audio: bool = True,
     ) -> Self:
         """Read the manifest, or raise `ConfigError`. No video is opened.
 
@@ -41,13 +46,16 @@ class JobInput(NamedTuple):
             job: The job.
             index_builder: Indexes archives on a cluster.
             index_dir: Where the indexes go, unless `read.index_dir` says.
+            separate_audio: As for `ManifestReader`.
         """
         shared_dir = job.read.index_dir or index_dir
         if shared_dir:
             indexer = Indexer(shared_dir, job.progress, index_builder)
         else:  # Other machines cannot write to this one's cache.
             indexer = Indexer(default_index_dir(), job.progress)
-        reader = reader_for(job.clip, job.root, job.read, indexer=indexer)
+        reader = reader_for(
+            job.clip, job.root, job.read, indexer=indexer, separate_audio=separate_audio
+        )
         manifest = reader.read(job.manifest)
         check_has_columns(job.clip, manifest, job.manifest_name)
         check_settings(job.clip, manifest, job.manifest_name)

@@ -1,18 +1,21 @@
 """Keeps an output that raypipe 0.1 or 0.2 began on the pixels and the sound of those releases.
 
 They did not tone-map, mixed stereo even where it cancels, and packed deep grey video as 8 bits.
-Their packs had more reference frames, and no ready audio.
+Their packs had more reference frames, and no ready audio. They took no sound from an
+`audio_path`.
 """
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from raypipe.audio import features_for
 from raypipe.config import Job
 from raypipe.config.audio import AudioSetting, Preset
 from raypipe.config.base import Settings
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, warn
 from raypipe.manifest import Manifest
 from raypipe.manifest.table import AUDIO_PATH
+from raypipe.sample import UnreadPath
 from raypipe.shards.layout import ShardLayout
 
 _Settings = TypeVar("_Settings", bound=Settings)
@@ -32,14 +35,29 @@ def has_released_defaults(layout: ShardLayout) -> bool:
     return "tone_map" not in layout.settings["clip"]
 
 
-def check_no_audio_file(job: Job, manifest: Manifest) -> None:
-    """Raise `ConfigError` for rows whose sound those releases took from the video instead."""
-    if job.clip.audio is not None and AUDIO_PATH in manifest.columns:
-        raise ConfigError(
-            f"an earlier release began {job.output}, and did not read the files in the column "
-            f"{AUDIO_PATH}. Its shards can still be read; to get that sound, use another folder, "
-            "or --overwrite"
-        )
+def names_audio_files(job: Job, manifest: Manifest) -> bool:
+    """Whether those releases read the manifest otherwise, as they knew no `audio_path`."""
+    return AUDIO_PATH in manifest.columns or AUDIO_PATH in job.read.columns
+
+
+def with_own_sound(job: Job, manifest: Manifest) -> Manifest:
+    """Return rows that keep their videos' sound. They were read without `separate_audio`.
+
+    Raises:
+        ConfigError: The job asks for the separate files, or adds rows that would lack their sound.
+    """
+    cells = manifest.columns.get(AUDIO_PATH)
+    if job.clip.audio is None or cells is None:
+        return manifest
+    files = f"the files in the column {AUDIO_PATH}"
+    cause = f"an earlier release began {job.output}, and did not read {files}"
+    remedy = "to get that sound, use another folder, or --overwrite"
+    wants_files = job.read.columns.get(AUDIO_PATH, job.append)
+    if wants_files or not all(isinstance(cell, str | None) for cell in cells):
+        raise ConfigError(f"{cause}. Its shards can still be read; {remedy}")
+    warn(f"{cause}, so its rows keep their videos' own sound; {remedy}")
+    unread = [cell and UnreadPath(cell) for cell in cells]
+    return replace(manifest, columns=manifest.columns | {AUDIO_PATH: unread})
 
 
 def with_released_defaults(job: Job) -> Job:

@@ -16,8 +16,9 @@ from raypipe.job.layout import in_format_of, layout_of_pack, layout_of_run, with
 from raypipe.job.part_writer import PartWriter, has_used_nvdec, shards_to_write
 from raypipe.job.progress import stage
 from raypipe.job.released_settings import (
-    check_no_audio_file,
     has_released_defaults,
+    names_audio_files,
+    with_own_sound,
     with_released_defaults,
 )
 from raypipe.job.report import PackReport, Report, report_of
@@ -71,7 +72,9 @@ def _run(job: Job, executor: Executor, is_pack: bool) -> Report:
         chunking = Chunking.of(job.clip, job.split_seconds, earlier.manifest_rows)
         inputs = inputs._replace(chunking=chunking)
     if earlier and has_released_defaults(earlier):
-        check_no_audio_file(inputs.job, inputs.manifest)
+        if names_audio_files(job, inputs.manifest):
+            plain = JobInput.load(job, executor.index_builder(), index_dir, separate_audio=False)
+            inputs = inputs.with_rows(with_own_sound(job, plain.manifest))
         inputs = inputs._replace(job=with_released_defaults(inputs.job))
     layout = _layout_of(inputs, is_pack)
     if earlier:

@@ -66,6 +66,7 @@ class ManifestReader:
             full paths.
         spans_in_frames: Whether the clip's settings say that spans are in frames.
         spec_columns: Other columns that the clip's settings read by name. They take no role.
+        separate_audio: Whether `audio_path` names files, or is a column like any other.
         indexer: Makes and keeps the indexes of archives.
         may_list_root: Whether a root on object storage may be searched for archives.
 
@@ -82,6 +83,7 @@ class ManifestReader:
         file_columns: Iterable[str] = (),
         spans_in_frames: bool = False,
         spec_columns: Iterable[str] = (),
+        separate_audio: bool = True,
         indexer: Indexer | None = None,
         may_list_root: bool = True,
     ) -> None:
@@ -90,7 +92,9 @@ class ManifestReader:
         if self._entry and self._entry.prefer and not options.prefer:
             options = options.model_copy(update={"prefer": self._entry.prefer})
         self._options = options
-        self._needs = Needs(audio_files, tuple(file_columns), spans_in_frames, tuple(spec_columns))
+        self._needs = Needs(
+            audio_files, tuple(file_columns), spans_in_frames, tuple(spec_columns), separate_audio
+        )
         self._may_list_root = may_list_root
         self._indexer = indexer or Indexer(options.index_dir or default_index_dir())
         self.files_read: set[str] = set()
@@ -162,10 +166,11 @@ class ManifestReader:
             files = locations.join_all(self._root or os.getcwd(), names)
             return python_rows.as_if_listed(self._read_datasets(files, os.getcwd()))
         self._check_not_datasets(found)
+        audio_columns = [AUDIO_PATH] if self._needs.separate_audio else []
         rows = python_rows.manifest_from_list(
             found,
             self._locate,
-            file_columns=(AUDIO_PATH, *self._needs.file_columns),
+            file_columns=(*audio_columns, *self._needs.file_columns),
             label_from_folder=self._options.label_from_folder,
             has_root=self._root is not None,
         )

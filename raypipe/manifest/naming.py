@@ -123,7 +123,7 @@ def file_names_for(
         return None
     further = [*needs.file_columns]
     if not needs.audio_files:
-        further.append(find_column(table.columns, ("audiopath",)) or "")
+        further.append(needs.audio_column(table.columns) or "")
     own = table.without(further)
     if table.dataset and table.dataset.files:
         return _of_named_dataset(own, table.dataset, root, needs)

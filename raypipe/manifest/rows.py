@@ -87,7 +87,8 @@ def manifest_from_table(
         refuse_unclear_span(table, roles, columns, needs)
     if pattern and (is_span_open or may_be_uploads):
         refuse_whole_uploads(table, roles, paths, pattern.columns.values())
-    renamed = rename_reserved(table.columns, _RESERVED.difference(roles.values()))
+    reserved = _RESERVED if needs.separate_audio else _RESERVED - {AUDIO_PATH}
+    renamed = rename_reserved(table.columns, reserved.difference(roles.values()))
     columns |= {name: column for name, column in renamed.items() if name not in roles.values()}
     file_columns = {name: name for name in needs.file_columns if name in table.columns}
     if AUDIO_PATH in roles:
@@ -254,7 +255,7 @@ def _roles(
         roles["key"] = find(("key",))
         if span_columns(table, set()) is None:
             roles["spans"] = spans.spans_column(free)
-        roles[AUDIO_PATH] = find(("audiopath",))
+        roles[AUDIO_PATH] = needs.audio_column(free.columns)
         roles |= _edges(free, pattern)
     for role in options.columns:  # A role that is asked for replaces the others that give its edge.
         if role in spans.TIME_ROLES:
@@ -308,7 +309,7 @@ def path_column(table: Table, needs: Needs) -> str | None:
     if LOCATED in table.columns:
         return LOCATED
     further = [name for name in needs.file_columns if name in table.columns]
-    audio = find_column(table.columns, ("audiopath",))
+    audio = needs.audio_column(table.columns)
     if audio and not needs.audio_files:
         further.append(audio)
     own = [name for name in table.columns if name not in further]

@@ -61,6 +61,12 @@ class Needs(NamedTuple):
     """Whether the user has said that starts and ends are frame numbers."""
     spec_columns: tuple[str, ...] = ()
     """Other columns that the settings read by name, such as offsets. They take no role."""
+    separate_audio: bool = True
+    """Whether `audio_path` names a row's sound. To releases 0.1 and 0.2 it was any column."""
+
+    def audio_column(self, columns: Collection[str]) -> str | None:
+        """Return the column that names the rows' sound, unless `read.columns` names another."""
+        return find_column(columns, ("audiopath",)) if self.separate_audio else None
 
 
 class ManifestProblem(Exception):

@@ -23,6 +23,7 @@ from raypipe import (
 from raypipe.cli import main
 from raypipe.job.inputs import JobInput
 from raypipe.job.layout import different_settings, layout_of_run
+from raypipe.job.released_settings import with_own_sound
 from raypipe.job.run import pack_job, run_job
 from tests.support.cameras import (
     VIEWS,
@@ -126,6 +127,19 @@ def test_a_separate_file_replaces_the_video_s_own_sound(row, make_clip, tmp_path
     assert beeps(spec) == [1.5, 0.5]
     assert beeps(ClipSpec(frames=0, audio="waveform")) == [1.5, 0.5]
     assert beeps(spec, columns={"audio_path": None}) == [0.5, 0.5]
+
+
+def test_the_rows_of_an_earlier_release_s_output_keep_their_own_sound(make_clip, tmp_path):
+    video = make_clip(Clip("a.mp4", audio=Audio(beep=0.5)))
+    (tmp_path / "a.csv").write_text(f"video_path,audio_path,note\n{video},a.wav,b")
+    job = Job(manifest=tmp_path / "a.csv", clip=ClipSpec(frames=1, audio="waveform"))
+    plain = JobInput.load(job, separate_audio=False).manifest
+    (row,) = with_own_sound(job, plain).rows()
+    assert list(row.items())[2:] == [("audio_path", "a.wav"), ("note", "b")]
+    sample = ClipLoader(job.clip, "cpu")(row)
+    assert beep_seconds(sample["audio"]) == pytest.approx(0.5, abs=0.002)
+    with pytest.raises(ConfigError, match="did not read the files"):
+        with_own_sound(job.model_copy(update={"append": True}), plain)
 
 
 @pytest.mark.parametrize("offset", [1.0, -0.25])
