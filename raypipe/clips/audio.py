@@ -15,8 +15,13 @@ from raypipe.clips.spans import Span, has_span, row_span, span_seconds
 from raypipe.config import ClipSpec
 from raypipe.config.audio import preset_name
 from raypipe.errors import DecodeError
+from raypipe.manifest.table import AUDIO_EXTENSIONS, AUDIO_PATH
+from raypipe.sample import Row
 
 _MUCH_LONGER = 1.1
+_AUDIO_SUFFIXES = tuple(f".{each}" for each in AUDIO_EXTENSIONS)
+# The last is what becomes of an `audio_path` that the user has chosen not to read.
+_OTHER_NAMES = ("path", "key", "manifest_key", f"manifest_{AUDIO_PATH}")
 
 
 class AudioPlan(NamedTuple):
@@ -72,7 +77,10 @@ def heard_span(row: OpenRow) -> Span:
         return span
     # As with a video's own track, sound that stops early is followed by silence.
     first = row.videos[0]
-    video_end = first.media.video_seconds - first.file.offset_seconds + file.offset_seconds
+    video_seconds = first.media.video_seconds
+    if first.file.spec.takes_only_times:  # The video may have been read only up to the last time.
+        video_seconds = first.media.estimated_seconds or video_seconds
+    video_end = video_seconds - first.file.offset_seconds + file.offset_seconds
     return row_span(file.row, max(span.end, video_end), offset=file.offset_seconds)
 
 
@@ -107,12 +115,27 @@ def audio_warnings(spec: ClipSpec, plan: AudioPlan, sound: OpenFile) -> dict[str
             f"{audible}; to keep it all, set a job's split_seconds to "
             f"{heard_seconds:.0f}, or give the rows shorter spans"
         )
+    if not media.has_audio and (column := _column_of_sound(sound.file.row)):
+        warnings["unused sound"] = (
+            f"{media.name} has no sound, so its audio is silence; to take the file that the "
+            f"column {column!r} names, call that column {AUDIO_PATH}, or set "
+            f"read.columns.{AUDIO_PATH} to it"
+        )
     if media.audio and media.audio.channels_cancel:
         warnings["channels cancel"] = (
             f"{media.name}: its left and right channels cancel, so their mix is silent; to take "
             "one of them, set `channels: auto` or `first` in the audio settings"
         )
     return warnings
+
+
+def _column_of_sound(row: Row) -> str | None:
+    """Return a column that seems to name a separate audio file, though none has that role."""
+    for name, cell in row.items():
+        is_name = isinstance(cell, str) and cell.lower().endswith(_AUDIO_SUFFIXES)
+        if is_name and name not in _OTHER_NAMES:
+            return name
+    return None
 
 
 def compute_audio(plan: AudioPlan, media: Media) -> Array:

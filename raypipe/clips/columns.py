@@ -1,6 +1,7 @@
 """The columns of a manifest that a spec reads by name."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from raypipe.clips.spans import listed_numbers
@@ -39,14 +40,27 @@ def check_has_columns(spec: ClipSpec, manifest: Manifest, name: str) -> None:
 
 def check_cells(spec: ClipSpec, manifest: Manifest, name: str) -> None:
     """Raise `ConfigError` for a row whose times, indices or boxes cannot be read."""
-    keys = manifest.columns["key"]
-    box_columns = spec.box_columns
-    for column in [*spec.listed_columns, *box_columns]:
-        for key, cell in zip(keys, manifest.columns.get(column, [None]), strict=False):
-            try:
-                if column in box_columns:
-                    parse_boxes(cell, column)
-                else:
-                    listed_numbers({column: cell}, column)
-            except ValueError as error:
-                raise ConfigError(f"{name}: row {key}: {error}") from None
+    for column in spec.listed_columns:
+        _parse_each(manifest, column, name, _parse_listed)
+    check_boxes(spec, manifest, name)
+
+
+def check_boxes(spec: ClipSpec, manifest: Manifest, name: str) -> None:
+    """Raise `ConfigError` for a row whose boxes cannot be read."""
+    for column in spec.box_columns:
+        _parse_each(manifest, column, name, parse_boxes)
+
+
+def _parse_listed(cell: Any, column: str) -> object:
+    return listed_numbers({column: cell}, column)
+
+
+def _parse_each(
+    manifest: Manifest, column: str, name: str, parse: Callable[[Any, str], object]
+) -> None:
+    cells = manifest.columns.get(column, [None])
+    for key, cell in zip(manifest.columns["key"], cells, strict=False):
+        try:
+            parse(cell, column)
+        except ValueError as error:
+            raise ConfigError(f"{name}: row {key}: {error}") from None

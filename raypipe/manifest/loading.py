@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from raypipe.config import DatasetEntry, ManifestOptions
-from raypipe.errors import ConfigError
+from raypipe.errors import ConfigError, warn
 from raypipe.manifest import python_rows, where
 from raypipe.manifest.archives import read_archives
 from raypipe.manifest.class_files import read_class_file
@@ -51,6 +51,7 @@ from raypipe.storage.archives.indexer import Indexer
 from raypipe.storage.archives.kinds import is_named_like_an_archive, kind_by_name
 from raypipe.storage.lookup import split_inside
 from raypipe.storage.output_names import JOB_FILE
+from raypipe.storage.places import VideoPath
 
 ManifestLike = str | os.PathLike[str] | Iterable[Any]
 """A path, a URL or a glob; or a list of paths or rows, a DataFrame or an Arrow table."""
@@ -278,7 +279,9 @@ class ManifestReader:
 
             names = [name for name in listing.names if name == JOB_FILE or "shard-" in name]
             self.files_read.update(locations.join_all(listing.base, names))
-            return where.narrow(read_pack(listing, job), self._options.where)
+            rows = read_pack(listing, job)
+            self._check_packed_files(rows, listing.base)
+            return where.narrow(rows, self._options.where)
         if self._entry:
             return self._read_lists_of_dataset(listing, self._entry)
         extensions = media_extensions(self._needs.audio_files)
@@ -296,6 +299,20 @@ class ManifestReader:
         extensions = {listing.extension} if listing.extension else extensions
         names = keep_media(listing.names, extensions, _OTHER_FILES)
         return self._one_row_each(locations.join_all(listing.base, names), listing.base)
+
+    def _check_packed_files(self, rows: Manifest, pack: str) -> None:
+        """Which of a row's files a pack holds was settled when it was made."""
+        wants_own_sound = self._options.columns.get(AUDIO_PATH, AUDIO_PATH) is None
+        if wants_own_sound and AUDIO_PATH in rows.columns:
+            cause = f"the pack holds the sound of its rows' {AUDIO_PATH}, and not their videos' own"
+            raise ManifestProblem(f"{cause}; pack again with read.columns.{AUDIO_PATH}: null")
+        for column in self._needs.file_columns:
+            first = next(filter(None, rows.columns.get(column, ())), None)
+            if first and not isinstance(first, VideoPath):
+                warn(
+                    f"the pack {pack} lacks the files that the column {column!r} names, so they "
+                    "are sought outside it; pack with the job file that names the views"
+                )
 
     def _one_row_each(self, paths: list[str], base: str) -> Manifest:
         table = Table({LOCATED: paths}, range(len(paths)))

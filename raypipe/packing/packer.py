@@ -33,7 +33,6 @@ from raypipe.decode.decoder import Decoder
 from raypipe.decode.demux.bitstream import open_bitstream
 from raypipe.decode.demux.media import MediaFile
 from raypipe.decode.demux.packets import demux
-from raypipe.decode.demux.seeking import stated_seconds
 from raypipe.decode.demux.source import Source
 from raypipe.decode.demux.video_track import VideoTrack
 from raypipe.decode.geometry import Framing
@@ -219,7 +218,7 @@ class Packer:
             origin_seconds=media.origin_seconds,
             video_seconds=media.video_seconds,
             audio_seconds=sound.audio_seconds(),
-            estimated_seconds=None if media.is_whole else _estimated_seconds(media),
+            estimated_seconds=media.estimated_seconds,
         )
 
 
@@ -311,18 +310,14 @@ def _with_video(
     return replace(table, video=facts)
 
 
-def _estimated_seconds(media: MediaFile) -> float:
-    return stated_seconds(media.container) or max(media.video_seconds, media.audio_seconds())
-
-
 def _source_metadata(media: MediaFile) -> dict[str, Any]:
     """Return the source's rate, length and size. If only a span was read, estimate the length."""
     facts = source_metadata(media, with_video=True)
-    if media.is_whole:
+    seconds = media.estimated_seconds
+    if seconds is None:
         return facts
     timeline = media.require_video().index.timeline
     fps = len(timeline) / float(timeline.duration - timeline.timestamps[0])
-    seconds = _estimated_seconds(media)
     estimates = {"source_frames": round(seconds * fps), "source_duration": seconds}
     return facts | estimates | {"source_fps": fps}
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed
 from torch.utils.data import Dataset
 
-from raypipe.clips.columns import check_has_columns, reader_for
+from raypipe.clips.columns import check_boxes, check_has_columns, reader_for
 from raypipe.clips.loader import ClipLoader
 from raypipe.config import ClipSpec, Job, ManifestOptions
 from raypipe.config.base import DecoderChoice
@@ -100,6 +100,7 @@ class ClipDataset(FollowsAccelerator, Dataset[Sample]):
         reader = reader_for(self.spec, root, options)
         rows = reader.read(manifest, may_be_empty=True)
         check_has_columns(self.spec, rows, "the manifest")
+        check_boxes(self.spec, rows, "the manifest")  # A bad one would end training hours later.
         self.local_videos: LocalVideos | None = None
         if errors == "flag" and rows:
             self.local_videos = find_videos(rows.columns["path"], max_failed, root_setting="root")

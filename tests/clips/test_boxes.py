@@ -104,3 +104,9 @@ def test_boxes_follow_the_augmentation_of_shards(stored, tmp_path):
 def test_other_kinds_of_box_are_refused(cell, cause, awkward):
     with pytest.raises(ConfigError, match=f"row plain: the column 'people' needs .*{cause}"):
         ClipLoader(ClipSpec(boxes="people"), "cpu")({"path": awkward / "plain.mp4", "people": cell})
+
+
+def test_a_dataset_refuses_a_bad_box_before_it_loads_anything():
+    rows = [{"path": "a.mp4", "people": BOX}, {"path": "b.mp4", "people": BOX[::-1]}]
+    with pytest.raises(ConfigError, match=r"row b: .* ends before"):
+        ClipDataset(rows, ClipSpec(boxes="people"))

@@ -142,6 +142,22 @@ def test_the_rows_of_an_earlier_release_s_output_keep_their_own_sound(make_clip,
         with_own_sound(job.model_copy(update={"append": True}), plain)
 
 
+def test_silence_beside_a_column_of_audio_files_is_warned_of(row, caplog):
+    loader = ClipLoader(ClipSpec(frames=1, audio="waveform"), "cpu")
+    loader({"path": row["path"], "format": "wav"})
+    assert "has no sound" not in caplog.text
+    loader({"path": row["path"], "wav_file": row["audio_path"]})
+    assert "the column 'wav_file'" in caplog.text
+
+
+def test_a_pack_says_which_files_it_lacks(row, tmp_path, caplog):
+    make_pack([row | {"end": 1.2}], tmp_path / "pack")
+    ClipDataset(tmp_path / "pack", camera_spec())
+    assert "lacks the files that the column 'wrist' names" in caplog.text
+    with pytest.raises(ConfigError, match="not their videos' own"):
+        ClipDataset(tmp_path / "pack", options={"columns": {"audio_path": None}})
+
+
 @pytest.mark.parametrize("offset", [1.0, -0.25])
 def test_the_sound_may_have_an_offset(offset, row):
     spec = ClipSpec(frames=1, audio="waveform", audio_offset_column="sound_from")

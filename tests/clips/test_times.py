@@ -104,6 +104,12 @@ def test_a_sample_reads_little_of_a_long_file(audio, make_clip, monkeypatch):
         assert sample[name].equal(whole[name]), name
 
 
+def test_the_times_do_not_decide_how_long_a_separate_sound_is(make_clip):
+    row = camera_row(make_clip, path=make_clip(FAST_TICKS), start=0, end=12)
+    loader = ClipLoader(times_spec(audio="waveform"), "cpu")
+    assert [len(loader(row | {"times": [at]})["audio"]) for at in (2, 8)] == [12 * 16_000] * 2
+
+
 def test_a_pack_holds_only_the_listed_frames(make_clip, tmp_path):
     path, out = make_clip(CLIPS["mp4"]), tmp_path / "pack"
     spec = times_spec(match="nearest", clamp=True)

@@ -195,6 +195,13 @@ class MediaFile:
     def video_seconds(self) -> float:
         return self.video.duration_seconds if self.video else 0.0
 
+    @property
+    def estimated_seconds(self) -> float | None:
+        """The whole file's length, if only a stretch of it was read."""
+        if self.is_whole:
+            return None
+        return stated_seconds(self.container) or max(self.video_seconds, self.audio_seconds())
+
     def audio_seconds(self) -> float:
         """Return the time at which the audio ends, or 0. If it was not read, the header says."""
         if self.audio:

@@ -21,6 +21,7 @@ class PackedMedia:
         self.has_audio, self.truncated = table.source.has_audio, table.source.truncated
         self.origin_seconds = table.source.origin_seconds
         self.video_seconds = table.source.video_seconds
+        self.estimated_seconds = table.source.estimated_seconds
         self.video = PackedVideo(source, table, table.video) if table.video else None
         self.audio = PackedAudio(source, table, table.audio) if table.audio and audio else None
 
