@@ -57,6 +57,6 @@ def use_up_false_alarm() -> None:
 
     # There is no such node, so this actor costs no process.
     nowhere = NodeAffinitySchedulingStrategy(ray.NodeID.from_random().hex(), soft=False)
-    actor_class = ray.remote(num_cpus=0, max_restarts=1, scheduling_strategy=nowhere)(Unplaced)
+    actor_class = ray.remote(num_cpus=0, max_restarts=1)(Unplaced)
     with stderr_closed():
-        actor_class.remote(ray.put(None))
+        actor_class.options(scheduling_strategy=nowhere).remote(ray.put(None))

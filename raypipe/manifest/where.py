@@ -72,7 +72,7 @@ def _matching_rows(columns: Mapping[str, list[Any]], conditions: Conditions) -> 
 def _damaged_rows(columns: Mapping[str, list[Any]]) -> list[int]:
     """Return the rows of an archive or a Parquet file that are known to be unreadable."""
     damaged = []
-    for at, path in enumerate(columns.get(LOCATED) or columns.get("path", ())):
+    for at, path in enumerate(columns.get(LOCATED) or columns.get("path") or ()):
         place = path.place if isinstance(path, VideoPath) else None
         if isinstance(place, Unavailable) and place.kind != "missing":
             damaged.append(at)
