@@ -10,7 +10,13 @@ from typing import Literal
 
 from raypipe.errors import warn
 from raypipe.manifest.folder_files import FolderFiles, namesakes
-from raypipe.manifest.listing import is_hidden, list_files, list_top_levels, names_an_archive
+from raypipe.manifest.listing import (
+    Listing,
+    is_hidden,
+    list_files,
+    list_top_levels,
+    names_an_archive,
+)
 from raypipe.manifest.table import ManifestProblem
 from raypipe.storage import locations, remote
 from raypipe.storage.archives.entries import Contents
@@ -18,6 +24,7 @@ from raypipe.storage.archives.index import ArchiveIndex, IndexFiles, UnreadableA
 from raypipe.storage.archives.indexer import Indexer
 from raypipe.storage.archives.kinds import is_named_like_an_archive, kind_by_name
 from raypipe.storage.lookup import absent_from, with_places
+from raypipe.storage.output_names import JOB_FILE
 from raypipe.storage.places import Unavailable, VideoPath
 
 _PROBED_ROWS = 32
@@ -65,8 +72,8 @@ class FolderRoot:
 
     def archives(self, prefer: str | None, loose_files: LooseFiles) -> "ArchiveRoot | None":
         """Open the folder's archives. The user has not named them, so a refusal only warns."""
-        candidates = list_top_levels(self.base).possible_archives()
-        named = list(filter(is_named_like_an_archive, candidates))
+        listing = _without_outputs(list_top_levels(self.base), has_videos=loose_files == "first")
+        named = list(filter(is_named_like_an_archive, listing.possible_archives()))
         while named:
             try:
                 archives = self.indexer.find(named)
@@ -208,6 +215,21 @@ def locate_from(root: Root, prefer: str | None, names: list[str]) -> list[str]:
     """Return the names' full paths, in the root's folder or in the archives that it holds."""
     some_names = names[:: max(1, len(names) // _PROBED_ROWS)]
     return choose_root(root, prefer, lambda _: some_names).locate(names)
+
+
+def _without_outputs(listing: Listing, has_videos: bool) -> Listing:
+    """Leave out the shards of raypipe's own jobs, whose packed copies have their videos' names.
+
+    They stay if the folder itself is the output and has no videos, as it was then meant.
+    """
+    parts = [posixpath.split(name) for name in listing.names]
+    outputs = {folder for folder, name in parts if name == JOB_FILE and (folder or has_videos)}
+    names = [
+        posixpath.join(folder, name)
+        for folder, name in parts
+        if not (folder in outputs and name.startswith("shard-"))
+    ]
+    return listing._replace(names=names)
 
 
 def _is_full(name: str) -> bool:

@@ -92,6 +92,17 @@ def test_a_video_beside_a_lists_archives_hides_none_of_them(loose, tmp_path):
     assert contents(read_manifest(tmp_path / "m.txt")) == [b"0", b"1", b"2", b"3"]
 
 
+@pytest.mark.parametrize("output", [".", "my_pack"])
+def test_a_packed_copy_does_not_stand_in_for_a_missing_video(output, tmp_path):
+    (tmp_path / output).mkdir(exist_ok=True)
+    (tmp_path / output / "_job.json").write_text("{}")
+    pack(tmp_path / output / "shard-00000.tar", {"1.mp4": b"packed"})
+    (tmp_path / "0.mp4").write_bytes(b"0")
+    (tmp_path / "m.txt").write_text("0.mp4\n1.mp4\n")
+    paths = [row["path"] for row in read_manifest(tmp_path / "m.txt")]
+    assert paths == [str(tmp_path / "0.mp4"), str(tmp_path / "1.mp4")]
+
+
 @pytest.mark.parametrize(
     ("listed", "cause"),
     [
