@@ -16,12 +16,17 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[1]
 # The other tests import Ray or pyarrow, and none of them needs a GPU.
+_NEED_PYARROW = [
+    "audio/test_channels",
+    *(f"clips/test_{name}" for name in ("boxes", "several_files", "times")),
+    *(f"training/test_{name}" for name in ("accelerate", "lerobot", "mixtures")),
+    *(f"training/test_{name}" for name in ("number_lists", "shard_dataset")),
+]
 GPU_TESTS = [
     *(f"tests/{name}" for name in ("audio", "clips", "compat", "decode", "training", "transforms")),
     "tests/cli/test_doctor_and_preview.py",
     "tests/worker/test_gpu_process.py",
-    "--ignore=tests/training/test_shard_dataset.py",
-    "--ignore=tests/training/test_mixtures.py",
+    *(f"--ignore=tests/{name}.py" for name in _NEED_PYARROW),
 ]
 _TOTAL_SECONDS = 570
 

@@ -50,7 +50,7 @@ def plan_video(
         if "frame_size" in spec.arrays_of(view):
             arrays[name]["frame_size"] = np.array([size] * view.clips)
         frames = selection.indices.size * view.crops
-        size_bytes += frames * height * width * spec.bytes_per_pixel(view)
+        size_bytes += frames * height * width * spec.bytes_per_pixel_of(view)
     return VideoPlan(plan_decode(track, *outputs), arrays, size_bytes)
 
 

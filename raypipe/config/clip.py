@@ -102,8 +102,8 @@ class ClipSpec(View):
     washed out. See docs/decoding.md#hdr.
     """
     bit_depth: Literal[8, 16] = 8
-    """16 gives uint16 frames, in which grey video such as a depth map keeps its codes. See
-    docs/decoding.md#depth-maps.
+    """`8` gives uint8 frames. `16` gives uint16 frames, in which grey video such as a depth map
+    keeps its codes. See docs/decoding.md#depth-maps.
     """
     transform: Plugin | None = None
     """Your own function, class or `module:name`. It takes the whole sample, and returns a sample,
@@ -187,7 +187,7 @@ class ClipSpec(View):
         views = self.views and {name: each._with_raw_frames() for name, each in self.views.items()}
         return self._with_raw_frames().model_copy(update={"views": views})
 
-    def bytes_per_pixel(self, view: View) -> int:
+    def bytes_per_pixel_of(self, view: View) -> int:
         """Return the bytes that one pixel of a view's frame takes, with its flow and confidence."""
         bytes_per_value = max(view.augment.bytes_per_value, self.bit_depth // 8)
         return 3 * bytes_per_value + (12 if view.flow else 0)

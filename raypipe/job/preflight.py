@@ -44,7 +44,7 @@ def _video_bytes(clip: ClipSpec) -> int:
         sizes = view.buckets or [frame_size(view, Shape(1, 1)) if view.size else (0, 0)]
         pixels = min(height * width for height, width in sizes)
         frames = len(range(0, view.frames or 0, getattr(view, "every_nth_frame", 1)))
-        total += view.clips * frames * pixels * clip.bytes_per_pixel(view)
+        total += view.clips * frames * pixels * clip.bytes_per_pixel_of(view)
     return total
 
 

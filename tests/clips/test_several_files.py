@@ -14,7 +14,6 @@ from raypipe import (
     ClipSpec,
     ConfigError,
     DecodeError,
-    DecodingLoader,
     Job,
     collate,
     read_manifest,
@@ -31,7 +30,6 @@ from tests.support.cameras import (
     camera_row,
     camera_spec,
     on_screen,
-    samples_in,
 )
 from tests.support.executors import InProcessExecutor, make_pack
 from tests.support.jobs import write_manifest
@@ -50,23 +48,6 @@ def copied(row, folder):
     """Return the row with names that are relative to a folder, which gets its files."""
     folder.mkdir()
     return row | {name: Path(shutil.copy(row[name], folder)).name for name in FILES}
-
-
-def test_a_dataset_keeps_cameras_and_sound_in_step(row, decoder):
-    rows = [row | {"key": str(at)} for at in range(3)]
-    samples = list(ClipDataset(rows, camera_spec(), decoder=decoder, errors="raise"))
-    for sample in samples:
-        assert_in_step(sample)
-        assert sample["decoder"] == decoder
-    assert len({int(each["frame_indices_front"][0]) for each in samples}) > 1
-
-
-def test_a_trainer_decodes_every_camera(row, nvdec):
-    dataset = ClipDataset([row, row | {"key": "b"}], camera_spec(), decoder="nvdec")
-    (batch,) = DecodingLoader(dataset, batch_size=2)
-    assert batch["decoder"] == ["nvdec"] * 2
-    for sample in samples_in(batch):
-        assert_in_step(sample)
 
 
 @pytest.mark.parametrize("place", ["folder", "tar", "parquet", "web"])

@@ -86,4 +86,4 @@ def test_the_other_examples_with_ray(run_examples, shared_head):
 
 @pytest.mark.parametrize(("name", "text"), list(blocks("yaml")), ids=lambda text: text[:12])
 def test_yaml_examples_are_valid_jobs(name, text):
-    assert Job(manifest="m", **yaml.safe_load(text)) != Job(manifest="m")
+    assert Job(**{"manifest": "m"} | yaml.safe_load(text)) != Job(manifest="m")

@@ -63,9 +63,9 @@ def comparable(sample):
     return {name: np.asarray(value).tolist() for name, value in sample.items()}
 
 
-def clips_of(rows):
+def clips_of(rows, spec=SPEC):
     """Return the samples, and how many clips have failed."""
-    outcomes = list(ClipLoader(SPEC, "cpu", arrays="numpy").map(rows))
+    outcomes = list(ClipLoader(spec, "cpu", arrays="numpy").map(rows))
     samples = [each for each in outcomes if not isinstance(each, DecodeError)]
     return samples, len(outcomes) - len(samples)
 
@@ -216,7 +216,8 @@ def test_a_large_clip_is_checked_in_the_parts_that_are_read(make_clip, tmp_path,
     entry = row["path"].place.entry
     flip_bit(tmp_path / "out" / "shard-00000.tar", entry.offset + 512 + entry.size_bytes // 2)
     spans = [row | {"start": at, "end": at + 1, "key": at} for at in range(10)]
-    samples, failed = clips_of(spans)
+    every_frame = ClipSpec(sampler="window", frames=25, stride=1, size=16, audio=None)
+    samples, failed = clips_of(spans, every_frame)
     assert 1 <= failed <= 3
     assert samples[0]["key"] == 0
 

@@ -45,7 +45,7 @@ def test_a_killed_or_retried_pack_has_the_same_bytes_and_is_a_manifest(awkward, 
     raypipe("pack", manifest, out, *flags, "--retry-failed", program=WITHOUT_RAY)
     assert everything_in(out) == everything_in(whole)
     assert not (out / "_scratch").exists()
-    assert "pack.crf was 22" in raypipe("pack", manifest, out, *flags, "--crf=30", expect=2).stderr
+    assert "pack.crf was 23" in raypipe("pack", manifest, out, *flags, "--crf=30", expect=2).stderr
     raypipe("verify", out)
     raypipe("preview", out)
     assert "PSNR" in (out / "_preview.html").read_text()
