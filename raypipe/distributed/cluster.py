@@ -1,7 +1,6 @@
 """Joins the Ray cluster that a job was submitted to, or starts one that stays on this machine."""
 
 import atexit
-import gc
 import importlib
 import logging
 import os
@@ -22,6 +21,7 @@ from raypipe.decode.nvdec.driver import Machine, describe_machine_from_outside
 from raypipe.distributed import quiet, ray_private
 from raypipe.distributed.fork_server import fork_server
 from raypipe.errors import JobError
+from raypipe.manifest.collector import collector_paused
 
 _CONNECT_SECONDS = 20
 _OBJECT_STORE_BYTES = 256 << 20  # in a batch job, only rows and receipts pass through it
@@ -72,10 +72,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 def _import(module: str) -> Any:
     """Import with the garbage collector paused, as imports make many objects and no garbage."""
-    with ExitStack() as stack:
-        if gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
+    with collector_paused():
         return importlib.import_module(module)
 
 
