@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TextIO
 
 _LOGGERS = ("ray", "ray.data", "ray.data.exceptions")
 _LOGGING_VARIABLES = ("RAY_LOGGER_LEVEL", "RAY_DATA_LOGGING_CONFIG", "RAY_BACKEND_LOG_LEVEL")
@@ -40,6 +41,16 @@ def stderr_closed() -> Iterator[None]:
     finally:
         os.dup2(kept, 2)
         os.close(kept)
+
+
+@contextmanager
+def spare_stderr() -> Iterator[TextIO]:
+    """Yield a way to stderr that `stderr_closed` leaves open."""
+    if sys.stderr is not sys.__stderr__:  # A stand-in, such as a notebook's, has its own way out.
+        yield sys.stderr
+        return
+    with open(os.dup(2), "w", encoding=sys.stderr.encoding) as stream:
+        yield stream
 
 
 def use_up_false_alarm() -> None:

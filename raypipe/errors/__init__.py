@@ -4,8 +4,9 @@ import errno
 import logging
 import mmap
 import os
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 from raypipe.errors.redaction import public_path, without_secrets
@@ -33,7 +34,20 @@ def printable(text: object) -> str:
 
 
 def warn(message: str) -> None:
-    logging.getLogger("raypipe").warning("raypipe: %s", printable(message))
+    with _bars_cleared():
+        logging.getLogger("raypipe").warning("raypipe: %s", printable(message))
+
+
+def _bars_cleared() -> AbstractContextManager[None]:
+    """In a terminal, a warning would otherwise go on the end of a progress bar's line."""
+    on_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    if not on_terminal or "tqdm" not in sys.modules:
+        return nullcontext()
+    from tqdm import tqdm
+
+    # A forked process may have been born with tqdm's lock held.
+    cleared: AbstractContextManager[None] = tqdm.external_write_mode(sys.stderr, nolock=True)
+    return cleared
 
 
 class WarnOnce:

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from tqdm import tqdm
 
@@ -41,8 +41,9 @@ class _StageLine:
     stage, and another every half minute.
     """
 
-    def __init__(self) -> None:
-        self._on_terminal = sys.stderr.isatty()
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._on_terminal = stream.isatty()
         self._name = ""
         self._written_at = 0.0
         self._line: Any = None
@@ -53,9 +54,11 @@ class _StageLine:
             if name != self._name or time.monotonic() > self._written_at + _LOG_LINE_SECONDS:
                 self._name = name
                 self._written_at = time.monotonic()
-                print(text, file=sys.stderr, flush=True)
+                print(text, file=self._stream, flush=True)
         elif self._line is None:
-            self._line = tqdm(desc=text, bar_format="{desc}", leave=False, dynamic_ncols=True)
+            self._line = tqdm(
+                desc=text, bar_format="{desc}", file=self._stream, leave=False, dynamic_ncols=True
+            )
         else:
             self._line.set_description_str(text)
 
@@ -84,12 +87,17 @@ def _repeating(action: Callable[[], None]) -> Iterator[None]:
 
 
 @contextmanager
-def stage(name: str, enabled: bool, at_once: bool = False) -> Iterator[None]:
-    """Show the name of the block's work, if that takes a while or else `at_once`."""
+def stage(
+    name: str, enabled: bool, at_once: bool = False, stream: TextIO | None = None
+) -> Iterator[None]:
+    """Show the name of the block's work, if that takes a while or else `at_once`.
+
+    It goes to `stream`, or else to stderr.
+    """
     if not enabled:
         yield
         return
-    line = _StageLine()
+    line = _StageLine(stream or sys.stderr)
     began = time.monotonic()
     quiet_seconds = _QUIET_TERMINAL_SECONDS if sys.stderr.isatty() else _QUIET_LOG_SECONDS
 
@@ -114,7 +122,7 @@ class Progress:
         self._enabled = enabled
         self._pool = pool
         self._finished: dict[int, tuple[int, int]] = {}
-        self._stage_line = _StageLine()
+        self._stage_line = _StageLine(sys.stderr)
         self._stage = ""
         self._stage_began = time.monotonic()
         self._bar: Any = None
@@ -144,6 +152,8 @@ class Progress:
         if self._bar is None:
             self._stage_line.close()
             self._bar = _start_bar(self._total, all_done, failed, self._stage_began)
+            if all_done < self._total:  # Otherwise closing draws it, and a log needs it only once.
+                self._bar.refresh()
         self._bar.set_postfix_str(failed, refresh=False)
         self._bar.update(all_done - self._bar.n)
 
@@ -164,7 +174,10 @@ class Progress:
 
 
 def _start_bar(total: int, done: int, postfix: str, began: float) -> Any:
-    """Its rate counts from when the work on the clips `began`, and so leaves out the start-up."""
+    """Return a bar that is not yet drawn.
+
+    Its rate counts from when the work on the clips `began`, and so leaves out the start-up.
+    """
     on_terminal = sys.stderr.isatty()
     bar = tqdm(
         total=total,
@@ -178,8 +191,9 @@ def _start_bar(total: int, done: int, postfix: str, began: float) -> Any:
         miniters=0,
         smoothing=0,
         dynamic_ncols=on_terminal,
+        delay=1,  # It would otherwise be drawn now, before it has a rate.
     )
-    bar.initial = 0
+    bar.delay = bar.initial = 0
     bar.start_t -= time.monotonic() - began
     return bar
 

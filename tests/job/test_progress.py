@@ -1,12 +1,15 @@
 """What a job shows while it waits for its first clip, in a log and in a terminal."""
 
 import io
+import logging
 import re
 import sys
 from types import SimpleNamespace
 
 import pytest
 
+from raypipe.distributed import quiet
+from raypipe.errors import warn
 from raypipe.job import progress
 from raypipe.job.progress import Progress, stage
 from tests.support.jobs import wait_for
@@ -56,6 +59,7 @@ def test_the_stages_come_before_any_figures(screen_of, is_terminal):
         pool.counts = {0: (3, 1)}
         wait_for(lambda: "3/10 clips" in screen.getvalue(), "the figures", 20)
         shown.finish_task(0, 10, 2)
+    assert "?" not in screen.getvalue()
     *earlier, last = visible_lines(screen)
     assert re.match(r"100%.* 10/10 clips, +[\d.]+ clips/s, 2 failed", last)
     if is_terminal:
@@ -86,3 +90,23 @@ def test_nothing_is_shown_without_progress(screen_of):
         shown.finish_task(0, 1, 0)
         shown.say("The size")
     assert not screen.getvalue()
+
+
+def test_a_warning_gets_a_line_of_its_own(screen_of, monkeypatch):
+    screen = screen_of(True)
+    monkeypatch.setattr(logging.getLogger("raypipe"), "handlers", [logging.StreamHandler(screen)])
+    monkeypatch.setattr(progress, "_REFRESH_SECONDS", 60)
+    with stage("Reading a very long manifest", True, at_once=True):
+        warn("a doubt")
+        assert visible_lines(screen) == ["raypipe: a doubt", "Reading a very long manifest"]
+
+
+def test_a_stage_is_seen_while_ray_s_messages_are_dropped(capfd, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", sys.__stderr__)
+    with (
+        quiet.spare_stderr() as stream,
+        quiet.stderr_closed(),
+        stage("Starting Ray", True, at_once=True, stream=stream),
+    ):
+        print("a false alarm", file=sys.stderr, flush=True)
+    assert capfd.readouterr().err == "Starting Ray\n"

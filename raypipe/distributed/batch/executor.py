@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from raypipe.config import Job
 from raypipe.decode.nvdec.driver import Machine
-from raypipe.distributed import ray_private
+from raypipe.distributed import quiet, ray_private
 from raypipe.distributed.cluster import check_address, cluster_address, ray_session
 from raypipe.distributed.indexing import index_builder_for
 from raypipe.job.preflight import local_machine
@@ -49,7 +49,8 @@ class RayExecutor:
         with ExitStack() as stack:
             name = "Starting Ray" if self._machine else "Joining the Ray cluster"
             is_connected = cluster_address(self._job.address) == ""
-            with stage(name, self._job.progress and not is_connected, at_once=True):
+            is_shown = self._job.progress and not is_connected
+            with quiet.spare_stderr() as stream, stage(name, is_shown, at_once=True, stream=stream):
                 stack.enter_context(ray_session(self._job, self._machine))
             # These import Ray, which reads its settings then, so they come after `ray_session`.
             from raypipe.distributed.batch.pool import RayPool

@@ -69,6 +69,7 @@ class Indexer:
     def _build(self, archives: list[IndexFiles]) -> None:
         from tqdm import tqdm
 
+        on_terminal = sys.stderr.isatty()
         with tqdm(
             desc=f"Indexing {len(archives):,} archive{'s' if len(archives) > 1 else ''}",
             total=sum(each.archive.size_bytes for each in archives),
@@ -76,7 +77,8 @@ class Indexer:
             unit_scale=True,
             disable=not self.progress,
             delay=_QUIET_SECONDS,
-            mininterval=0.2 if sys.stderr.isatty() else _LOG_LINE_SECONDS,
+            mininterval=0.2 if on_terminal else _LOG_LINE_SECONDS,
+            leave=not on_terminal,  # A bar that stays would garble the line of a job's stage.
         ) as bar:
             if self.build_elsewhere:
                 names = set()
