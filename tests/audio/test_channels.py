@@ -81,3 +81,12 @@ def test_where_stereo_cancels_the_first_channel_is_heard(name, tmp_path, caplog)
         make_pack([path], tmp_path / str(audio), clip={"frames": 0}, audio=audio)
         (row,) = read_manifest(tmp_path / str(audio))
         assert np.abs(load(row) - heard)[34_000:63_000].mean() < 0.02
+
+
+def test_stereo_cancels_even_if_its_highest_tones_do_not(tmp_path):
+    """So it is with AAC, which puts separate noise in each side's highest bands."""
+    steps = np.arange(48_000)
+    tone, hiss = 0.2 * np.sin(steps / 8), 0.03 * np.sin(steps * 2)
+    path = write_stereo(tmp_path / "a.wav", tone + hiss, hiss - tone)
+    heard = ClipLoader(ClipSpec(frames=0, audio="waveform"), "cpu")(path)["audio"].numpy()
+    assert heard.std() == pytest.approx(tone.std(), rel=0.01)

@@ -362,7 +362,11 @@ def _cancels(stereo: av.AudioFrame, mix: NDArray[np.float32]) -> bool:
     if np.dot(left - left.sum() / len(left), right) >= 0:  # They move together, as most do.
         return False
     level = float(left.std())
-    return level > _AUDIBLE and bool((left + right).std() / 2 < level * _CANCELLED_SHARE)
+    mixed_level = float((left + right).std()) / 2
+    if level <= _AUDIBLE or mixed_level >= level * _FAINT_SHARE:
+        return False
+    # A codec's noise in the highest bands does not cancel, but resampling may have taken it out.
+    return min(mixed_level, float(mix.std())) < level * _CANCELLED_SHARE
 
 
 def _fill_cancelled(mix: NDArray[np.float32], first: NDArray[np.float32], block: int) -> None:
