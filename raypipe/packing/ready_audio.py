@@ -15,7 +15,10 @@ from raypipe.errors import DecodeError
 from raypipe.packing.audio import held_span
 
 _BOX_HEADER = struct.Struct(">I4sQ")  # The size has 64 bits, as 37 hours of sound exceed 32.
-_PIECE_SAMPLES = 1200 * BLOCK_SAMPLES
+# Each piece is placed by its own timestamps, which may be rounded, and so may begin with a click.
+# Pieces of ten minutes spare nearly all clips that, and still bound the memory.
+_PIECE_SAMPLES = 24_000 * BLOCK_SAMPLES
+_ENCODED_SAMPLES = 1200 * BLOCK_SAMPLES
 _TAIL_SECONDS = 0.1  # The last packet may decode to more than its stated length.
 
 
@@ -68,4 +71,5 @@ def _write_box(file: IO[bytes], track: AudioTrack, facts: ReadyAudioFacts) -> No
     for first in range(0, facts.samples, _PIECE_SAMPLES):
         count = min(_PIECE_SAMPLES, facts.samples - first)
         waveform = track.read(facts.start_seconds + first / RATE_HZ, count, form)
-        file.write(ready_audio.encode(waveform))
+        for at in range(0, count, _ENCODED_SAMPLES):
+            file.write(ready_audio.encode(waveform[at : at + _ENCODED_SAMPLES]))

@@ -101,6 +101,7 @@ def test_channels_that_cancel_are_heard(tmp_path):
 
 def test_any_span_has_the_source_s_samples(tmp_path, monkeypatch, decodes):
     monkeypatch.setattr(ready_writer, "_PIECE_SAMPLES", 30 * ready_audio.BLOCK_SAMPLES)
+    monkeypatch.setattr(ready_writer, "_ENCODED_SAMPLES", 8 * ready_audio.BLOCK_SAMPLES)
     monkeypatch.setattr(ready_audio, "_BLOCKS_AT_ONCE", 7)
     seconds = np.arange(4 * RATE_HZ) / RATE_HZ
     sweep = 0.5 * np.sin(2 * np.pi * (300 + 200 * seconds) * seconds)
@@ -131,3 +132,15 @@ def test_damaged_sound_fails_only_where_the_source_does(stereo, tmp_path):
     np.testing.assert_allclose(hear(early), hear(early | {"path": path}), atol=1e-6)
     with pytest.raises(DecodeError, match="its audio is damaged"):
         hear(row)
+
+
+def test_rounded_timestamps_leave_no_seam_in_a_long_clip(tmp_path):
+    """Matroska rounds to milliseconds, so a read that begins anew lands a few samples off."""
+    rate_hz = 22_050
+    with av.open(path := tmp_path / "a.mka", "w") as container:
+        stream = container.add_stream("flac", rate_hz, layout="mono")
+        tone = 8000 * np.sin(np.arange(31 * rate_hz) / 4)
+        frame = av.AudioFrame.from_ndarray(tone[None].astype(np.int16), "s16", "mono")
+        frame.sample_rate, frame.pts = rate_hz, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+    np.testing.assert_allclose(hear(packed(path, tmp_path / "pack")), hear(path), atol=1e-4)
