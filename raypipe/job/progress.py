@@ -66,6 +66,8 @@ class _StageLine:
         if self._line is not None:
             self._line.close()
             self._line = None
+            # If another bar stood above this line, tqdm leaves the cursor where the line ended.
+            print(end="\r", file=self._stream, flush=True)
 
 
 @contextmanager
