@@ -4,6 +4,8 @@ import math
 import struct
 from typing import IO
 
+import numpy as np
+
 from raypipe.config import PackSpec
 from raypipe.config.audio import AudioInput, Channels
 from raypipe.decode.demux.audio_track import AudioTrack
@@ -20,6 +22,8 @@ _BOX_HEADER = struct.Struct(">I4sQ")  # The size has 64 bits, as 37 hours of sou
 _PIECE_SAMPLES = 24_000 * BLOCK_SAMPLES
 _ENCODED_SAMPLES = 1200 * BLOCK_SAMPLES
 _TAIL_SECONDS = 0.1  # The last packet may decode to more than its stated length.
+_MAX_PACKET_SECONDS = 1
+_MAX_GAP_SECONDS = 60
 
 
 def append_ready_audio(
@@ -31,6 +35,8 @@ def append_ready_audio(
     """
     assert media.audio
     start, end = held_span(media.audio, span)
+    if _is_mostly_gaps(media.audio, start, end):
+        return ()
     # The samples fall where those of a read from the source would.
     origin = media.origin_seconds
     start = origin + math.floor((start - origin) * RATE_HZ) / RATE_HZ
@@ -48,6 +54,13 @@ def append_ready_audio(
             break
         copies.append(facts)
     return tuple(copies)
+
+
+def _is_mostly_gaps(track: AudioTrack, start: float, end: float) -> bool:
+    """A stray timestamp can make a clip last for hours, and a copy would hold all the silence."""
+    edges = np.sort(np.append(track.packet_seconds.clip(start, end), end))
+    sound_seconds = float(np.minimum(np.diff(edges), _MAX_PACKET_SECONDS).sum())
+    return end - start - sound_seconds > max(sound_seconds, _MAX_GAP_SECONDS)
 
 
 def _copies_to_make(pack: PackSpec, track: AudioTrack, held: AudioFacts) -> list[list[Channels]]:

@@ -144,3 +144,16 @@ def test_rounded_timestamps_leave_no_seam_in_a_long_clip(tmp_path):
         frame.sample_rate, frame.pts = rate_hz, 0
         container.mux(stream.encode(frame) + stream.encode(None))
     np.testing.assert_allclose(hear(packed(path, tmp_path / "pack")), hear(path), atol=1e-4)
+
+
+def test_a_stray_timestamp_does_not_fill_the_pack_with_silence(stereo, tmp_path):
+    with av.open(stereo) as source, av.open(path := tmp_path / "a.mka", "w") as container:
+        stream = container.add_stream_from_template(source.streams.audio[0])
+        packets = [packet for packet in source.demux() if packet.size]
+        packets[-1].pts = packets[-1].dts = 1200 * RATE_HZ
+        for packet in packets:
+            packet.stream = stream
+            container.mux(packet)
+    row = packed(path, tmp_path / "pack")
+    assert len(contents([row])[0]) < 1_000_000
+    np.testing.assert_allclose(hear(row, "ast"), hear(path, "ast"), atol=1e-3)
