@@ -23,6 +23,7 @@ PARTS = {
     "packs": "a pack against the originals: samples, size, loss, cost and a stream",
     "checks": "checking a pack's clips as they are read, and resuming 200,000 untouched rows",
     "shapes": "three crops, several views and the models' recipes, against torchcodec",
+    "cameras": "three cameras at given times in long files, against torchcodec",
     "hdr": "what tone mapping adds to a 720p clip, and how close it comes to the original",
     "archives": "a job over tar, tar.gz, zip and Parquet against loose files: rate, bytes, memory",
     "long": "an hour-long video: spans, memory and cores",
