@@ -120,13 +120,19 @@ class DatasetEntry(Settings):
     first that the list has is used. `segment.0` is the first element of the column `segment`.
     """
     may_lack: EntryColumns = ()
-    """Those of `columns` that some lists do not have, such as a test list's `label`."""
+    """Those of `label`, `caption`, `split`, `start` and `end` that some lists do not have, as a
+    test list has no labels.
+    """
     skip_without: EntryColumns = ()
-    """Leave out the rows that have no value in these columns. A warning counts them."""
+    """Leave out the rows that have no value in these of `label`, `caption`, `split`, `start` and
+    `end`. A warning counts them.
+    """
     values: dict[EntryColumn, Annotated[dict[str, str], BeforeValidator(_keys_as_text)]] = Field(
         default_factory=dict
     )
-    """What the codes in a column mean, as in `{split: {1: train, 2: test}}`."""
+    """What the codes in `label`, `caption`, `split`, `start` or `end` mean, as in
+    `{split: {1: train, 2: test}}`.
+    """
     delete_from_label: str = ""
     """Characters to take out of each label."""
     already_cut: bool = False
