@@ -32,7 +32,11 @@ Pixels = NDArray[Any]
 
 
 class _Scalers(threading.local):
-    """Setting up libswscale costs as much as several frames, so one is kept for each size."""
+    """Setting up libswscale costs as much as several frames, so one is kept for each size.
+
+    `VideoFrame.reformat` must not be used. It shares its scaler with the user's own calls, which
+    may have given it threads, and a forked worker would wait for those for ever.
+    """
 
     def __init__(self) -> None:
         self.for_sizes = functools.lru_cache(_KEPT_SCALERS)(lambda *_: VideoReformatter())
@@ -131,7 +135,8 @@ def _shortfall(index: FrameIndex, position: int, cause: str) -> _ShortfallError:
 def _cut(frame: av.VideoFrame, rows: slice, columns: slice, rgb: str = "gbrp") -> av.VideoFrame:
     """Return a part of a frame, without a copy where its planes allow that, or else as `rgb`."""
     if not _PLANAR.fullmatch(frame.format.name):
-        frame = frame.reformat(format=rgb, threads=1)
+        scaler = _scalers.for_sizes(frame.height, frame.width, rgb)
+        frame = scaler.reformat(frame, format=rgb, threads=1)
     dtype = np.uint16 if frame.format.name.endswith("le") else np.uint8
     views = []
     for plane in frame.planes:

@@ -4,6 +4,7 @@ import itertools
 import pkgutil
 import re
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -41,6 +42,24 @@ def test_set_epoch_reaches_persistent_workers(start, rows):
                     numbers_in(video)
                     == ClipLoader(SPEC, "cpu")(rows[at], epoch)["frame_indices"].tolist()
                 )
+
+
+def test_a_forked_worker_loads_after_the_program_has_used_pyav_itself(tmp_path):
+    path = tmp_path / "packed_rgb.mkv"
+    red = np.full((64, 64, 3), (255, 0, 0), np.uint8)
+    with av.open(path, "w") as container:
+        stream = container.add_stream("ffv1", 10, width=64, height=64, pix_fmt="bgr0")
+        for _ in range(4):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(red)))
+        container.mux(stream.encode(None))
+    # PyAV keeps this scaler, and its threads do not exist after a fork.
+    av.VideoFrame(640, 480).reformat(320, 240, "rgb24", threads=2)
+
+    spec = ClipSpec(frames=2, size=32, audio=None, augment={"random_crop": True})
+    dataset = ClipDataset([{"path": path}], spec, "cpu")
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
+    (batch,) = DataLoader(dataset, collate_fn=collate, **options)
+    assert batch["video"].movedim(2, -1).reshape(-1, 3).unique(dim=0).tolist() == [[255, 0, 0]]
 
 
 def test_a_failed_clip_is_flagged_or_raised(rows):
