@@ -98,14 +98,11 @@ def running(*arguments: object, cores: int = CORES) -> Iterator["psutil.Popen"]:
     """Python with these arguments, on that many cores. It is interrupted if it is still running."""
     import psutil
 
-    def prepare() -> None:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    command = [sys.executable, *map(str, arguments)]
-    process = psutil.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, preexec_fn=prepare
-    )
+    # A `preexec_fn` would run Python after a fork, which hangs if another thread has used PyAV.
+    allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
+    launcher = ["env", "--default-signal=INT", "taskset", "--cpu-list", allowed]
+    command = [*launcher, sys.executable, *map(str, arguments)]
+    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     try:
         yield process
     finally:
