@@ -41,11 +41,10 @@ def choose_schema(
     setup: WorkerSetup,
 ) -> Any:
     """Return the schema for a part's shards. Typed columns may need the pool, to load examples."""
-    # In a checked output, the rows that are still to come may have changed since the first run.
-    if part.first_shard or part.has_typed_columns or part.is_checked:
-        schema = schema_after(output, part.shards.stop, rows, stored_as)
-        if schema is not None:
-            return schema
+    # The rows that are still to come, or the types that a release gives them, may have changed.
+    schema = schema_after(output, part.shards.stop, rows, stored_as)
+    if schema is not None:
+        return schema
     schema = part.format.schema_for(rows, stored_as)
     if not part.has_typed_columns:
         return schema

@@ -127,6 +127,22 @@ def test_an_output_of_0_2_never_mixes_two_looks(name, written, awkward, hdr_clip
 
 
 @pytest.mark.ray
+def test_an_output_of_0_2_goes_on_with_the_text_of_arrays(released, awkward, tmp_path):
+    program = """
+import sys, numpy, raypipe
+video, out = sys.argv[1:]
+rows = [{"path": video, "key": f"k{at}", "pose": numpy.eye(2)} for at in range(2)]
+clip = {"frames": 1, "size": 16, "audio": None}
+raypipe.run(raypipe.Job(manifest=rows, output=out, clip=clip, shard_size=1, decoder="cpu"))
+"""
+    out = tmp_path / "out"
+    raypipe(awkward / "plain.mp4", out, program=("-c", program), **released("0.2.0"))
+    unfinish(out, 1)
+    raypipe(awkward / "plain.mp4", out, program=("-c", program))
+    assert [sample["pose"] for sample in read_shards(out)] == ["[[1. 0.]\n [0. 1.]]"] * 2
+
+
+@pytest.mark.ray
 def test_a_pack_of_0_2_grows_with_the_encoding_that_it_began_with(written, awkward, tmp_path):
     out = shutil.copytree(written[0] / "pack", tmp_path / "pack")
     rows = rows_in(awkward)

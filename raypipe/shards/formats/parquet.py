@@ -116,7 +116,11 @@ class Writer:
         )
 
     def add(self, record: Record) -> None:
-        record = {name: as_lists(value) for name, value in record.items()}
+        # An earlier release stored an array's text in a JSON column, and its output goes on so.
+        as_given = [] if self._is_checked else self._as_json
+        record = {
+            name: value if name in as_given else as_lists(value) for name, value in record.items()
+        }
         cells = self._typed_cells(record) if self._is_typed else self._binary_cells(record)
         self._group.append(pa.RecordBatch.from_arrays(cells, schema=self._schema))
         self._group_bytes += self._group[-1].nbytes
