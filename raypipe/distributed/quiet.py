@@ -46,11 +46,11 @@ def stderr_closed() -> Iterator[None]:
 @contextmanager
 def spare_stderr() -> Iterator[TextIO]:
     """Yield a way to stderr that `stderr_closed` leaves open."""
-    encoding = sys.stderr.encoding
-    if sys.stderr is not sys.__stderr__:  # A stand-in, such as a notebook's, has its own way out.
+    is_replaced = sys.stderr is not sys.__stderr__
+    if is_replaced:  # A stand-in, such as a notebook's, has its own way out.
         yield sys.stderr
         return
-    with open(os.dup(2), "w", encoding=encoding) as stream:
+    with open(os.dup(2), "w", encoding=sys.stderr.encoding) as stream:
         yield stream
 
 
