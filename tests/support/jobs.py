@@ -1,11 +1,9 @@
 """Helpers for the tests that run whole jobs."""
 
-import functools
 import hashlib
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -46,7 +44,8 @@ class Command:
     def __init__(self, *arguments, environment=(), program=("-m", "raypipe"), cwd=REPOSITORY):
         self._mark = uuid.uuid4().hex
         self.process = subprocess.Popen(
-            [sys.executable, *program, *map(str, arguments)],
+            # A test run that was started in the background ignores Ctrl-C, and would pass that on.
+            ["env", "--default-signal=INT", sys.executable, *program, *map(str, arguments)],
             # Ray overwrites its workers' environment when it sets their titles, unless told not to.
             env={**os.environ, **dict(environment), "TEST_MARK": self._mark, "SPT_NOENV": "1"},
             stdout=subprocess.PIPE,
@@ -54,8 +53,6 @@ class Command:
             text=True,
             cwd=cwd,
             start_new_session=True,
-            # A test run that was started in the background ignores Ctrl-C, and would pass that on.
-            preexec_fn=functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
         )
 
     def family(self, title=""):
