@@ -8,6 +8,7 @@ Their packs had more reference frames, and no ready audio. They took no sound fr
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from raypipe.arrays import is_array
 from raypipe.audio import features_for
 from raypipe.config import Job
 from raypipe.config.audio import AudioSetting, Preset
@@ -58,6 +59,16 @@ def with_own_sound(job: Job, manifest: Manifest) -> Manifest:
     warn(f"{cause}, so its rows keep their videos' own sound; {remedy}")
     unread = [cell and UnreadPath(cell) for cell in cells]
     return replace(manifest, columns=manifest.columns | {AUDIO_PATH: unread})
+
+
+def refuse_array_cells(job: Job, manifest: Manifest) -> None:
+    """Raise `ConfigError` if a released pack holds as text what would now be added as lists."""
+    for name, cells in manifest.columns.items():
+        if any(is_array(cell) and cell.ndim > 1 for cell in cells):
+            raise ConfigError(
+                f"an earlier release began {job.output}, and stored arrays such as those of the "
+                f"column {name!r} as text. It can still be read; use another folder, or --overwrite"
+            )
 
 
 def with_released_defaults(job: Job) -> Job:

@@ -18,6 +18,7 @@ from raypipe.job.progress import stage
 from raypipe.job.released_settings import (
     has_released_defaults,
     names_audio_files,
+    refuse_array_cells,
     with_own_sound,
     with_released_defaults,
 )
@@ -87,6 +88,8 @@ def _run(job: Job, executor: Executor, is_pack: bool) -> Report:
         return _final_report(job, output)
 
     if output is not None and has_released_defaults(output.layout):
+        if is_pack:
+            refuse_array_cells(job, inputs.manifest)
         warn(
             f"an earlier release began {folder}, so it goes on as it began: HDR is not "
             "tone-mapped, and stereo that cancels is silent; --overwrite starts afresh"

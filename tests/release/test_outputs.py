@@ -5,6 +5,7 @@ import pickle
 import shutil
 import tarfile
 
+import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
@@ -124,6 +125,17 @@ def test_an_output_of_0_2_never_mixes_two_looks(name, written, awkward, hdr_clip
     flat = ClipLoader(CLIP.model_copy(update={"tone_map": False}), "cpu")(row)
     assert_close(samples_in(out)[-1]["video"], flat["video"], levels=5)
     assert (flat["video"].float() - ClipLoader(CLIP, "cpu")(row)["video"]).abs().mean() > 20
+
+
+@pytest.mark.ray
+def test_a_pack_of_0_2_takes_no_rows_with_arrays(written, awkward, tmp_path):
+    out = shutil.copytree(written[0] / "pack", tmp_path / "pack")
+    row = {"path": str(awkward / "hevc.mp4"), "label": 9, "pose": np.eye(2)}
+    job = job_for("pack", [*rows_in(awkward), row], tmp_path)
+    before = results_in(out)
+    with pytest.raises(ConfigError, match="column 'pose' as text"):
+        pack_job(job.model_copy(update={"append": True}), InProcessExecutor())
+    assert results_in(out) == before
 
 
 @pytest.mark.ray
